@@ -1,0 +1,46 @@
+"""Weight averaging for optax, and label trees that match Flax NNX models.
+
+Examples in this package assume:
+
+>>> import jax, jax.numpy as jnp, optax
+>>> from flax import nnx
+>>> import optax_ema_ext as oe
+"""
+
+from optax_ema_ext import compat, schedules
+from optax_ema_ext._batch_stats import recompute_batch_stats
+from optax_ema_ext._labels import label_fn, label_table, label_tree, mask_tree
+from optax_ema_ext._nnx import ModelEMA, assign_ema, use_ema
+from optax_ema_ext._placement import PlacementWarning
+from optax_ema_ext._reading import EmaInfo, ema_info, get_ema, reset_ema, swap_ema
+from optax_ema_ext._transforms import (
+    dynamic_ema,
+    ema_params,
+    masked_ema,
+    power_ema,
+    swa,
+)
+
+__all__ = [
+    "EmaInfo",
+    "ModelEMA",
+    "PlacementWarning",
+    "assign_ema",
+    "compat",
+    "dynamic_ema",
+    "ema_info",
+    "ema_params",
+    "get_ema",
+    "label_fn",
+    "label_table",
+    "label_tree",
+    "mask_tree",
+    "masked_ema",
+    "power_ema",
+    "recompute_batch_stats",
+    "reset_ema",
+    "schedules",
+    "swa",
+    "swap_ema",
+    "use_ema",
+]

@@ -1,0 +1,95 @@
+"""BatchNorm statistics for weights that never ran in training."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+
+class _Pooling(nnx.BatchNorm):
+    """Normalises by each batch, and pools the statistics of all it has seen."""
+
+    seen: nnx.BatchStat  # A Variable, so that it follows scanned and vmapped layers.
+
+    def __call__(
+        self, x: Any, use_running_average: Any = None, *, mask: Any = None
+    ) -> jax.Array:
+        del use_running_average
+        mean, var, seen = self.mean[...], self.var[...], self.seen[...]
+        y = super().__call__(x, use_running_average=False, mask=mask)
+        if mask is None:
+            count = x.size / math.prod(mean.shape)
+        else:
+            axes = tuple(n for n in range(x.ndim) if n != self.axis % x.ndim)
+            count = jnp.broadcast_to(mask, x.shape).sum(axes, dtype=seen.dtype)
+        # With momentum 0 the layer now holds this batch's mean and variance.
+        share, shift = count / (seen + count), self.mean[...] - mean
+        pooled_var = var + share * (self.var[...] - var + (1 - share) * shift**2)
+        self.mean[...] = jnp.where(count > 0, mean + share * shift, mean)
+        self.var[...] = jnp.where(count > 0, pooled_var, var)
+        self.seen[...] = seen + count
+        return y
+
+
+@functools.cache
+def _pooling_class(cls: type) -> type:
+    """`cls`, with the pooling beneath whatever it adds to BatchNorm."""
+    return _Pooling if cls is nnx.BatchNorm else type(cls.__name__, (cls, _Pooling), {})
+
+
+def _batch_norms(model: nnx.Module) -> list[Any]:
+    return [x for _, x in nnx.iter_graph(model) if isinstance(x, nnx.BatchNorm)]
+
+
+def recompute_batch_stats(
+    model: nnx.Module,
+    batches: Iterable[Any],
+    forward: Callable[[Any, Any], Any] | None = None,
+) -> None:
+    """Sets each BatchNorm's statistics to the mean and variance over `batches`.
+
+    Every element counts once, whatever the size of its batch. BatchNorm layers
+    normalise by each batch as it passes; other layers run in the mode they are
+    in, so call `model.eval()` first to turn dropout off. Nothing but the
+    statistics changes, and a layer that is never called keeps its own.
+
+    Args:
+      model: The model to change, usually the result of `get_ema`.
+      batches: Any iterable. It is read once, a batch at a time.
+      forward: Runs the model, as `forward(model, batch)`; by default
+        `model(batch)`. Wrap it in `nnx.jit` for speed.
+
+    Examples:
+      >>> model = nnx.BatchNorm(1, rngs=nnx.Rngs(0))
+      >>> oe.recompute_batch_stats(model, [jnp.zeros((3, 1)), jnp.full((1, 1), 4.0)])
+      >>> float(model.mean[0]), float(model.var[0])
+      (1.0, 3.0)
+    """
+    if not isinstance(model, nnx.Module):
+        raise TypeError(f"`model` must be an NNX Module; got a {type(model).__name__}.")
+    graph, state = nnx.split(model)
+    twin = nnx.merge(graph, jax.tree.map(lambda x: x, state))  # New Variables.
+    layers = list(zip(_batch_norms(model), _batch_norms(twin), strict=True))
+    for _, layer in layers:
+        object.__setattr__(layer, "__class__", _pooling_class(type(layer)))
+        layer.momentum, layer.use_fast_variance = 0.0, False
+        layer.mean, layer.var, layer.seen = (
+            jax.tree.map(lambda x: jnp.zeros_like(x, float), layer.mean)
+            for _ in range(3)
+        )
+    empty = True
+    for batch in batches:
+        empty = False
+        _ = forward(twin, batch) if forward else twin(batch)  # pyright: ignore[reportCallIssue]
+    if empty:
+        raise ValueError(
+            "`batches` is empty. If it is an iterator, it may already be used up."
+        )
+    for layer, pooled in layers:
+        for old, new in ((layer.mean, pooled.mean), (layer.var, pooled.var)):
+            value = new[...].astype(old.dtype)
+            old[...] = jnp.where(pooled.seen[...] > 0, value, old[...])

@@ -1,0 +1,67 @@
+"""Checks on arguments. Traced values (from `inject_hyperparams`) pass unseen."""
+
+import math
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_ema_ext import _paths
+
+
+def number(
+    name: str, value: Any, low: float, high: float = math.inf, *, above: bool = False
+) -> None:
+    """Requires a finite scalar in [low, high], or in (low, high] if `above`."""
+    opening, closing = "(" if above else "[", ")" if high == math.inf else "]"
+    allowed = f"{opening}{low:g}, {high:g}{closing}"
+    is_array = _paths.is_array(value)
+    if not (value.shape == () if is_array else isinstance(value, numbers.Real)):
+        raise TypeError(f"`{name}` must be a number in {allowed}; got {value!r}.")
+    if is_array and jnp.issubdtype(value.dtype, jnp.floating) and value.itemsize < 4:
+        raise ValueError(
+            f"`{name}` arrived as {value.dtype}, which is too coarse: bfloat16 rounds "
+            "0.999 to 1. Pass float32; with optax.inject_hyperparams, set "
+            "hyperparam_dtype=jnp.float32 and wrap the averager alone."
+        )
+    if _paths.is_traced(value):
+        return
+    x = float(value)
+    if not (math.isfinite(x) and low <= x <= high) or (above and x == low):
+        raise ValueError(f"`{name}` must be in {allowed}; got {value}.")
+
+
+def integer(name: str, value: Any, low: int) -> None:
+    """Requires an integer from `low` up to the largest int32."""
+    rule = f"`{name}` must be an integer in [{low}, 2**31); got {value!r}."
+    if _paths.is_array(value):
+        if value.shape or not jnp.issubdtype(value.dtype, jnp.integer):
+            raise TypeError(rule)
+    elif isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(rule)
+    if not _paths.is_traced(value) and not low <= int(value) < 2**31:
+        raise ValueError(rule)
+
+
+def accumulator(dtype: Any) -> None:
+    """Requires None, or a floating-point dtype that JAX can hold."""
+    if dtype is None:
+        return
+    if _paths.is_array(dtype):
+        raise TypeError(
+            "`accumulator_dtype` must be a dtype; got an array. Under "
+            "optax.inject_hyperparams, list it in static_args."
+        )
+    name = np.dtype(dtype).name
+    if name not in ("bfloat16", "float16", "float32", "float64"):
+        raise ValueError(
+            "`accumulator_dtype` must be None, bfloat16, float16, float32 or float64; "
+            f"got {name}."
+        )
+    if jax.dtypes.canonicalize_dtype(dtype).name != name:
+        raise ValueError(
+            "accumulator_dtype=float64 needs 64-bit mode. Call "
+            "jax.config.update('jax_enable_x64', True) first, or use float32."
+        )

@@ -1,0 +1,53 @@
+"""Decays as rates, `1 - decay`: float32 keeps their digits when the decay nears 1."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from optax_ema_ext import _checks, _paths
+
+Scalar = float | jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class RateSchedule:
+    """An optax schedule of decays, defined by its rate at a floating-point count."""
+
+    rate: Callable[[jax.Array], Scalar]
+
+    def __call__(self, count: ArrayLike) -> jax.Array:
+        return 1 - rate_at(self, count)
+
+
+def complement(name: str, decay: Any) -> Scalar:
+    """Checks a decay and returns `1 - decay`, before any rounding to float32."""
+    _checks.number(name, decay, 0, 1)
+    return 1 - decay if _paths.is_traced(decay) else 1 - float(decay)
+
+
+def rate_at(decay: optax.ScalarOrSchedule, count: ArrayLike) -> jax.Array:
+    """`1 - decay` at `count`, for a constant or any schedule."""
+    if isinstance(decay, RateSchedule):
+        rate = decay.rate(jnp.asarray(count, float))
+    elif callable(decay):
+        rate = complement("decay(count)", decay(count))
+    else:
+        rate = complement("decay", decay)
+    return jnp.clip(jnp.asarray(rate, float), 0, 1)
+
+
+def dynamic(decay: optax.ScalarOrSchedule, start_step: Scalar) -> RateSchedule:
+    """TensorFlow's `min(decay, (1 + x) / (10 + x))`, with `x = n - start_step`."""
+    if not callable(decay):
+        _checks.number("decay", decay, 0, 1)
+
+    def rate(count: jax.Array) -> jax.Array:
+        x = count + jnp.where(start_step == 0, 1, 0)  # Update 0 does not exist.
+        return jnp.maximum(rate_at(decay, count.astype(int)), 9 / (10 + x))
+
+    return RateSchedule(rate)

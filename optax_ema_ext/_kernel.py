@@ -1,0 +1,205 @@
+"""The one averaging transformation. Every scheme is this with its own schedule."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import DTypeLike
+
+from optax_ema_ext import _blend, _checks, _decay, _memory, _paths, _selectors, _state
+from optax_ema_ext._paths import Key, Leaf, Tree
+from optax_ema_ext._state import EmaState
+
+_LOG_ZERO = -100.0  # Stands for log(0), and keeps the sums finite.
+
+
+def averager(
+    decay: optax.ScalarOrSchedule,
+    *,
+    debias: bool = False,
+    start_step: int = 0,
+    every: int = 1,
+    mask: _selectors.Mask = None,
+    accumulator_dtype: DTypeLike | None = None,
+    offload: bool = False,
+    name: str = _state.DEFAULT_NAME,
+    zero_start: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """See `ema_params`. `zero_start` starts from zeros, as some libraries do."""
+    if not callable(decay):
+        _checks.number("decay", decay, 0, 1)
+    _checks.integer("start_step", start_step, 0)
+    _checks.integer("every", every, 1)
+    _checks.accumulator(accumulator_dtype)
+    if not isinstance(name, str) or not name:
+        raise ValueError(f"`name` must be a non-empty string; got {name!r}.")
+    slot = _state.NAME_PREFIX + name
+    sparse = _paths.is_traced(every) or int(every) > 1
+    may_hold = not (isinstance(decay, float) and decay < 1)
+
+    def init(params: optax.Params) -> EmaState:
+        if offload:
+            _memory.require_offload()
+        _decay.rate_at(decay, jnp.zeros([], jnp.int32))  # A bad schedule fails here.
+        keys = _selectors.averaged_keys(mask, params)
+
+        def start(leaf: Leaf) -> Any:
+            if leaf.key not in keys:
+                return optax.MaskedNode()
+            dtype = _storage_dtype(leaf.value.dtype, accumulator_dtype)
+            average = jnp.array(leaf.value, dtype, copy=True)
+            if zero_start:  # Unlike zeros_like, this keeps the sharding under jit.
+                average = jnp.where(jnp.isnan(average), average, 0)
+            return _memory.move(average, host=offload)
+
+        tree = _paths.map_leaves(start, params)
+        wide = any(jnp.finfo(x.dtype).bits == 64 for x in jax.tree.leaves(tree))
+        sums = [jnp.zeros([], jnp.float64 if wide else jnp.float32) for _ in range(4)]
+        return EmaState(jnp.zeros([], jnp.uint32), *sums, ema_average={slot: tree})
+
+    def update(
+        updates: Any, state: Any, params: optax.Params | None = None, **extra_args: Any
+    ) -> tuple[optax.Updates, EmaState]:
+        del extra_args
+        tree = _own_tree(state, slot)
+        averages, values = _pair(tree, params, updates)
+        state, rate, sample = _advance(state, decay, debias, start_step, every)
+        blended = _blend_all(
+            list(averages.values()), values, rate, sample, sparse, may_hold, offload
+        )
+        new = dict(zip(averages, blended, strict=True))
+        tree = _paths.map_leaves(lambda leaf: new.get(leaf.key, leaf.value), tree)
+        return updates, state._replace(ema_average={slot: tree})
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _advance(
+    state: EmaState,
+    decay: optax.ScalarOrSchedule,
+    debias: bool,
+    start_step: int,
+    every: int,
+) -> tuple[EmaState, jax.Array, jax.Array]:
+    """Counts an update. Returns the state, this blend's rate and the sample number."""
+    step = jnp.asarray(state.ema_step) + 1
+    step = jnp.where(step == 0, jnp.uint32(2**31), step)
+    first = jnp.maximum(jnp.asarray(start_step, jnp.uint32), 1)
+    started = step >= first
+    count = jnp.where(started, step - first, 0)
+    sample, phase = jnp.divmod(count + 1, jnp.asarray(every, jnp.uint32))
+    due = started & (phase == 0)
+
+    step_rate = _decay.rate_at(decay, jnp.minimum(count, 2**31 - 2).astype(jnp.int32))
+    step_rate = jnp.where(started, step_rate, 1).astype(state.ema_total.dtype)
+    pending = state.ema_pending + jnp.maximum(jnp.log1p(-step_rate), _LOG_ZERO)
+    rate = jnp.where(state.ema_pending == 0, step_rate, -jnp.expm1(pending))
+
+    addend = jnp.where(due, pending, 0) - state.ema_total_error
+    total = state.ema_total + addend
+    if debias:  # Divide by the weight of all samples so far; the first is a copy.
+        weight = jnp.where(total == 0, 1, -jnp.expm1(total))
+        rate = jnp.where(
+            state.ema_total == 0, jnp.sign(rate), jnp.minimum(rate / weight, 1)
+        )
+    state = state._replace(
+        ema_step=step,
+        ema_decay=1 - step_rate,
+        ema_pending=jnp.where(started & ~due, pending, 0),
+        ema_total=total,
+        ema_total_error=(total - state.ema_total) - addend,
+    )
+    return state, jnp.where(started, jnp.where(due, rate, 0), 1), sample
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+def _blend_all(
+    averages: list[jax.Array],
+    values: list[jax.Array],
+    rate: jax.Array,
+    sample: jax.Array,
+    sparse: bool,
+    may_hold: bool,
+    offload: bool,
+) -> list[jax.Array]:
+    dither = _blend.dither_for(sample)
+
+    def one(average: jax.Array, value: jax.Array) -> jax.Array:
+        average = _memory.move(average, host=False)
+        new = _blend.blend(average, value, rate, dither)
+        if may_hold and not sparse:  # At rate 0, even a NaN weight changes nothing.
+            new = jnp.where(rate == 0, average, new)
+        return _memory.move(new, host=offload)
+
+    def blend() -> list[jax.Array]:
+        return list(map(one, averages, values))
+
+    def hold() -> list[jax.Array]:
+        return [_memory.move(average, host=offload) for average in averages]
+
+    # `values` is computed outside the branch: inside, XLA would copy every weight.
+    return jax.lax.cond(rate != 0, blend, hold) if sparse else blend()
+
+
+def _storage_dtype(dtype: Any, requested: DTypeLike | None) -> Any:
+    wide = jnp.finfo(dtype if requested is None else requested).bits == 64
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        return jax.dtypes.canonicalize_dtype(jnp.complex128 if wide else jnp.complex64)
+    if requested is None:
+        return jax.dtypes.canonicalize_dtype(jnp.float64 if wide else jnp.float32)
+    return requested
+
+
+def _own_tree(state: Any, slot: str) -> Tree:
+    _state.require_unswapped(state, "update")
+    if not isinstance(state, EmaState):
+        raise TypeError(
+            f"Expected an averager's state; got a {type(state).__name__}. Pass the "
+            "result of this transformation's init, or restore into that as the target."
+        )
+    if slot not in state.ema_average:
+        raise ValueError(
+            f"This state holds the average {_state.Averager(state).name!r}, not "
+            f"{slot.removeprefix(_state.NAME_PREFIX)!r}. Use the name it was made with."
+        )
+    return state.ema_average[slot]
+
+
+def _pair(
+    tree: Tree, params: Tree, updates: Tree
+) -> tuple[dict[Key, jax.Array], list[jax.Array]]:
+    """The averages by path, and the weights that they will have beside them."""
+    if params is None:
+        raise ValueError(
+            "Averaging needs the weights. Call tx.update(updates, state, params)."
+        )
+    stored, weights, steps = map(_paths.by_key, (tree, params, updates))
+    _state.require_complete(stored)
+    averages = {key: v for key, v in stored.items() if not _paths.is_gap(v)}
+    values = []
+    for key, average in averages.items():
+        _paths.require_match(key, average, weights)
+        value, found = weights[key], _paths.covering(steps, key)
+        if found is None or not (found == key or _paths.is_gap(steps[found])):
+            raise ValueError(
+                f"`updates` has no leaf {_paths.spell(key)!r}. Pass a tree like "
+                "`params`, or None to average `params` as they are."
+            )
+        if not _paths.is_gap(steps[found]):
+            value = jnp.asarray(optax.apply_updates(value, steps[key]))
+            if value.dtype.itemsize < 4:  # Or XLA skips the rounding to 16 bits.
+                value = jax.lax.optimization_barrier(value)
+        values.append(value)
+    unknown = [
+        key
+        for key, value in weights.items()
+        if _paths.is_weight(value) and _paths.covering(stored, key) is None
+    ]
+    if unknown:
+        raise ValueError(
+            f"`params` has {_paths.listing(unknown)}, which the averager was not "
+            "initialised with. Call init on the same tree."
+        )
+    return averages, values

@@ -1,0 +1,273 @@
+"""Label and mask trees for `optax.multi_transform` and `optax.masked`."""
+
+import collections
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any
+
+import jax
+from flax import nnx
+
+from optax_ema_ext import _paths, _selectors
+from optax_ema_ext._paths import Key, Leaf, Path, Tree
+from optax_ema_ext._selectors import Selector
+
+Rules = Mapping[Selector, Any]
+
+
+class _Params:
+    """The leaves that take a label, each with every path that it answers to."""
+
+    def __init__(self, params: Tree, wrt: nnx.filterlib.Filter) -> None:
+        is_module = isinstance(params, nnx.Module)
+        self.tree = nnx.state(params, wrt) if is_module else params
+        self.leaves = [
+            leaf
+            for leaf in _paths.leaves(self.tree, keep_boxes=False)
+            if not _paths.is_gap(leaf.node)
+        ]
+        if not self.leaves:
+            cause = f"the Module has no Variable that matches wrt={wrt!r}"
+            raise ValueError(
+                f"Nothing to label: {cause if is_module else '`params` has no leaves'}."
+            )
+        ties = nnx.find_duplicates(params) if is_module else []
+        ties = [tie for tie in ties if tie[0]]  # Not references back to the root.
+        self._aliases = [self._spellings(leaf.path, ties) for leaf in self.leaves]
+
+    def _spellings(self, path: Path, ties: list[list[Any]]) -> list[Path]:
+        found = [path]
+        for tie in ties:
+            first, *others = tie
+            if path[: len(first)] == first:
+                # Shared Modules can nest. Each tie is followed once, so cycles end.
+                unused = [other for other in ties if other is not tie]
+                for other in others:
+                    parents = self._spellings(other[:-1], unused)
+                    found += [(*p, other[-1], *path[len(first) :]) for p in parents]
+        return found
+
+    def select(self, selector: Selector) -> list[Key]:
+        test = _selectors.matcher(selector)
+        return [
+            leaf.key
+            for leaf, paths in zip(self.leaves, self._aliases, strict=True)
+            if any(test(leaf._replace(path=path)) for path in paths)
+        ]
+
+    def require(self, selector: Selector, role: str) -> list[Key]:
+        keys = self.select(selector)
+        if not keys:
+            advice = _selectors.advice(selector, self.leaves)
+            raise ValueError(f"The {role} {selector!r} matches no leaf. {advice}")
+        return keys
+
+
+def _flat_rules(rules: Rules, prefix: str = "") -> Iterator[tuple[Selector, Any]]:
+    """Reads a nested dict of names as the globs that it spells."""
+    if not isinstance(rules, Mapping):
+        raise TypeError(
+            f"`rules` must be a dict from selector to label; got {rules!r}."
+        )
+    for selector, label in rules.items():
+        if isinstance(selector, str) or type(selector) is int:
+            selector = f"{prefix}{selector}"
+            if isinstance(label, Mapping):
+                yield from _flat_rules(label, f"{selector}/")
+                continue
+        elif prefix:
+            raise TypeError(f"Nested rules take names; got {selector!r} in {prefix!r}.")
+        if not jax.tree_util.all_leaves([label]):
+            raise TypeError(
+                f"A label is a single value such as a string; got {label!r} for "
+                f"{selector!r}."
+            )
+        yield selector, label
+
+
+def _resolve(params: _Params, rules: Rules | None, default: Any) -> dict[Key, Any]:
+    labels: dict[Key, Any] = {}
+    if rules is None:
+        labels = {leaf.key: leaf.key[0] for leaf in params.leaves if leaf.path}
+    for selector, label in _flat_rules({} if rules is None else rules):
+        keys = params.require(selector, "rule")
+        if all(key in labels for key in keys):
+            raise ValueError(
+                f"The rule {selector!r} wins no leaf: earlier rules already label "
+                f"{_paths.listing(keys)}. The first match wins, so move it up."
+            )
+        labels = dict.fromkeys(keys, label) | labels
+    rest = [leaf for leaf in params.leaves if leaf.key not in labels]
+    # Functions and flags, which Equinox models hold as leaves, need no label.
+    missing = [
+        leaf.key
+        for leaf in rest
+        if any(map(_paths.is_array, jax.tree.leaves(leaf.value)))
+    ]
+    if missing and default is None:
+        raise ValueError(
+            f"No rule labels {_paths.listing(missing)}. Add a rule such as "
+            f"{_paths.spell(missing[0][:1])!r}, or pass default=."
+        )
+    return labels | {leaf.key: default for leaf in rest}
+
+
+def _look_up(labels: Mapping[Key, Any], leaf: Leaf) -> Any:
+    if _paths.is_gap(leaf.node):
+        return leaf.node
+    key = _paths.covering(labels, leaf.key)
+    if key is None:
+        path = _paths.spell(leaf.path)
+        closest = _paths.nearest(path, map(_paths.spell, labels))
+        raise ValueError(
+            f"There is no label for {path!r}; the nearest path is {closest!r}. Build "
+            "the labels from the same model, with the optimizer's `wrt`."
+        )
+    return labels[key]
+
+
+def _fill(labels: Mapping[Key, Any], tree: Tree) -> Tree:
+    # A label replaces its Variable: nnx.Optimizer hands `init` Variables and
+    # `update` bare arrays, and only such a tree is a prefix of both.
+    return _paths.map_leaves(
+        lambda leaf: _look_up(labels, leaf), tree, keep_boxes=False
+    )
+
+
+def label_tree(
+    params: Tree,
+    rules: Rules | None = None,
+    *,
+    default: Hashable = None,
+    wrt: nnx.filterlib.Filter = nnx.Param,
+) -> Tree:
+    """Builds the labels that `optax.multi_transform` needs for `params`.
+
+    Args:
+      params: An NNX Module, an `nnx.State`, or any pytree.
+      rules: Maps selector to label; the first match wins. A selector is a glob
+        over the "/"-joined path, a `re.Pattern`, an `nnx.Variable` type, a
+        function `(path, leaf) -> bool` such as an NNX filter, or a tuple of
+        those. Without rules, a leaf's label is the first key of its path.
+      default: The label of the leaves that no rule matches.
+      wrt: The Variables of a Module to label, as given to `nnx.Optimizer`.
+
+    Returns:
+      A tree like `params` (for a Module, like its State) that holds labels.
+
+    Raises:
+      ValueError: If a leaf gets no label or a rule wins no leaf.
+
+    Examples:
+      >>> params = {"head": {"bias": jnp.zeros(2), "kernel": jnp.ones((2, 2))}}
+      >>> oe.label_tree(params)
+      {'head': {'bias': 'head', 'kernel': 'head'}}
+      >>> oe.label_tree(params, {"**/bias": "no_decay"}, default="rest")
+      {'head': {'bias': 'no_decay', 'kernel': 'rest'}}
+    """
+    found = _Params(params, wrt)
+    return _fill(_resolve(found, rules, default), found.tree)
+
+
+def label_fn(
+    params: Tree,
+    rules: Rules | None = None,
+    *,
+    default: Hashable = None,
+    wrt: nnx.filterlib.Filter = nnx.Param,
+) -> Callable[[Tree], Tree]:
+    """Like `label_tree`, but returns a function that labels a tree by path.
+
+    Use it for Equinox, where optax would mistake a tree of labels for a
+    function and call it. The rules are resolved once, here.
+
+    Examples:
+      >>> params = {"body": jnp.ones(2), "head": jnp.ones(2)}
+      >>> oe.label_fn(params, {"head": "train"}, default="freeze")(params)
+      {'body': 'freeze', 'head': 'train'}
+    """
+    labels = _resolve(_Params(params, wrt), rules, default)
+    return lambda tree: _fill(labels, tree)
+
+
+def mask_tree(
+    params: Tree,
+    selector: Selector = "**",
+    *,
+    exclude: Selector = None,
+    wrt: nnx.filterlib.Filter = nnx.Param,
+) -> Tree:
+    """Builds a tree of bools, for `optax.masked` or any `mask` argument.
+
+    Args:
+      params: An NNX Module, an `nnx.State`, or any pytree.
+      selector: The leaves that are True; see `label_tree`.
+      exclude: Leaves that are False even if `selector` matches them.
+      wrt: The Variables of a Module to cover, as given to `nnx.Optimizer`.
+
+    Returns:
+      A tree like `params` (for a Module, like its State) that holds bools.
+
+    Raises:
+      ValueError: If a selector matches nothing, or no leaf is left.
+
+    Examples:
+      >>> params = {"head": {"bias": jnp.zeros(2), "kernel": jnp.ones((2, 2))}}
+      >>> oe.mask_tree(params, exclude="**/bias")
+      {'head': {'bias': False, 'kernel': True}}
+    """
+    found = _Params(params, wrt)
+    keys = set(found.require(selector, "selector"))
+    if exclude is not None:
+        kept = keys.difference(found.require(exclude, "exclusion"))
+        if not kept:
+            raise ValueError(
+                f"The mask is empty: exclude={exclude!r} removes all of "
+                f"{_paths.listing(sorted(keys))}. Narrow it."
+            )
+        keys = kept
+    return _fill({leaf.key: leaf.key in keys for leaf in found.leaves}, found.tree)
+
+
+def label_table(
+    params: Tree, labels: Tree, *, wrt: nnx.filterlib.Filter = nnx.Param
+) -> str:
+    """Lists each array's path, shape and label, then the totals for each label.
+
+    Args:
+      params: An NNX Module, an `nnx.State`, or any pytree.
+      labels: The result of `label_tree`, `label_fn` or `mask_tree`.
+      wrt: The Variables of a Module to list.
+
+    Returns:
+      The table, as text.
+
+    Examples:
+      >>> params = {"bias": jnp.zeros(3), "kernel": jnp.ones((2, 3))}
+      >>> print(oe.label_table(params, oe.mask_tree(params, "kernel")))
+      path    shape   label
+      bias    (3,)    False
+      kernel  (2, 3)  True
+      <BLANKLINE>
+      label  arrays  weights
+      False  1       3
+      True   1       6
+    """
+    tree = _Params(params, wrt).tree
+    if callable(labels) and jax.tree_util.all_leaves([labels]):
+        labels = labels(tree)
+    table = _paths.by_key(labels)
+    rows = [("path", "shape", "label")]
+    sizes = collections.defaultdict(list)
+    for leaf in _paths.leaves(tree):
+        if _paths.is_array(leaf.value):
+            label = str(_look_up(table, leaf))
+            rows.append((_paths.spell(leaf.path), str(leaf.value.shape), label))
+            sizes[label].append(math.prod(leaf.value.shape))
+    totals = [(label, str(len(n)), f"{sum(n):,}") for label, n in sizes.items()]
+    return f"{_align(rows)}\n\n{_align([('label', 'arrays', 'weights'), *totals])}"
+
+
+def _align(rows: list[tuple[str, str, str]]) -> str:
+    first, second = (max(len(row[n]) for row in rows) for n in (0, 1))
+    return "\n".join(f"{a:<{first}}  {b:<{second}}  {c}" for a, b, c in rows)

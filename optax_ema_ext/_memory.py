@@ -1,0 +1,63 @@
+"""Where arrays live: host or device memory, and copies placed like another array."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_ema_ext import _paths
+
+
+def on_host(array: Any) -> bool:
+    return jax.typeof(array).memory_space == jax.memory.Space.Host
+
+
+def move(array: Any, *, host: bool) -> jax.Array:
+    """Puts `array` in pinned host memory or in device memory, sharded as it is."""
+    if on_host(array) == host:
+        return array
+    space = jax.memory.Space.Host if host else jax.memory.Space.Device
+    return jax.device_put(array, space)
+
+
+@functools.cache
+def require_offload() -> None:
+    """Raises unless a compiled function can leave its result in host memory."""
+    kinds = [memory.kind for memory in jax.local_devices()[0].addressable_memories()]
+    if "pinned_host" in kinds:
+        probe = jax.jit(lambda x: move(x + 1, host=True))
+        compiled = probe.lower(jax.ShapeDtypeStruct((), jnp.float32)).compile()
+        if compiled.output_shardings.memory_kind == "pinned_host":
+            return
+    raise ValueError(
+        f"offload=True needs pinned host memory under jit, which jax {jax.__version__} "
+        f"lacks on {jax.default_backend()}. Upgrade jax, or use offload=False."
+    )
+
+
+def copy_like(value: Any, like: Any) -> Any:
+    """A fresh copy of `value`, with the dtype and placement of `like`.
+
+    It carries no gradient. Whatever holds no data (a function, a Python number, a
+    shape) is returned as it is.
+    """
+    if isinstance(value, jax.Array):
+        if value is like and not _paths.is_weight(value):
+            return value.copy()
+        value = jnp.array(move(value, host=False), like.dtype, copy=True)
+        if _paths.is_traced(value):
+            host = isinstance(like, jax.Array) and on_host(like)
+            return move(jax.lax.stop_gradient(value), host=host)
+    elif isinstance(value, (np.ndarray, np.generic)):
+        value = np.array(value, like.dtype)
+    else:
+        return value
+    if isinstance(like, (np.ndarray, np.generic)):
+        return np.array(value)
+    sharding = None if _paths.is_traced(like) else like.sharding
+    # Naming a device would commit the copy to it, which `like` may not be.
+    if sharding is None or not getattr(like, "committed", True):
+        return jnp.asarray(value)
+    return jax.device_put(value, sharding)

@@ -1,0 +1,143 @@
+"""Turns selectors and masks into tests on leaves."""
+
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from flax import nnx
+
+from optax_ema_ext import _paths
+from optax_ema_ext._paths import Key, Leaf, Tree
+
+Selector = Any  # A glob, regex, Variable type, predicate, or a tuple of them.
+Mask = Any  # A selector, a tree of bools or a prefix of one, or `params -> tree`.
+
+
+def _compile_glob(glob: str) -> re.Pattern[str]:
+    """A regex that matches the start of `path + "/"`, and so whole subtrees."""
+    pattern = ""
+    for segment in glob.strip("/").split("/"):
+        if segment == "**":
+            pattern += "(?:[^/]*/)*"
+        else:
+            escaped = re.escape(segment).replace(r"\*\*", ".*")
+            pattern += escaped.replace(r"\*", "[^/]*") + "/"
+    return re.compile(pattern)
+
+
+def matcher(selector: Selector) -> Callable[[Leaf], bool]:
+    """The test that `selector` stands for."""
+    if isinstance(selector, str):
+        glob = _compile_glob(selector)
+        return lambda leaf: bool(glob.match(_paths.spell(leaf.path) + "/"))
+    if isinstance(selector, re.Pattern):
+        return lambda leaf: bool(selector.search(_paths.spell(leaf.path)))
+    if isinstance(selector, (tuple, list)):
+        tests = [matcher(part) for part in selector]
+        return lambda leaf: any(test(leaf) for test in tests)
+    if isinstance(selector, type):
+        if issubclass(selector, nnx.Variable):
+            return lambda leaf: isinstance(leaf.node, selector)
+    elif selector is ... or selector is None or isinstance(selector, bool):
+        return lambda leaf: bool(selector)
+    elif _takes(selector, 2):
+        return lambda leaf: bool(selector(leaf.path, leaf.node))
+    raise TypeError(
+        "A selector is a glob, a re.Pattern, an nnx.Variable type, a function "
+        f"(path, leaf) -> bool, or a tuple of those; got {selector!r}. "
+        "Under optax.inject_hyperparams, list `mask` in static_args."
+    )
+
+
+def _takes(fn: Any, count: int) -> bool:
+    """Whether `fn` can be called with `count` positional arguments."""
+    if isinstance(fn, (type, nnx.Variable)) or not callable(fn):
+        return False
+    try:
+        inspect.signature(fn).bind(*[None] * count)
+    except TypeError:
+        return False
+    return True
+
+
+def advice(selector: Selector, leaves: Sequence[Leaf]) -> str:
+    """What to try in place of a selector that matched nothing."""
+    keys = [leaf.key for leaf in leaves]
+    text = f"The paths are {_paths.listing(keys)}."
+    if isinstance(selector, (tuple, list)) and selector:
+        selector = selector[0]
+    if isinstance(selector, (str, re.Pattern)):
+        globs = {_paths.spell(key[: n + 1]) for key in keys for n in range(len(key))}
+        globs |= {f"**/{part}" for key in keys for part in key[1:]}
+        closest = _paths.nearest(str(getattr(selector, "pattern", selector)), globs)
+        return f"Did you mean {closest!r}? {text}" if closest else text
+    if isinstance(selector, type):
+        kinds = sorted({type(leaf.node).__name__ for leaf in leaves})
+        return f"The leaves have the types {kinds}; check `wrt`. {text}"
+    return text
+
+
+def _is_flag(value: Any) -> bool:
+    return isinstance(value, bool) or (_paths.is_array(value) and value.dtype == bool)
+
+
+def _is_flag_tree(mask: Mask) -> bool:
+    flags = jax.tree.leaves(mask)
+    return bool(flags) and all(map(_is_flag, flags))
+
+
+def _flagged(mask: Tree, leaves: Sequence[Leaf]) -> Callable[[Leaf], bool]:
+    """Reads a tree of bools by path, so that its containers need not match."""
+    flags = _paths.by_key(mask)
+    present = {leaf.key[:n] for leaf in leaves for n in range(len(leaf.path) + 1)}
+    gaps = {leaf.key: None for leaf in leaves if _paths.is_gap(leaf.value)}
+    for key, flag in flags.items():
+        if _paths.is_gap(flag):
+            continue
+        if not _is_flag(flag) or np.ndim(flag):
+            raise TypeError(
+                f"A mask holds one bool for each leaf; got {flag!r} at "
+                f"{_paths.spell(key)!r}. oe.mask_tree builds one."
+            )
+        if key not in present and _paths.covering(gaps, key) is None:
+            raise ValueError(
+                f"The mask has an entry {_paths.spell(key)!r} that `params` lacks. "
+                + advice(_paths.spell(key), leaves)
+            )
+
+    def test(leaf: Leaf) -> bool:
+        key = _paths.covering(flags, leaf.key)
+        if key is None:
+            raise ValueError(
+                f"The mask has no entry for {_paths.spell(leaf.path)!r}. Add True or "
+                "False for it, or pass a selector such as 'encoder' as the mask."
+            )
+        return bool(flags[key])
+
+    return test
+
+
+def averaged_keys(mask: Mask, params: Tree) -> set[Key]:
+    """The paths of the floating-point leaves of `params` that `mask` selects."""
+    leaves = _paths.leaves(params)
+    weights = [leaf for leaf in leaves if _paths.is_weight(leaf.value)]
+    if mask is None or not weights:
+        return {leaf.key for leaf in weights}
+    if _is_flag_tree(mask):  # First, since an Equinox tree of bools is callable.
+        test = _flagged(mask, leaves)
+    elif _takes(mask, 1):
+        test = _flagged(mask(params), leaves)
+    else:
+        test = matcher(mask)
+    keys = {leaf.key for leaf in weights if test(leaf)}
+    in_group = any(isinstance(leaf.value, optax.MaskedNode) for leaf in leaves)
+    if not keys and not in_group:
+        shown = "" if _is_flag_tree(mask) else f" {mask!r}"
+        raise ValueError(
+            f"The mask{shown} selects no floating-point leaf. {advice(mask, weights)}"
+        )
+    return keys
