@@ -1,0 +1,202 @@
+"""get_ema, use_ema, assign_ema and ModelEMA on NNX Modules."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from absl.testing import absltest, parameterized
+from flax import nnx
+
+import optax_ema_ext as oe
+from tests import common
+from tests.common import arrays, half
+
+BOTH = (nnx.Param, nnx.BatchStat)
+
+
+def trained(model=None, wrt=nnx.Param, **options):
+    """A model after two steps, its optimizer, and the average it should hold."""
+    model = common.MLP() if model is None else model
+    tx = optax.chain(optax.adam(0.1), half(**options))
+    optimizer, history = nnx.Optimizer(model, tx, wrt=wrt), [arrays(model, wrt)]
+    for _ in range(2):
+        common.nnx_step(model, optimizer)
+        history.append(arrays(model, wrt))
+    expected = jax.tree.map(lambda *x: common.reference(x, 0.5)[-1], *history)
+    return model, optimizer, expected
+
+
+def snapshot(node):
+    return jax.tree.map(lambda x: x.copy(), nnx.state(node))
+
+
+class GetEmaTest(common.TestCase):
+    @parameterized.parameters(False, True)
+    def test_returns_an_independent_module(self, jit):
+        model, optimizer, expected = trained()
+        model.counter = nnx.Variable(jnp.int32(20))
+        model.bn.eval()
+        before = snapshot(model)
+        read = nnx.jit(lambda o, m: oe.get_ema(o, m)) if jit else oe.get_ema
+        averaged = read(optimizer, model)
+        chex.assert_trees_all_close(arrays(averaged), expected, atol=1e-6)
+        rest = nnx.Not(nnx.Param)
+        common.assert_same_bits(nnx.state(averaged, rest), nnx.state(model, rest))
+        self.assertTrue(averaged.bn.use_running_average)
+        self.assertFalse(averaged.dropout.deterministic)
+        averaged.train()
+        averaged(common.BATCH)
+        common.assert_same_bits(nnx.state(model), before)
+        for array in jax.tree.leaves((nnx.state(model), nnx.state(optimizer))):
+            array.delete()  # What a donated step does.
+        self.assertTrue(np.isfinite(averaged(common.BATCH)).all())
+
+    def test_keeps_variable_types_and_dtypes(self):
+        model, optimizer, _ = trained(common.MLP(dtype=jnp.bfloat16))
+        averaged = oe.get_ema(optimizer, model)
+        oe.assign_ema(optimizer, model)
+        common.assert_same_bits(nnx.state(averaged), nnx.state(model))
+        self.assertIs(type(averaged.linear1.kernel), nnx.Param)
+        self.assertEqual(averaged.linear1.kernel.dtype, jnp.bfloat16)
+
+    def test_ties_survive(self):
+        model, optimizer, expected = trained(common.Tied())
+        averaged = oe.get_ema(optimizer, model)
+        self.assertIs(averaged.head.kernel, averaged.embed.kernel)
+        np.testing.assert_allclose(
+            averaged.head.kernel[...], expected["embed/kernel"], 1e-6
+        )
+
+    def test_lora_is_laid_over_the_whole_model(self):
+        def build():
+            return nnx.LoRALinear(3, 5, lora_rank=1, rngs=nnx.Rngs(0))
+
+        model, optimizer, expected = trained(build(), wrt=nnx.LoRAParam)
+        whole = arrays(oe.get_ema(optimizer, model))
+        chex.assert_trees_all_close(whole, arrays(model) | expected, atol=1e-6)
+        adapter, fresh = oe.get_ema(optimizer), build()
+        self.assertEqual(optax.tree.size(adapter), 8)
+        nnx.update(fresh, adapter)
+        chex.assert_trees_all_equal(arrays(fresh), whole)
+
+    def test_a_masked_export_updates_only_its_leaves(self):
+        model, optimizer, expected = trained(mask="linear1/bias")
+        expected = arrays(model) | {"linear1/bias": expected["linear1/bias"]}
+        nnx.update(model, oe.get_ema(optimizer))
+        chex.assert_trees_all_close(arrays(model), expected, atol=1e-6)
+
+    def test_a_variable_that_holds_several_arrays(self):
+        model = nnx.Dict(pair=nnx.Param({"a": jnp.zeros(()), "n": jnp.int32(0)}))
+        tx = half()
+        state = tx.init(nnx.state(model))
+        values = {"pair": {"a": jnp.ones(()), "n": jnp.int32(1)}}
+        found = oe.get_ema(tx.update(None, state, values)[1], model)
+        self.assertEqual(jax.tree.leaves(found.pair), [0.5, 0])
+
+    def test_reset_works_in_place(self):
+        model, optimizer, _ = trained(mask="linear*")
+        adam = snapshot(optimizer.opt_state[0])
+        self.assertIs(oe.reset_ema(optimizer, model), optimizer)
+        self.assertEqual(oe.ema_info(optimizer), (0, 0))
+        chex.assert_trees_all_equal(arrays(oe.get_ema(optimizer, model)), arrays(model))
+        common.assert_same_bits(nnx.state(optimizer.opt_state[0]), adam)
+        common.nnx_step(model, optimizer)
+        self.assertEqual(oe.ema_info(optimizer), (1, 0.5))
+
+    def test_swap_points_to_use_ema(self):
+        model, optimizer, _ = trained()
+        self.assertRaisesRegex(TypeError, "use_ema", oe.swap_ema, optimizer, model)
+
+
+class UseEmaTest(common.TestCase):
+    @parameterized.parameters(False, True)
+    def test_restores_all_but_rng_state(self, fail):
+        model, optimizer, expected = trained()
+        live, state = arrays(model, BOTH), snapshot(optimizer)
+        mean, draws = model.bn.mean[...], int(model.dropout.rngs.count[...])
+        try:
+            with oe.use_ema(optimizer, model):
+                chex.assert_trees_all_close(arrays(model), expected, atol=1e-6)
+                self.assertIs(model.bn.mean[...], mean)
+                model(common.BATCH)
+                if fail:
+                    raise KeyboardInterrupt
+        except KeyboardInterrupt:
+            self.assertTrue(fail)
+        chex.assert_trees_all_equal(arrays(model, BOTH), live)
+        common.assert_same_bits(nnx.state(optimizer), state)
+        self.assertEqual(model.dropout.rngs.count[...], draws + 1)
+        common.nnx_step(model, optimizer)
+        self.assertEqual(oe.ema_info(optimizer).step, 3)
+
+    def test_nests_and_survives_donation(self):
+        model, optimizer, _ = trained()
+        model.eval()
+        live = arrays(model, BOTH)
+        with oe.use_ema(optimizer, model), oe.use_ema(optimizer, model):
+            nnx.jit(lambda m: m(common.BATCH), donate_argnums=0)(model)
+        chex.assert_trees_all_equal(arrays(model, BOTH), live)
+
+    def test_updating_inside_is_an_error(self):
+        model, optimizer, _ = trained()
+        cached = nnx.cached_partial(common.nnx_step, model, optimizer)
+        for step in (lambda: common.nnx_step(model, optimizer), cached):
+            with self.assertRaisesRegex(ValueError, "use_ema"):  # noqa: SIM117
+                with oe.use_ema(optimizer, model):
+                    step()
+
+    def test_inside_jit_is_an_error(self):
+        @nnx.jit
+        def run(model, optimizer):
+            with oe.use_ema(optimizer, model):
+                pass
+
+        self.assertRaisesRegex(ValueError, "outside jit.*get_ema", run, *trained()[:2])
+
+
+class ModelEmaTest(common.TestCase):
+    @common.named(
+        plain=lambda model: half(),
+        chain=lambda model: optax.chain(half(), oe.swa(name="mean")),
+        groups=lambda model: optax.multi_transform(
+            {name: half() for name in ("bn", "linear1", "linear2")},
+            oe.label_tree(model, wrt=BOTH),
+        ),
+    )
+    def test_averages_weights_and_batch_stats(self, make):
+        model = common.MLP()
+        optimizer = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
+        ema, history = oe.ModelEMA(model, make(model)), [arrays(model, BOTH)]
+        for update in (oe.ModelEMA.update, nnx.jit(oe.ModelEMA.update)):
+            common.nnx_step(model, optimizer)
+            update(ema, model)
+            history.append(arrays(model, BOTH))
+            ema = nnx.merge(*nnx.split(ema))
+        expected = jax.tree.map(lambda *x: common.reference(x, 0.5)[-1], *history)
+        with oe.use_ema(ema, model):
+            chex.assert_trees_all_close(arrays(model, BOTH), expected, atol=1e-6)
+            self.assertRaisesRegex(ValueError, "use_ema", ema.update, model)
+        self.assertEqual(oe.ema_info(ema).step, 2)
+
+    def test_keys_and_counters_stay_live(self):
+        model = common.MLP()
+        model.counter = nnx.Variable(jnp.int32(0))
+        ema = oe.ModelEMA(model, wrt=...)
+        model.counter[...] = 20
+        model(common.BATCH)
+        ema.update(model)
+        common.assert_same_bits(nnx.state(oe.get_ema(ema, model)), nnx.state(model))
+        self.assertAlmostEqual(float(oe.ema_info(ema).decay), 0.999)
+
+    def test_needs_averagers_and_nothing_else(self):
+        for tx in (optax.ema(0.9), optax.chain(optax.adamw(0.1), half())):
+            with self.assertRaisesRegex(ValueError, "ema_params"):
+                oe.ModelEMA(common.MLP(), tx)
+        self.assertRaisesRegex(
+            TypeError, "ema_params", oe.ModelEMA, common.MLP(), 0.999
+        )
+
+
+if __name__ == "__main__":
+    absltest.main()
