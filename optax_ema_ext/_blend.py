@@ -43,14 +43,14 @@ def blend(
     # Plain additive noise would be cheaper, but cannot climb past a power of two.
     push = (step - (nearest - a)) * (0.5 / dither)
     cap = jnp.abs(nearest) * (0.6 * float(jnp.finfo(work).eps))
-    push = jnp.where(push > cap, cap, push)  # Faster on CPU than jnp.clip.
-    push = jnp.where(push < -cap, -cap, push)
+    push = lax.select(push > cap, cap, push)  # Faster on CPU than jnp.clip.
+    push = lax.select(push < (low := -cap), low, push)
     return _or_copy(nearest + push, a, p, rate)
 
 
 def _or_copy(new: jax.Array, a: jax.Array, p: jax.Array, rate: jax.Array) -> jax.Array:
     """Keeps a frozen infinity, and makes a rate of 1 an exact copy."""
-    return jnp.where((p == a) | (rate == 1), p, new)
+    return lax.select((p == a) | (rate == 1), p, new)
 
 
 def _blend_narrow(

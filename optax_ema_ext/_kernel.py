@@ -124,7 +124,10 @@ def _blend_all(
     may_hold: bool,
     offload: bool,
 ) -> list[jax.Array]:
+    # XLA copies cheap scalar logic into every leaf's loop, and compiles it again each
+    # time. It does not copy a division, so divide by a 1 that it cannot foresee.
     dither = _blend.dither_for(sample)
+    rate = rate / jnp.sign(dither).astype(rate.dtype)
 
     def one(average: jax.Array, value: jax.Array) -> jax.Array:
         average = _memory.move(average, host=False)
