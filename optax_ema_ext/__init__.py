@@ -7,6 +7,9 @@ Examples in this package assume:
 >>> import optax_ema_ext as oe
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
 from optax_ema_ext import compat, schedules
 from optax_ema_ext._batch_stats import recompute_batch_stats
 from optax_ema_ext._labels import label_fn, label_table, label_tree, mask_tree
@@ -20,6 +23,16 @@ from optax_ema_ext._transforms import (
     power_ema,
     swa,
 )
+
+if TYPE_CHECKING:
+    from optax_ema_ext import posthoc
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "posthoc":  # On first use, because it imports Orbax.
+            return importlib.import_module(f"{__name__}.posthoc")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 __all__ = [
     "EmaInfo",
@@ -36,6 +49,7 @@ __all__ = [
     "label_tree",
     "mask_tree",
     "masked_ema",
+    "posthoc",
     "power_ema",
     "recompute_batch_stats",
     "reset_ema",

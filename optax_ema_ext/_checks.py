@@ -45,23 +45,23 @@ def integer(name: str, value: Any, low: int) -> None:
         raise ValueError(rule)
 
 
-def accumulator(dtype: Any) -> None:
+def storage(argument: str, dtype: Any) -> None:
     """Requires None, or a floating-point dtype that JAX can hold."""
     if dtype is None:
         return
     if _paths.is_array(dtype):
         raise TypeError(
-            "`accumulator_dtype` must be a dtype; got an array. Under "
+            f"`{argument}` must be a dtype; got an array. Under "
             "optax.inject_hyperparams, list it in static_args."
         )
     name = np.dtype(dtype).name
     if name not in ("bfloat16", "float16", "float32", "float64"):
         raise ValueError(
-            "`accumulator_dtype` must be None, bfloat16, float16, float32 or float64; "
+            f"`{argument}` must be None, bfloat16, float16, float32 or float64; "
             f"got {name}."
         )
     if jax.dtypes.canonicalize_dtype(dtype).name != name:
         raise ValueError(
-            "accumulator_dtype=float64 needs 64-bit mode. Call "
+            f"{argument}=float64 needs 64-bit mode. Call "
             "jax.config.update('jax_enable_x64', True) first, or use float32."
         )

@@ -32,7 +32,7 @@ def averager(
         _checks.number("decay", decay, 0, 1)
     _checks.integer("start_step", start_step, 0)
     _checks.integer("every", every, 1)
-    _checks.accumulator(accumulator_dtype)
+    _checks.storage("accumulator_dtype", accumulator_dtype)
     if not isinstance(name, str) or not name:
         raise ValueError(f"`name` must be a non-empty string; got {name!r}.")
     slot = _state.NAME_PREFIX + name

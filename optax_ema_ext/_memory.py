@@ -57,7 +57,8 @@ def copy_like(value: Any, like: Any) -> Any:
     if isinstance(like, (np.ndarray, np.generic)):
         return np.array(value)
     sharding = None if _paths.is_traced(like) else like.sharding
-    # Naming a device would commit the copy to it, which `like` may not be.
     if sharding is None or not getattr(like, "committed", True):
-        return jnp.asarray(value)
+        value = jnp.asarray(value)
+        if sharding is None or value.sharding == sharding:
+            return value  # device_put would commit it to a device, and `like` is free.
     return jax.device_put(value, sharding)

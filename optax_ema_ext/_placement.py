@@ -52,6 +52,10 @@ def _skipper(node: Any) -> str | None:
     return _kind(node, _SKIPPERS)
 
 
+def _is_masked(node: Any) -> bool:
+    return _state.fields(node).keys() == {"inner_state"}
+
+
 def _is_chain(node: Any) -> bool:
     return type(node) in (tuple, list, collections.OrderedDict)
 
@@ -89,9 +93,8 @@ def _faults(node: Tree, group: Sequence[_state.Averager]) -> Iterator[str]:
 
 
 def _chain_faults(before: list[Tree], part: Tree, after: list[Tree]) -> Iterator[str]:
-    if isinstance(part, optax.MaskedState):  # Its neighbours may own other leaves.
-        before = [x for x in before if not isinstance(x, optax.MaskedState)]
-        after = [x for x in after if not isinstance(x, optax.MaskedState)]
+    if _is_masked(part):  # Its masked neighbours may own other leaves.
+        before, after = ([x for x in xs if not _is_masked(x)] for xs in (before, after))
     if not all(map(only_averages, after)):
         yield (
             "comes before another transformation, so it averages weights that are "

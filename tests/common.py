@@ -1,6 +1,9 @@
 """What the tests share: devices, a float64 reference, and small models."""
 
+import os
 import pathlib
+import subprocess
+import sys
 import tempfile
 import warnings
 
@@ -120,6 +123,16 @@ def named(**cases):
     """`named_parameters`, from keywords."""
     rows = [(k, *v) if type(v) is tuple else (k, v) for k, v in cases.items()]
     return parameterized.named_parameters(*rows)
+
+
+def run(*command, **options):
+    """Runs a command that can import whatever this process can."""
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))
+    }
+    return subprocess.run(
+        command, env=environment, capture_output=True, text=True, **options
+    )
 
 
 def can_offload():

@@ -1,0 +1,91 @@
+"""The optax-ema command."""
+
+import contextlib
+import io
+import pathlib
+import shutil
+import sys
+from unittest import mock
+
+import numpy as np
+import orbax.checkpoint as ocp
+from absl import logging
+from absl.testing import absltest, flagsaver, parameterized
+
+import optax_ema_ext as oe
+from optax_ema_ext import _cli
+from tests import common
+
+
+class CliTest(common.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.enter_context(contextlib.chdir(self.folder()))
+        shutil.unpack_archive(common.DATA / "snapshots_v1.zip", "run")
+        self.addCleanup(logging.set_verbosity, logging.get_verbosity())
+
+    def call(self, line):
+        """The exit status, standard output and standard error."""
+        out, err = io.StringIO(), io.StringIO()
+        with (
+            flagsaver.flagsaver(),
+            mock.patch.object(sys, "argv", ["optax-ema", *line.split()]),
+            contextlib.redirect_stdout(out),
+            contextlib.redirect_stderr(err),
+            self.assertRaises(SystemExit) as end,
+        ):
+            _cli.run()
+        return end.exception.code, out.getvalue(), err.getvalue()
+
+    def assert_wrote(self, **target):
+        found = ocp.StandardCheckpointer().restore(pathlib.Path.cwd() / "out")
+        np.testing.assert_equal(found, oe.posthoc.load("run").reconstruct(**target))
+
+    def test_info_as_a_module(self):
+        result = common.run(sys.executable, "-m", "optax_ema_ext", "info", "run/")
+        self.assertEqual((result.returncode, result.stderr), (0, ""))
+        self.assertRegex(result.stdout, r"4 +snapshot_0001_step_4 +\(set aside\)\n")
+        self.assertRegex(result.stdout, r"6 +snapshot_0003_step_6\n")
+        self.assertRegex(result.stdout, r"\n +0.15 +\d")
+
+    def test_reconstruct_overwrites_only_when_asked(self):
+        self.assertEqual(
+            self.call("reconstruct run --sigma_rel=0.15 --output=out")[0], 0
+        )
+        again = "reconstruct run --decay=0.5 --step=4 --output=out"
+        self.assertRegex(self.call(again)[2], "exists. Pass --overwrite")
+        self.assert_wrote(sigma_rel=0.15)
+        self.assertEqual(self.call(f"{again} --overwrite")[0], 0)
+        self.assert_wrote(decay=0.5, step=4)
+
+    def test_help(self):
+        status, out, _ = self.call("--help")
+        self.assertEqual(status, 0)
+        self.assertRegex(out, r"(?s)optax-ema info FOLDER.*--sigma_rel: Rebuild")
+
+    @parameterized.parameters(
+        ("", "Expected 'info FOLDER'"),
+        ("inf run", "Expected 'info FOLDER'"),
+        ("info nowhere", "no folder"),
+        ("info .", "no finished snapshot"),
+        ("info run --sigma=1", "Unknown command line flag 'sigma'"),
+        ("reconstruct run --sigma_rel=wide --output=out", "sigma_rel=wide"),
+        ("reconstruct run --sigma_rel=0.5 --output=out", "0.288675"),
+        ("reconstruct run --decay=0.9 --step=5 --output=out", "Step 5 has no snapshot"),
+        ("reconstruct run --output=out", "one of --sigma_rel and --decay"),
+        ("reconstruct run --decay=0.9 --output=run --overwrite", "not a checkpoint"),
+        ("reconstruct run --decay=0.9 --output=. --overwrite", "not a checkpoint"),
+        (
+            "reconstruct run --decay=0.9 --output=run/snapshot_0000_step_2 --overwrite",
+            "part of a snapshot",
+        ),
+    )
+    def test_a_failure_is_one_line(self, line, message):
+        status, out, err = self.call(line)
+        self.assertTrue(status)
+        self.assertRegex(out + err, rf"\Aoptax-ema: .*{message}.*\n\Z")
+        self.assertEqual(oe.posthoc.load("run").steps, [2, 4, 6])
+
+
+if __name__ == "__main__":
+    absltest.main()

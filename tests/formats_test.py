@@ -1,0 +1,81 @@
+"""Stored samples of each format, which every later release must open.
+
+Never regenerate a sample. A new format gets a new one, beside the old.
+
+All are of `optimizer()` under `common.climb` from `start()`, so the weights after
+update n are n. The checkpoints were saved after 3 updates; the snapshots after 2 and
+4, and then after 4 (again) and 6.
+"""
+
+import shutil
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+from absl.testing import absltest, parameterized
+from flax import nnx, serialization
+
+import optax_ema_ext as oe
+from tests import common
+
+
+def start():
+    return {"layers": [jnp.zeros(2), jnp.zeros(2, jnp.bfloat16)], "live": jnp.zeros(2)}
+
+
+def optimizer():
+    return common.with_sgd(
+        oe.ema_params(0.5, every=2, mask="layers"),
+        oe.swa(name="mean", accumulator_dtype=jnp.bfloat16),
+        oe.posthoc.track(mask="layers"),
+    )
+
+
+class FormatsTest(common.TestCase):
+    def sample(self, name):
+        folder = self.folder()
+        shutil.unpack_archive(common.DATA / f"{name}.zip", folder)
+        return folder
+
+    def state(self, how, target=None):
+        if how == "orbax":
+            return ocp.StandardCheckpointer().restore(self.sample("state_v1"), target)
+        data = (common.DATA / "state_v1.msgpack").read_bytes()
+        if target is None:
+            return serialization.msgpack_restore(data)
+        return serialization.from_bytes(target, data)
+
+    @parameterized.parameters("orbax", "flax")
+    def test_state_v1_reads_and_trains_on(self, how):
+        raw, tx = self.state(how), optimizer()
+        params = optax.tree.full_like(start(), 3)
+        self.assertEqual(oe.ema_info(raw), (3, 0.5))
+        np.testing.assert_array_equal(oe.get_ema(raw, params)["layers"], 2)
+        state, _ = common.climb(tx, params, 1, self.state(how, tx.init(start())))
+        np.testing.assert_allclose(oe.get_ema(state)["layers"], 3.6, rtol=1e-6)
+        np.testing.assert_array_equal(oe.get_ema(state, name="mean")["live"], 2.5)
+
+    def test_model_ema_v1_goes_on(self):
+        """Saved after seeing the bias at 1, 2 and 3."""
+        model = nnx.BatchNorm(2, rngs=nnx.Rngs(0))
+        ema = oe.ModelEMA(model, oe.ema_params(0.5))
+        path = self.sample("model_ema_v1")
+        nnx.update(ema, ocp.StandardCheckpointer().restore(path, nnx.state(ema)))
+        model.bias[...] += 4
+        ema.update(model)
+        np.testing.assert_allclose(oe.get_ema(ema, model).bias[...], 49 / 15, rtol=1e-6)
+
+    def test_snapshots_v1_rebuild_and_take_more(self):
+        folder, tx = self.sample("snapshots_v1"), optimizer()
+        run = oe.posthoc.load(folder)
+        self.assertEqual(run.steps, [2, 4, 6])
+        found = run.reconstruct(weights=np.ones(6))["layers"]
+        np.testing.assert_allclose([found["0"], found["1"]], 3.5, rtol=1e-5)
+        with oe.posthoc.SnapshotWriter(folder) as writer:
+            writer.save(*common.climb(tx, start(), 7))
+        self.assertEqual(oe.posthoc.load(folder).steps, [2, 4, 6, 7])
+
+
+if __name__ == "__main__":
+    absltest.main()
