@@ -50,6 +50,7 @@ class PlacementTest(common.TestCase):
         state, params = common.climb(tx, PARAMS, 2)
         self.assertEqual(oe.get_ema(state, params)["a"], 1.25)
         self.assertEqual(oe.ema_info(state), (2, 0.5))
+        self.assertEqual(oe.get_ema(self.through_orbax(state), params)["a"], 1.25)
         swapped, averaged = oe.swap_ema(state, params)
         self.assertEqual(averaged["a"], 1.25)
         common.assert_same_bits(oe.swap_ema(swapped, averaged), (state, params))
