@@ -1,0 +1,139 @@
+"""Fine-tunes distilgpt2 in bfloat16, with layer-wise rates and averaged weights.
+
+    pip install ".[finetune]"
+    python examples/finetune_gpt2.py [--text=FILE] [--steps=100]
+
+The weights come from the Hugging Face hub, as one flat dict of arrays. The default
+text is the language reference that ships with Python.
+"""
+
+import functools
+import pathlib
+import pydoc_data.topics
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from absl import app, flags
+from huggingface_hub import hf_hub_download
+from safetensors.numpy import load_file
+from tokenizers import Tokenizer
+from tqdm import trange
+
+import optax_ema_ext as oe
+
+TEXT = flags.DEFINE_string("text", None, "A UTF-8 file to train on.")
+STEPS = flags.DEFINE_integer("steps", 100, "Training steps.", lower_bound=1)
+RATE = flags.DEFINE_float("learning_rate", 5e-4, "The top layer's rate.", 0)
+
+MODEL, LAYERS, HEADS, LENGTH, BATCH, HELD_OUT = (
+    "distilbert/distilgpt2",
+    6,
+    12,
+    64,
+    2,
+    32,
+)
+
+
+def load_params():
+    weights = load_file(hf_hub_download(MODEL, "model.safetensors"))
+    return {
+        name.removeprefix("transformer."): jnp.asarray(value, jnp.bfloat16)
+        for name, value in weights.items()
+        if not name.endswith(".attn.bias")  # A causal mask, not a weight.
+    }
+
+
+def load_rows():
+    """Rows of tokens to train on, and rows from the end of the text to test on."""
+    if TEXT.value:
+        text = pathlib.Path(TEXT.value).read_text(encoding="utf-8-sig")
+    else:
+        text = "\n".join(dict.fromkeys(pydoc_data.topics.topics.values()))
+    tokens = (
+        Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).encode(text).ids
+    )
+    if len(tokens) < 2 * HELD_OUT * LENGTH:
+        raise app.UsageError(
+            f"--text needs {2 * HELD_OUT * LENGTH} tokens; it has {len(tokens)}."
+        )
+    rows = np.reshape(tokens[: len(tokens) // LENGTH * LENGTH], (-1, LENGTH))
+    return rows[:-HELD_OUT], rows[-HELD_OUT:]
+
+
+@jax.jit
+def loss(params, tokens):
+    p = optax.tree.cast(params, jnp.float32)  # Stored in bfloat16, run in float32.
+
+    def dense(name, x):
+        return x @ p[f"{name}.weight"] + p[f"{name}.bias"]
+
+    def norm(name, x):
+        return (
+            jax.nn.standardize(x, epsilon=1e-5) * p[f"{name}.weight"]
+            + p[f"{name}.bias"]
+        )
+
+    x = p["wte.weight"][tokens] + p["wpe.weight"][:LENGTH]
+    for h in (f"h.{n}" for n in range(LAYERS)):
+        qkv = dense(f"{h}.attn.c_attn", norm(f"{h}.ln_1", x))
+        qkv = jnp.unstack(qkv.reshape(*tokens.shape, 3, HEADS, -1), axis=2)
+        mixed = jax.nn.dot_product_attention(*qkv, is_causal=True)
+        x += dense(f"{h}.attn.c_proj", mixed.reshape(x.shape))
+        hidden = jax.nn.gelu(dense(f"{h}.mlp.c_fc", norm(f"{h}.ln_2", x)))
+        x += dense(f"{h}.mlp.c_proj", hidden)
+    logits = norm("ln_f", x[:, :-1]) @ p["wte.weight"].T
+    return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+
+
+def make_optimizer(params):
+    rules = {f"h.{n}.*": f"layer {n}" for n in range(LAYERS)}
+    rules |= {"ln_f.*": f"layer {LAYERS - 1}", ("wte.*", "wpe.*"): "frozen"}
+    labels = oe.label_tree(params, rules)
+    print(oe.label_table(params, labels).split("\n\n")[-1], end="\n\n", flush=True)
+
+    decayed = oe.mask_tree(params, "*.weight", exclude="*ln_*")
+    groups = {"frozen": optax.set_to_zero()}
+    for n in range(LAYERS):
+        rate = RATE.value * 0.8 ** (LAYERS - 1 - n)
+        groups[f"layer {n}"] = optax.adamw(
+            rate, b2=0.95, weight_decay=0.1, mask=decayed
+        )
+    return optax.chain(
+        optax.clip_by_global_norm(1.0),
+        optax.multi_transform(groups, labels),
+        oe.power_ema(0.2, mask=("h.*", "ln_f.*")),  # Frozen weights need no average.
+    )
+
+
+def main(_):
+    (rows, held_out), params = load_rows(), load_params()
+    tx = make_optimizer(params)
+    opt_state = tx.init(params)
+
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    def step(opt_state, params, tokens):
+        updates, opt_state = tx.update(
+            jax.grad(loss)(params, tokens), opt_state, params
+        )
+        return opt_state, optax.apply_updates(params, updates)
+
+    def evaluate(params):
+        return np.mean([loss(params, batch) for batch in np.split(held_out, 4)])
+
+    scores, rng = {"pretrained": evaluate(params)}, np.random.default_rng(0)
+    for _ in trange(STEPS.value, desc="training"):
+        batch = rng.choice(rows, BATCH)
+        opt_state, params = jax.block_until_ready(step(opt_state, params, batch))
+    scores["live"] = evaluate(params)
+    scores["averaged"] = evaluate(oe.get_ema(opt_state, params))
+
+    print(f"\n{'weights':<12}held-out loss")
+    for name, score in scores.items():
+        print(f"{name:<12}{score:.3f}")
+
+
+if __name__ == "__main__":
+    app.run(main)

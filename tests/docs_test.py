@@ -1,0 +1,82 @@
+"""Every example runs: those in docstrings, the README and docs/."""
+
+import contextlib
+import doctest
+import importlib
+import pathlib
+import pkgutil
+import re
+import shlex
+import sys
+
+import jax
+import jax.numpy as jnp
+import optax
+from absl.testing import absltest, parameterized
+from flax import nnx
+
+import optax_ema_ext as oe
+from tests import common
+
+ROOT = pathlib.Path(__file__).parent.parent
+PAGES = ["README.md", *sorted(f"docs/{x.name}" for x in ROOT.glob("docs/*.md"))]
+MODULES = [x.name for x in pkgutil.walk_packages(oe.__path__, "optax_ema_ext.")]
+PUBLIC = {
+    prefix + name: getattr(module, name)
+    for prefix, module in (
+        ("", oe),
+        ("schedules.", oe.schedules),
+        ("compat.", oe.compat),
+        ("posthoc.", oe.posthoc),
+    )
+    for name in module.__all__
+    if callable(getattr(module, name))
+}
+
+
+class DocsTest(common.TestCase):
+    def run_doctest(self, test):
+        report = []
+        runner = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS)
+        runner.run(test, out=report.append, clear_globs=False)
+        self.assertFalse(runner.failures, "".join(report))
+
+    @parameterized.parameters(MODULES)
+    def test_docstrings(self, name):
+        names = {"jax": jax, "jnp": jnp, "nnx": nnx, "oe": oe, "optax": optax}
+        for test in doctest.DocTestFinder().find(
+            importlib.import_module(name), globs=names
+        ):
+            self.run_doctest(test)
+
+    def test_every_public_name_has_an_example_and_a_reference_entry(self):
+        reference = (ROOT / "docs/api.md").read_text()
+        for name, value in PUBLIC.items():
+            self.assertIn(">>>", value.__doc__, name)
+            self.assertRegex(reference, rf"`{name}\b")
+
+    @parameterized.parameters(PAGES)
+    def test_page(self, page):
+        """A page's blocks run in order, in one namespace and an empty folder."""
+        text, names = (ROOT / page).read_text(), {"__name__": __name__}
+        self.enter_context(contextlib.chdir(self.folder()))
+        for block in re.finditer(r"(?ms)^```(\w*)\n(.*?)^```", text):
+            (language, code), line = block.groups(), text.count("\n", 0, block.start(2))
+            if language == "python":
+                exec(compile("\n" * line + code, page, "exec"), names)
+            elif language == "pycon":
+                test = doctest.DocTestParser().get_doctest(
+                    code, names, page, page, line
+                )
+                self.run_doctest(test)
+                names = test.globs
+            else:  # .ci/run covers installing and make.
+                self.assertEqual(language, "sh")
+                for arguments in re.findall("(?m)^optax-ema (.*)", code):
+                    words = shlex.split(arguments, comments=True)
+                    result = common.run(sys.executable, "-m", "optax_ema_ext", *words)
+                    self.assertEqual(result.returncode, 0, result.stderr)
+
+
+if __name__ == "__main__":
+    absltest.main()
