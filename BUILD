@@ -1,0 +1,44 @@
+# The Python packages in pyproject.toml come from the interpreter's environment.
+load("@rules_python//python:defs.bzl", "py_library", "py_test")
+
+licenses(["notice"])
+
+exports_files(["LICENSE"])
+
+py_library(
+    name = "optax_ema_ext_lib",
+    srcs = glob(["optax_ema_ext/**/*.py"]),
+    data = ["optax_ema_ext/py.typed"],
+    imports = ["."],
+    visibility = ["//visibility:public"],
+)
+
+py_library(
+    name = "test_support",
+    testonly = True,
+    srcs = [
+        "tests/__init__.py",
+        "tests/common.py",
+    ],
+    data = [
+        "README.md",
+        "tests/distributed_job.py",
+    ] + glob([
+        "docs/*.md",
+        "tests/data/**",
+    ]),
+    deps = [":optax_ema_ext_lib"],
+)
+
+[
+    py_test(
+        name = path[len("tests/"):-len(".py")],
+        timeout = "long",
+        srcs = [path],
+        deps = [
+            ":optax_ema_ext_lib",
+            ":test_support",
+        ],
+    )
+    for path in glob(["tests/*_test.py"])
+]
