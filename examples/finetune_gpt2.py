@@ -52,9 +52,8 @@ def load_rows():
         text = pathlib.Path(TEXT.value).read_text(encoding="utf-8-sig")
     else:
         text = "\n".join(dict.fromkeys(pydoc_data.topics.topics.values()))
-    tokens = (
-        Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).encode(text).ids
-    )
+    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
+    tokens = tokenizer.encode(text).ids
     if len(tokens) < 2 * HELD_OUT * LENGTH:
         raise app.UsageError(
             f"--text needs {2 * HELD_OUT * LENGTH} tokens; it has {len(tokens)}."

@@ -183,7 +183,7 @@ class ModelEmaTest(common.TestCase):
         model = common.MLP()
         model.counter = nnx.Variable(jnp.int32(0))
         ema = oe.ModelEMA(model, wrt=...)
-        model.counter[...] = 20
+        model.counter[...] += 20
         model(common.BATCH)
         ema.update(model)
         common.assert_same_bits(nnx.state(oe.get_ema(ema, model)), nnx.state(model))

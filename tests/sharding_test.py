@@ -211,6 +211,8 @@ class OffloadTest(common.TestCase):
 class MemoryTest(common.TestCase):
     @parameterized.product(dtype=[jnp.float32, jnp.bfloat16], every=[1, 16])
     def test_the_step_needs_no_temporary_copy(self, dtype, every):
+        if dtype == jnp.bfloat16 and jax.__version_info__ < (0, 10):
+            self.skipTest("Older XLA on CPU makes float32 copies of bfloat16 weights.")
         params = [jax.ShapeDtypeStruct((1024, 1024), dtype)] * 3
 
         def temporary(*averagers):
