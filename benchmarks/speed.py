@@ -47,7 +47,7 @@ TREES = {
     "2000": small(2000),
 }
 PARTS = flags.DEFINE_list("parts", [*TREES, "compile", "scaling"], "What to measure.")
-SAMPLES = flags.DEFINE_integer("samples", 7, "Samples of 16 steps.", lower_bound=1)
+SAMPLES = flags.DEFINE_integer("samples", 5, "Samples of 16 steps.", lower_bound=1)
 
 
 def fill(shapes, seed=0):

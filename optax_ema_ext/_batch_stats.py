@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -74,6 +75,11 @@ def recompute_batch_stats(
     graph, state = nnx.split(model)
     twin = nnx.merge(graph, jax.tree.map(lambda x: x, state))  # New Variables.
     layers = list(zip(_batch_norms(model), _batch_norms(twin), strict=True))
+    if not layers:
+        if jax.tree.leaves(nnx.state(model, nnx.BatchStat)):
+            message = "The model has no nnx.BatchNorm, so its BatchStats are unchanged."
+            warnings.warn(message, stacklevel=2)
+        return
     for _, layer in layers:
         object.__setattr__(layer, "__class__", _pooling_class(type(layer)))
         layer.momentum, layer.use_fast_variance = 0.0, False
@@ -88,6 +94,11 @@ def recompute_batch_stats(
     if empty:
         raise ValueError(
             "`batches` is empty. If it is an iterator, it may already be used up."
+        )
+    if not any(pooled.seen[...].any() for _, pooled in layers):
+        raise ValueError(
+            "No BatchNorm saw any data. `forward` must run the model that it is given "
+            "as its first argument, not one from an outer scope."
         )
     for layer, pooled in layers:
         for old, new in ((layer.mean, pooled.mean), (layer.var, pooled.var)):

@@ -4,6 +4,7 @@ optax-ema info FOLDER
 optax-ema reconstruct FOLDER (--sigma_rel=0.15 | --decay=0.999) --output=DIR
 """
 
+import collections
 import functools
 import math
 import sys
@@ -68,6 +69,12 @@ def _reconstruct(directory: str) -> None:
     fit = run.fit(_SIGMA_REL.value, decay=_DECAY.value, step=_STEP.value)
     output = _folder.locate(_OUTPUT.value)
     _check_output(output)
+    names = collections.Counter(".".join(p) for p in run._records[0].paths)
+    if clashes := [name for name, count in names.items() if count > 1]:
+        raise ValueError(
+            f"Orbax would store two weights under the one name {clashes[0]!r}. Use "
+            "Run.reconstruct from Python."
+        )
     stderr = console.Console(stderr=True)
     bar = functools.partial(
         progress.track,

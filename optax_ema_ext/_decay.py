@@ -41,6 +41,12 @@ def rate_at(decay: optax.ScalarOrSchedule, count: ArrayLike) -> jax.Array:
     return jnp.clip(jnp.asarray(rate, float), 0, 1)
 
 
+def check_start(decay: optax.ScalarOrSchedule) -> None:
+    """Checks a user's schedule at count 0, since later counts may be traced."""
+    if not isinstance(decay, RateSchedule):
+        rate_at(decay, jnp.zeros([], jnp.int32))
+
+
 def dynamic(decay: optax.ScalarOrSchedule, start_step: Scalar) -> RateSchedule:
     """TensorFlow's `min(decay, (1 + x) / (10 + x))`, with `x = n - start_step`."""
     if not callable(decay):

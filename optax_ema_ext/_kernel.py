@@ -42,7 +42,7 @@ def averager(
     def init(params: optax.Params) -> EmaState:
         if offload:
             _memory.require_offload()
-        _decay.rate_at(decay, jnp.zeros([], jnp.int32))  # A bad schedule fails here.
+        _decay.check_start(decay)
         keys = _selectors.averaged_keys(mask, params)
 
         def start(leaf: Leaf) -> Any:

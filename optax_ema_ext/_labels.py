@@ -33,7 +33,11 @@ class _Params:
             )
         ties = nnx.find_duplicates(params) if is_module else []
         ties = [tie for tie in ties if tie[0]]  # Not references back to the root.
-        self._aliases = [self._spellings(leaf.path, ties) for leaf in self.leaves]
+        self._aliases = [
+            (leaf.key, leaf._replace(path=path))
+            for leaf in self.leaves
+            for path in self._spellings(leaf.path, ties)
+        ]
 
     def _spellings(self, path: Path, ties: list[list[Any]]) -> list[Path]:
         found = [path]
@@ -47,19 +51,13 @@ class _Params:
                     found += [(*p, other[-1], *path[len(first) :]) for p in parents]
         return found
 
-    def select(self, selector: Selector) -> list[Key]:
+    def select(self, selector: Selector, *, required: bool = True) -> list[Key]:
         test = _selectors.matcher(selector)
-        return [
-            leaf.key
-            for leaf, paths in zip(self.leaves, self._aliases, strict=True)
-            if any(test(leaf._replace(path=path)) for path in paths)
-        ]
-
-    def require(self, selector: Selector, role: str) -> list[Key]:
-        keys = self.select(selector)
-        if not keys:
+        keys = list(dict.fromkeys(key for key, leaf in self._aliases if test(leaf)))
+        if required and not keys:
             advice = _selectors.advice(selector, self.leaves)
-            raise ValueError(f"The {role} {selector!r} matches no leaf. {advice}")
+            raise ValueError(f"The selector {selector!r} matches no leaf. {advice}")
+        _selectors.warn_unused(selector, [leaf for _, leaf in self._aliases])
         return keys
 
 
@@ -90,7 +88,7 @@ def _resolve(params: _Params, rules: Rules | None, default: Any) -> dict[Key, An
     if rules is None:
         labels = {leaf.key: leaf.key[0] for leaf in params.leaves if leaf.path}
     for selector, label in _flat_rules({} if rules is None else rules):
-        keys = params.require(selector, "rule")
+        keys = params.select(selector)
         if all(key in labels for key in keys):
             raise ValueError(
                 f"The rule {selector!r} wins no leaf: earlier rules already label "
@@ -209,7 +207,7 @@ def mask_tree(
       A tree like `params` (for a Module, like its State) that holds bools.
 
     Raises:
-      ValueError: If a selector matches nothing, or no leaf is left.
+      ValueError: If no leaf is True.
 
     Examples:
       >>> params = {"head": {"bias": jnp.zeros(2), "kernel": jnp.ones((2, 2))}}
@@ -217,15 +215,13 @@ def mask_tree(
       {'head': {'bias': False, 'kernel': True}}
     """
     found = _Params(params, wrt)
-    keys = set(found.require(selector, "selector"))
-    if exclude is not None:
-        kept = keys.difference(found.require(exclude, "exclusion"))
-        if not kept:
-            raise ValueError(
-                f"The mask is empty: exclude={exclude!r} removes all of "
-                f"{_paths.listing(sorted(keys))}. Narrow it."
-            )
-        keys = kept
+    selected = found.select(selector)
+    keys = set(selected).difference(found.select(exclude, required=False))
+    if not keys:
+        raise ValueError(
+            f"The mask is empty: exclude={exclude!r} removes all of "
+            f"{_paths.listing(selected)}. Narrow it."
+        )
     return _fill({leaf.key: leaf.key in keys for leaf in found.leaves}, found.tree)
 
 

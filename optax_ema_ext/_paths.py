@@ -137,7 +137,7 @@ def require_match(key: Key, average: Any, params: Mapping[Key, Any]) -> None:
     shapes = {spell(k): v.shape for k, v in params.items() if is_array(v)}
     closest = nearest(spell(key), shapes)
     found = "no arrays" if closest is None else f"{closest!r} with {shapes[closest]}"
-    fix = "Pass the same tree that the optimizer was initialised with."
+    fix = "Pass one optimizer's state, and a tree like the one it was initialised with."
     if not key:
         fix += " If the averager is inside optax.flatten, move it after that."
     raise ValueError(

@@ -150,13 +150,21 @@ def swap_ema(
             "`with oe.use_ema(optimizer, model): ...`."
         )
     group = _state.find(opt_state, name)
+    averages = _state.stored(group)
+    for other in _state.find_all(opt_state):
+        shared = other.swapped and averages.keys() & other.averages().keys()
+        if shared and other.name != group[0].name:
+            raise ValueError(
+                f"The average {other.name!r} is swapped in, and holds the live "
+                f"weights. Swap it back before you swap {group[0].name!r}."
+            )
     if group[0].swapped:
         parked = [_paths.by_key(_state.fields(x.node)["ema_live"]) for x in group]
         arrays = {k: v for t in parked for k, v in t.items() if not _paths.is_gap(v)}
         params = _overlay.overlay(arrays, params, typed=group[0].typed)
         return _state.replace(opt_state, group, lambda x: x.state), params
     _placement.warn(opt_state, group, stacklevel=2)
-    averaged = _overlay.overlay(_state.stored(group), params, typed=group[0].typed)
+    averaged = _overlay.overlay(averages, params, typed=group[0].typed)
     live = _overlay.values(params)
 
     def park(averager: Averager) -> _state.SwappedState:

@@ -1,7 +1,9 @@
 """Turns selectors and masks into tests on leaves."""
 
 import inspect
+import numbers
 import re
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -45,12 +47,19 @@ def matcher(selector: Selector) -> Callable[[Leaf], bool]:
     elif selector is ... or selector is None or isinstance(selector, bool):
         return lambda leaf: bool(selector)
     elif _takes(selector, 2):
-        return lambda leaf: bool(selector(leaf.path, leaf.node))
+        return lambda leaf: _ask(selector, leaf)
     raise TypeError(
         "A selector is a glob, a re.Pattern, an nnx.Variable type, a function "
         f"(path, leaf) -> bool, or a tuple of those; got {selector!r}. "
         "Under optax.inject_hyperparams, list `mask` in static_args."
     )
+
+
+def _ask(predicate: Callable[..., Any], leaf: Leaf) -> bool:
+    """Calls a user's predicate, on nothing but arrays and Variables."""
+    node = np.asarray(leaf.node) if isinstance(leaf.node, numbers.Number) else leaf.node
+    askable = _paths.is_array(node) or isinstance(node, nnx.Variable)
+    return askable and bool(predicate(leaf.path, node))
 
 
 def _takes(fn: Any, count: int) -> bool:
@@ -79,6 +88,18 @@ def advice(selector: Selector, leaves: Sequence[Leaf]) -> str:
         kinds = sorted({type(leaf.node).__name__ for leaf in leaves})
         return f"The leaves have the types {kinds}; check `wrt`. {text}"
     return text
+
+
+def warn_unused(selector: Selector, leaves: Sequence[Leaf]) -> None:
+    """Warns of a likely typo: a name that matches nothing, where that is no error."""
+    if isinstance(selector, (tuple, list)):
+        for part in selector:
+            warn_unused(part, leaves)
+    elif isinstance(selector, (str, re.Pattern)) and not any(
+        map(matcher(selector), leaves)
+    ):
+        message = f"{selector!r} matches no leaf. {advice(selector, leaves)}"
+        warnings.warn(message, stacklevel=2)
 
 
 def _is_flag(value: Any) -> bool:
@@ -140,4 +161,6 @@ def averaged_keys(mask: Mask, params: Tree) -> set[Key]:
         raise ValueError(
             f"The mask{shown} selects no floating-point leaf. {advice(mask, weights)}"
         )
+    if not in_group and not _is_flag_tree(mask):
+        warn_unused(mask, leaves)
     return keys

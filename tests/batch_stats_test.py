@@ -100,6 +100,13 @@ class BatchStatsTest(common.TestCase):
         oe.recompute_batch_stats(model, stream())
         assert_pooled(model.mean, model.var, [np.arange(20.0).repeat(3).reshape(20, 3)])
 
+    def test_doing_nothing_is_not_silent(self):
+        model, data = norm(use_running_average=True), batches((4, 3))
+        with self.assertRaisesRegex(ValueError, "No BatchNorm saw any data"):
+            oe.recompute_batch_stats(model, data, lambda _, x: model(x))
+        with self.assertWarnsRegex(UserWarning, "no nnx.BatchNorm"):
+            oe.recompute_batch_stats(nnx.Dict(own=nnx.BatchStat(jnp.ones(1))), data)
+
     def test_errors_leave_the_model_as_it_was(self):
         model = norm()
         self.assertRaisesRegex(ValueError, "empty", oe.recompute_batch_stats, model, [])

@@ -58,6 +58,14 @@ class CliTest(common.TestCase):
         self.assertEqual(self.call(f"{again} --overwrite")[0], 0)
         self.assert_wrote(decay=0.5, step=4)
 
+    def test_names_that_orbax_would_merge_are_refused(self):
+        params = {"a.b": np.ones(1, "f"), "a": {"b": np.zeros(1, "f")}}
+        with oe.posthoc.SnapshotWriter("dots") as writer:
+            writer.save(oe.posthoc.track().init(params), params)
+        status, _, err = self.call("reconstruct dots --decay=0.9 --output=out")
+        self.assertEqual(status, 1)
+        self.assertIn("one name 'a.b'", err)
+
     def test_help(self):
         status, out, _ = self.call("--help")
         self.assertEqual(status, 0)

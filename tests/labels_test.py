@@ -73,14 +73,30 @@ class SelectorTest(common.TestCase):
             selected(oe.mask_tree(TREE, "enc", exclude="**/w")), {"enc/0/b"}
         )
 
+    @parameterized.parameters(
+        lambda: oe.mask_tree(TREE, exclude="ecn2"),
+        lambda: oe.mask_tree(TREE, ("b", "ecn2")),
+        lambda: oe.label_tree(TREE, {("b", "ecn2"): 0}, default=1),
+        lambda: half(mask=("b", "ecn2")).init(TREE),
+    )
+    def test_a_typo_that_leaves_other_matches_warns(self, call):
+        self.assertWarnsRegex(UserWarning, "'ecn2' matches no.*mean 'enc2'", call)
+
+    def test_predicates_see_only_arrays(self):
+        tree = {"w": jnp.ones((2, 2)), "p": 0.5, "activation": jnp.tanh}
+        self.assertEqual(selected(oe.mask_tree(tree, lambda _, x: x.ndim > 1)), {"w"})
+        self.assertEqual(selected(oe.mask_tree(tree, lambda p, _: "p" in p)), {"p"})
+
     def test_default_labels_are_strings(self):
         self.assertEqual(oe.label_tree([W, {"w": W}]), ["0", {"w": "1"}])
 
     @parameterized.parameters(
-        (lambda: oe.label_tree(TREE, {"ecn2": 0}), "rule 'ecn2'.*Did you mean 'enc2'"),
+        (
+            lambda: oe.label_tree(TREE, {"ecn2": 0}),
+            "'ecn2' matches no.*Did you mean 'enc2'",
+        ),
         (lambda: oe.label_tree(TREE, {"enc*": 0}), "No rule labels 'b'.*default="),
         (lambda: oe.mask_tree(TREE, "w"), r"Did you mean '\*\*/w'"),
-        (lambda: oe.mask_tree(TREE, exclude="bb"), "exclusion 'bb'.*Did you mean 'b'"),
         (lambda: oe.mask_tree(TREE, "b", exclude="**"), "mask is empty"),
         (
             lambda: oe.mask_tree(common.MLP(), nnx.BatchStat),

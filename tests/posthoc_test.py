@@ -188,6 +188,20 @@ class ModelsTest(common.TestCase):
         common.assert_same_bits(found["frozen"], at(0)["frozen"])
         self.assertEqual(found["a/b.c"][0].sharding, rows)
 
+    def test_huge_frozen_weights_do_not_change_the_fit(self):
+        def coefficients(frozen):
+            folder, tx = self.folder(), oe.posthoc.track()
+            state = tx.init([WALK[0], frozen])
+            with oe.posthoc.SnapshotWriter(folder) as writer:
+                for n in range(1, 41):
+                    state = jax.jit(tx.update)(None, state, [WALK[n], frozen])[1]
+                    if n % 20 == 0:
+                        writer.save(state, [WALK[n], frozen])
+            return oe.posthoc.load(folder).fit(0.15).coefficients
+
+        huge = np.float32([-1e9, np.finfo(np.float32).min])
+        np.testing.assert_array_equal(coefficients(huge), coefficients(0 * huge))
+
     def test_reconstruct_holds_no_more_for_more_snapshots(self):
         folder, tx, size = self.folder(), oe.posthoc.track(), 2**21
         state = tx.init(jnp.zeros(size))

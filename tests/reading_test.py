@@ -93,6 +93,16 @@ class ReadingTest(common.TestCase):
         with self.assertRaisesRegex(ValueError, "swap_ema again"):
             oe.reset_ema(swapped, averaged)
 
+    def test_two_swaps_cannot_lose_the_live_weights(self):
+        params = zeros(a=float, b=float)
+        tx = with_sgd(half(mask="a"), half(mask="b", name="b"), oe.swa(name="mean"))
+        carry = trained = common.climb(tx, params, 2)
+        for name in ("ema", "b", "ema", "b"):  # On different leaves, any order works.
+            carry = oe.swap_ema(*carry, name=name)
+        common.assert_same_bits(carry, trained)
+        with self.assertRaisesRegex(ValueError, "'ema' is swapped in.*Swap it back"):
+            oe.swap_ema(*oe.swap_ema(*trained), name="mean")
+
     def test_reset_restarts_one_averager_only(self):
         averager = oe.dynamic_ema(start_step=2, every=2)
         tx = optax.chain(optax.adam(0.1), averager, oe.swa(name="mean"))

@@ -89,7 +89,8 @@ def solve(records: Sequence[Record], target: np.ndarray) -> Fit:
     # The last live weights have the profile 0, so they take up whatever makes the
     # coefficients sum to 1, and the rest is unconstrained least squares.
     system = np.concatenate(blocks)
-    rounding = np.sqrt(np.repeat([x.rounding for x in records], powers + 1))
+    rounding = np.nan_to_num([x.rounding for x in records], posinf=0)
+    rounding = np.sqrt(np.repeat(rounding, powers + 1))
     matrix = np.vstack(
         [
             system[:, :-2],

@@ -28,7 +28,7 @@ def power(sigma_rel: float, step: int, every: int) -> np.ndarray:
 def debiased(decay: optax.ScalarOrSchedule, step: int, every: int) -> np.ndarray:
     """The profile of `ema_params(decay, every=every)`."""
     if callable(decay):
-        _decay.rate_at(decay, jnp.zeros([], jnp.int32))
+        _decay.check_start(decay)
         rates = jax.vmap(lambda count: _decay.rate_at(decay, count))(jnp.arange(step))
     else:
         rates = np.full(step, _decay.complement("decay", decay))

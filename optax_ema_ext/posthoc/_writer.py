@@ -136,10 +136,15 @@ class SnapshotWriter:
 
 @jax.jit
 def _measure(average: jax.Array, live: jax.Array) -> jax.Array:
-    """The squared distance between the two, and the average's squared norm."""
+    """The squared distance between the two, and the average's squared norm.
+
+    Frozen weights are left out: their rounding is the same in every item, so it
+    cancels, and a constant such as an attention mask would swamp the norm.
+    """
     average = _memory.move(average, host=False)
-    parts = average - live.astype(average.dtype), average
-    return jnp.stack([jnp.sum(abs(x) ** 2, where=jnp.isfinite(x)) for x in parts])
+    lag = average - live.astype(average.dtype)
+    moved = jnp.isfinite(lag) & (lag != 0)
+    return jnp.stack([jnp.sum(abs(x) ** 2, where=moved) for x in (lag, average)])
 
 
 def _checksum(arrays: list[Any]) -> int:
