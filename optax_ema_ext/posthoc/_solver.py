@@ -11,7 +11,8 @@ condition number.
 """
 
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -53,52 +54,40 @@ def _step_variances(records: Sequence[Record], exponent: float) -> np.ndarray:
     return np.maximum(variances, 1e-4 * variances.mean() or 1)
 
 
-def solve(records: Sequence[Record], target: np.ndarray) -> Fit:
-    """Fits `target`, a cumulative profile that ends at the last of `records`."""
-    every = records[0].every
-    exponents = 1 + np.array(
-        list(map(schedules.sigma_rel_to_gamma, records[0].sigma_rels))
-    )
+def _stretches(records: Sequence[Record], target: np.ndarray) -> Iterator[np.ndarray]:
+    """A few rows for each stretch: a column for each stored item, then the target."""
+    every, widths = records[0].every, records[0].sigma_rels
+    exponents = np.array([schedules.sigma_rel_to_gamma(s) + 1 for s in widths])
     variances = _step_variances(records, exponents[0])
     times = np.array([record.step for record in records])
     samples = _targets.sampled(times, every)
-    count, powers = len(records), len(exponents)
-
-    # The last column is the target. The first block stands for a run of no steps.
-    blocks, scale = [np.zeros((1, count * (powers + 1) + 1))], 0.0
     for start, stop in itertools.pairwise(sorted({0, *times, *samples})):
         position = _targets.sampled(np.arange(start, stop), every) / stop
-        shapes = [
-            *position ** exponents[:, None],
-            np.ones(stop - start),
-            target[start:stop],
-        ]
-        r = np.linalg.qr(np.transpose(shapes), mode="r")
+        curves = [*position ** exponents[:, None], np.ones(stop - start)]
+        r = np.linalg.qr(np.transpose([*curves, target[start:stop]]), mode="r")
         r *= np.sqrt(variances[np.searchsorted(times, stop)])
-        one = r[:, powers, None, None]
-        rising = (
-            r[:, None, :powers]
-            * (stop / np.maximum(samples, stop))[:, None] ** exponents
-        )
-        averages = np.where((samples >= stop)[:, None], rising, one)
+        # Axes: row, snapshot, item. A profile is 1 once its snapshot has passed.
+        powers, one = r[:, None, :-2], r[:, None, -2:-1]
+        heights = (stop / np.maximum(samples, stop))[:, None] ** exponents
+        averages = np.where((samples >= stop)[:, None], powers * heights, one)
         live = np.where((times >= stop)[:, None], 0, one)
         stored = np.concatenate([averages, live], axis=2).reshape(len(r), -1)
-        blocks.append(np.column_stack([stored, r[:, -1]]))
-        scale += np.sum(r[:, -1] ** 2)
+        yield np.column_stack([stored, r[:, -1]])
 
-    # The last live weights have the profile 0, so they take up whatever makes the
-    # coefficients sum to 1, and the rest is unconstrained least squares.
-    system = np.concatenate(blocks)
-    rounding = np.nan_to_num([x.rounding for x in records], posinf=0)
-    rounding = np.sqrt(np.repeat(rounding, powers + 1))
-    matrix = np.vstack(
-        [
-            system[:, :-2],
-            np.diag(rounding[:-1]),
-            np.full(len(rounding) - 1, rounding[-1]),
-        ]
-    )
-    wanted = np.concatenate([system[:, -1], np.zeros(len(rounding) - 1), rounding[-1:]])
-    x = np.linalg.lstsq(matrix, wanted, rcond=1e-12)[0] if scale else 0 * rounding[:-1]
-    error = np.linalg.norm(matrix @ x - wanted) / np.sqrt(scale) if scale else 0.0
-    return Fit(np.append(x, 1 - x.sum()).reshape(count, powers + 1), float(error))
+
+def solve(records: Sequence[Record], target: np.ndarray) -> Fit:
+    """Fits `target`, a cumulative profile that ends at the last of `records`."""
+    shape = len(records), len(records[0].items)
+    x, error = np.zeros(math.prod(shape) - 1), 0.0
+    if target.any():  # Or else it is the last live weights.
+        rows = np.concatenate(list(_stretches(records, target)))
+        rounding = np.nan_to_num([record.rounding for record in records], posinf=0)
+        ridge = np.sqrt(np.repeat(rounding, shape[1]))
+        # The last live weights have the profile 0, so they take up whatever makes the
+        # coefficients sum to 1, and the rest is unconstrained least squares.
+        matrix = np.vstack([rows[:, :-2], np.diag(ridge[:-1]), x + ridge[-1]])
+        wanted = np.concatenate([rows[:, -1], x, ridge[-1:]])
+        x = np.linalg.lstsq(matrix, wanted, rcond=1e-12)[0]
+        distance = max(np.linalg.norm(rows[:, -1]), 1e-300)
+        error = float(np.linalg.norm(matrix @ x - wanted) / distance)
+    return Fit(np.append(x, 1 - x.sum()).reshape(shape), error)
