@@ -57,12 +57,13 @@ def main():
         for target in ({"sigma_rel": 0.15}, {"decay": 0.99999}):
             seconds, peak = fresh(folder, "fit", target)
             print(f"fit {target}, 1e6 steps: {seconds:.2f} s, {peak / 1e6:.0f} MB")
-    for times in (4, 16):
+    for millions, times in ((50, 4), (50, 16), (150, 4)):
         with tempfile.TemporaryDirectory() as folder:
-            write(folder, [(1000, 2000)] * 25, times, stride=4)
+            write(folder, [(1000, 2000)] * (millions // 2), times, stride=2)
             seconds, peak = fresh(folder, "reconstruct", {"sigma_rel": 0.2})
             print(
-                f"reconstruct, {times} times: {seconds:.1f} s, {peak / 2e8:.2f} copies"
+                f"reconstruct {millions}M weights, {times} times: {seconds:.1f} s, "
+                f"{peak / millions / 4e6:.2f} float32 copies"
             )
 
 

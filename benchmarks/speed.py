@@ -57,6 +57,8 @@ def fill(shapes, seed=0):
 
 def race(steps, block=BLOCK, samples=None, warm_up=2):
     """Seconds per step of each of `steps`, one value a sample."""
+    gc.collect()
+    gc.freeze()  # Or a contender pays for scanning what earlier parts left alive.
     times = {name: [] for name in steps}
     rng, names = np.random.default_rng(0), list(steps)
     for _ in range(warm_up + block * (samples or SAMPLES.value)):
@@ -66,6 +68,7 @@ def race(steps, block=BLOCK, samples=None, warm_up=2):
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
             times[name].append(time.perf_counter() - start)
+    gc.unfreeze()
     return {k: np.reshape(v[warm_up:], (-1, block)).mean(1) for k, v in times.items()}
 
 
