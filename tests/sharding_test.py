@@ -127,9 +127,9 @@ class ShardingTest(common.TestCase):
     def test_nnx_sharding_metadata_is_kept(self, axis_type):
         mesh = mesh_of(axis_type)
         self.enter_context(jax.set_mesh(mesh))
-        init = nnx.with_partitioning(nnx.initializers.ones, ("x", "y"))
+        kernel = sharded(mesh)["both"]
+        init = nnx.with_partitioning(lambda *_: kernel, ("x", "y"))
         model = nnx.Linear(4, 8, kernel_init=init, rngs=nnx.Rngs(0))
-        model.kernel[...] = kernel = sharded(mesh)["both"]
         ema = oe.ModelEMA(model, half(mask="kernel"))
         nnx.jit(oe.ModelEMA.update)(ema, model)
         self.assert_sharded_like(stored(nnx.state(ema)), kernel)
