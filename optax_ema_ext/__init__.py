@@ -11,11 +11,10 @@ import importlib
 from typing import TYPE_CHECKING
 
 from optax_ema_ext import compat, schedules
-from optax_ema_ext._batch_stats import recompute_batch_stats
-from optax_ema_ext._labels import label_fn, label_table, label_tree, mask_tree
-from optax_ema_ext._nnx import ModelEMA, assign_ema, use_ema
-from optax_ema_ext._placement import PlacementWarning
-from optax_ema_ext._reading import EmaInfo, ema_info, get_ema, reset_ema, swap_ema
+from optax_ema_ext._access._changing import reset_ema, swap_ema
+from optax_ema_ext._access._placement import PlacementWarning
+from optax_ema_ext._access._reading import EmaInfo, ema_info, get_ema
+from optax_ema_ext._nnx import ModelEMA, assign_ema, recompute_batch_stats, use_ema
 from optax_ema_ext._transforms import (
     dynamic_ema,
     ema_params,
@@ -23,6 +22,7 @@ from optax_ema_ext._transforms import (
     power_ema,
     swa,
 )
+from optax_ema_ext._tree._labels import label_fn, label_table, label_tree, mask_tree
 
 if TYPE_CHECKING:
     from optax_ema_ext import posthoc

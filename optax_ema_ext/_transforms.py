@@ -6,8 +6,9 @@ Each spells out its options, because `optax.inject_hyperparams` reads signatures
 import optax
 from jax.typing import DTypeLike
 
-from optax_ema_ext import _decay, _kernel, schedules
-from optax_ema_ext._selectors import Mask
+from optax_ema_ext import schedules
+from optax_ema_ext._averaging import _decay, _kernel
+from optax_ema_ext._tree._selectors import Mask
 
 
 def ema_params(

@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_ema_ext import _checks, _decay, _paths
-from optax_ema_ext._decay import Scalar
+from optax_ema_ext._averaging import _checks, _decay
+from optax_ema_ext._averaging._decay import Scalar
+from optax_ema_ext._tree import _arrays
 
 __all__ = [
     "cosine",
@@ -175,7 +176,7 @@ def sigma_rel_to_gamma(sigma_rel: Scalar) -> Any:
       16.972199
     """
     _checks.number("sigma_rel", sigma_rel, 0, _WIDEST + 1e-7, above=True)
-    traced = _paths.is_traced(sigma_rel)
+    traced = _arrays.is_traced(sigma_rel)
     xp, sigma = (jnp, sigma_rel) if traced else (np, float(sigma_rel))
     # With x = gamma + 2, x^2 (x + 1) = (x - 1) / sigma^2. This is its largest root,
     # in the trigonometric form and scaled by sigma so that nothing overflows.

@@ -17,7 +17,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from optax_ema_ext import _paths
+from optax_ema_ext._tree import _paths
 from optax_ema_ext.posthoc import _tracker
 
 FORMAT = 1

@@ -10,8 +10,8 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from optax_ema_ext import _overlay
-from optax_ema_ext._paths import Key, Tree
+from optax_ema_ext._tree import _messages, _overlay, _paths
+from optax_ema_ext._tree._paths import Tree
 from optax_ema_ext.posthoc import _folder, _solver, _targets
 from optax_ema_ext.posthoc._solver import Fit
 
@@ -198,7 +198,9 @@ def rebuild(
     keys = list(map(tuple, last.paths))
     if like is not None:  # Fail before the reading, not after.
         shapes = (jax.ShapeDtypeStruct(shape, np.float32) for shape in last.shapes)
-        _overlay.align(dict(zip(keys, shapes, strict=True)), _overlay.values(like))
+        live = _overlay.values(like)
+        for key, shape in zip(keys, shapes, strict=True):
+            _messages.require_match(key, shape, live)
     if fit.error > _ROUGH:
         warnings.warn(
             f"This average is rebuilt with an estimated error of {fit.error:.2f} of "
@@ -220,7 +222,7 @@ def rebuild(
     for total in sums:
         total += base.pop(0)
     arrays = dict(zip(keys, sums, strict=True))
-    return _nest(arrays) if like is None else _overlay.overlay(arrays, like)
+    return _paths.nest(arrays) if like is None else _overlay.overlay(arrays, like)
 
 
 def _accumulate(
@@ -232,15 +234,3 @@ def _accumulate(
             total, a, b = (y.reshape(-1)[start : start + 2**18] for y in leaf)
             a, b = a.astype(total.dtype), b.astype(total.dtype)
             total += x * np.subtract(a, b, out=np.zeros_like(a), where=a != b)
-
-
-def _nest(arrays: dict[Key, np.ndarray]) -> Tree:
-    if () in arrays:
-        return arrays[()]
-    tree: dict[str, Any] = {}
-    for (*parents, name), array in arrays.items():
-        node = tree
-        for parent in parents:
-            node = node.setdefault(parent, {})
-        node[name] = array
-    return tree

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_ema_ext import _decay, schedules
+from optax_ema_ext import schedules
+from optax_ema_ext._averaging import _decay
 
 
 def sampled(steps: Any, every: int) -> Any:

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_ema_ext import _memory, _paths, _placement, _state, _transforms
-from optax_ema_ext._paths import Key
-from optax_ema_ext._selectors import Mask
+from optax_ema_ext import _transforms
+from optax_ema_ext._access import _view
+from optax_ema_ext._tree import _arrays, _memory
+from optax_ema_ext._tree._selectors import Mask
 
 _PREFIX = "power_"
 
@@ -110,29 +111,27 @@ class Tracked(NamedTuple):
     step: int
     every: int
     origin: int
-    averages: dict[float, dict[Key, Any]]  # By width, narrowest first.
-    typed: bool
+    averages: dict[float, _view.Average]  # By width, narrowest first.
 
 
 def _is_tracker(node: Any) -> bool:
-    return "posthoc_step" in _state.fields(node)
+    return "posthoc_step" in _view.fields(node)
 
 
 def read(opt_state: Any) -> Tracked:
     """Reads the tracker, or those of several groups, and checks that it is sound."""
-    nodes = jax.tree.leaves(_state.unwrap(opt_state), is_leaf=_is_tracker)
+    nodes = jax.tree.leaves(_view.unwrap(opt_state), is_leaf=_is_tracker)
     trackers = [node for node in nodes if _is_tracker(node)]
     if not trackers:
         raise ValueError(
             "Found no tracker in this state. Pass the optimizer's state first, and "
             "end its chain with oe.posthoc.track()."
         )
-    for averager in _state.find_all(opt_state):
-        _state.require_unswapped(averager.node, "save a snapshot")
+    _view.require_unswapped(_view.averagers(opt_state), "save a snapshot")
 
     def numbers(field: str) -> list[int]:
-        values = jax.tree.leaves([_state.fields(node)[field] for node in trackers])
-        if _paths.is_traced(values[0]) or np.ndim(values[0]):
+        values = jax.tree.leaves([_view.fields(node)[field] for node in trackers])
+        if _arrays.is_traced(values[0]) or np.ndim(values[0]):
             raise ValueError(
                 "Save a snapshot outside jit, from one copy of the state. After pmap "
                 "or vmap, take jax.tree.map(lambda x: x[0], ...) of both arguments."
@@ -140,7 +139,7 @@ def read(opt_state: Any) -> Tracked:
         return [int(value) for value in values]
 
     steps, intervals = set(numbers("posthoc_step")), set(numbers("posthoc_every"))
-    averagers = _state.find_all(trackers)
+    averagers = _view.averagers(trackers)
     if len(steps | {int(x.scalar("ema_step")) for x in averagers}) > 1:
         raise ValueError(
             "The tracked averages did not all start together, as after reset_ema. "
@@ -150,15 +149,12 @@ def read(opt_state: Any) -> Tracked:
     widths = sorted(float(name.removeprefix(_PREFIX)) for name in names)
     if not widths:
         raise ValueError("The tracker holds no leaf. Check its mask and its group.")
-    groups = {s: _state.find(trackers, name_of(s)) for s in widths}
-    averages = {s: _state.stored(group) for s, group in groups.items()}
-    leaf_sets = {frozenset(table) for table in averages.values()}
+    averages = {s: _view.Average(trackers, name_of(s)) for s in widths}
+    leaf_sets = {frozenset(average.keys) for average in averages.values()}
     if len(intervals) > 1 or 0 in intervals or len(leaf_sets) > 1:
         raise ValueError(
             "A tracker's `every` changed during the run, or two trackers differ in "
             "`every` or `sigma_rels`. Use one setting throughout."
         )
-    first = groups[widths[0]]
-    _placement.warn(opt_state, first, stacklevel=3)
     origin = sum(numbers("posthoc_origin")) % 2**32
-    return Tracked(steps.pop(), intervals.pop(), origin, averages, first[0].typed)
+    return Tracked(steps.pop(), intervals.pop(), origin, averages)

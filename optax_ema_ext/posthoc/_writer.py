@@ -10,8 +10,10 @@ import numpy as np
 import orbax.checkpoint as ocp
 from jax.typing import DTypeLike
 
-from optax_ema_ext import _checks, _memory, _overlay, _paths
-from optax_ema_ext._paths import Key, Tree
+from optax_ema_ext._access import _placement, _view
+from optax_ema_ext._averaging import _checks
+from optax_ema_ext._tree import _memory, _overlay, _paths
+from optax_ema_ext._tree._paths import Key, Tree
 from optax_ema_ext.posthoc import _folder, _tracker
 
 
@@ -63,14 +65,12 @@ class SnapshotWriter:
           ValueError: If the folder holds another run.
         """
         tracked, live = _tracker.read(opt_state), _overlay.values(params)
-        narrowest = next(iter(tracked.averages.values()))
-        where = _overlay.align(narrowest, live, typed=tracked.typed)
+        name = _tracker.name_of(min(tracked.averages))
+        _placement.warn(_view.Average(opt_state, name))
+        tables = [average.arrays(live) for average in tracked.averages.values()]
         # Orbax refuses empty arrays, and there is nothing in them to rebuild.
-        keys = sorted(
-            (key for key in where if narrowest[key].size), key=where.__getitem__
-        )
-        paths = [where[key] for key in keys]
-        columns = [[table[key] for key in keys] for table in tracked.averages.values()]
+        paths = sorted(key for key, array in tables[0].items() if array.size)
+        columns = [[table[path] for path in paths] for table in tables]
         columns.append([live[path] for path in paths])
         measures = jax.device_get(list(map(_measure, columns[0], columns[-1])))
         lag, square = np.array(measures, np.float64).sum(0).tolist()

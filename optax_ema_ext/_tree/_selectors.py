@@ -3,20 +3,31 @@
 import inspect
 import numbers
 import re
-import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from types import EllipsisType
+from typing import Any, TypeAlias, TypeGuard
 
 import jax
 import numpy as np
 import optax
 from flax import nnx
 
-from optax_ema_ext import _paths
-from optax_ema_ext._paths import Key, Leaf, Tree
+from optax_ema_ext._tree import _arrays, _boxes, _messages, _paths
+from optax_ema_ext._tree._paths import Key, Leaf, Path, Tree
 
-Selector = Any  # A glob, regex, Variable type, predicate, or a tuple of them.
-Mask = Any  # A selector, a tree of bools or a prefix of one, or `params -> tree`.
+Predicate: TypeAlias = Callable[[Path, Any], Any]
+Selector: TypeAlias = (
+    str
+    | re.Pattern[str]
+    | type[nnx.Variable]
+    | Predicate
+    | bool
+    | EllipsisType
+    | Sequence["Selector"]
+    | None
+)
+Flags: TypeAlias = bool | Mapping[Any, "Flags"] | Sequence["Flags"]
+Mask: TypeAlias = Selector | Flags | Callable[[Tree], Flags]
 
 
 def _compile_glob(glob: str) -> re.Pattern[str]:
@@ -41,12 +52,11 @@ def matcher(selector: Selector) -> Callable[[Leaf], bool]:
     if isinstance(selector, (tuple, list)):
         tests = [matcher(part) for part in selector]
         return lambda leaf: any(test(leaf) for test in tests)
-    if isinstance(selector, type):
-        if issubclass(selector, nnx.Variable):
-            return lambda leaf: isinstance(leaf.node, selector)
-    elif selector is ... or selector is None or isinstance(selector, bool):
-        return lambda leaf: bool(selector)
-    elif _takes(selector, 2):
+    is_kind = isinstance(selector, type) and issubclass(selector, nnx.Variable)
+    if is_kind or isinstance(selector, (bool, EllipsisType, type(None))):
+        predicate = nnx.filterlib.to_predicate(selector)  # pyright: ignore[reportArgumentType]
+        return lambda leaf: predicate(leaf.path, leaf.node)  # pyright: ignore[reportArgumentType]
+    if _takes(selector, 2):
         return lambda leaf: _ask(selector, leaf)
     raise TypeError(
         "A selector is a glob, a re.Pattern, an nnx.Variable type, a function "
@@ -55,14 +65,14 @@ def matcher(selector: Selector) -> Callable[[Leaf], bool]:
     )
 
 
-def _ask(predicate: Callable[..., Any], leaf: Leaf) -> bool:
+def _ask(predicate: Predicate, leaf: Leaf) -> bool:
     """Calls a user's predicate, on nothing but arrays and Variables."""
     node = np.asarray(leaf.node) if isinstance(leaf.node, numbers.Number) else leaf.node
-    askable = _paths.is_array(node) or isinstance(node, nnx.Variable)
+    askable = _arrays.is_array(node) or _boxes.is_variable(node)
     return askable and bool(predicate(leaf.path, node))
 
 
-def _takes(fn: Any, count: int) -> bool:
+def _takes(fn: Any, count: int) -> TypeGuard[Callable[..., Any]]:
     """Whether `fn` can be called with `count` positional arguments."""
     if isinstance(fn, (type, nnx.Variable)) or not callable(fn):
         return False
@@ -76,13 +86,13 @@ def _takes(fn: Any, count: int) -> bool:
 def advice(selector: Selector, leaves: Sequence[Leaf]) -> str:
     """What to try in place of a selector that matched nothing."""
     keys = [leaf.key for leaf in leaves]
-    text = f"The paths are {_paths.listing(keys)}."
+    text = f"The paths are {_messages.listing(keys)}."
     if isinstance(selector, (tuple, list)) and selector:
         selector = selector[0]
     if isinstance(selector, (str, re.Pattern)):
         globs = {_paths.spell(key[: n + 1]) for key in keys for n in range(len(key))}
         globs |= {f"**/{part}" for key in keys for part in key[1:]}
-        closest = _paths.nearest(str(getattr(selector, "pattern", selector)), globs)
+        closest = _messages.nearest(str(getattr(selector, "pattern", selector)), globs)
         return f"Did you mean {closest!r}? {text}" if closest else text
     if isinstance(selector, type):
         kinds = sorted({type(leaf.node).__name__ for leaf in leaves})
@@ -99,11 +109,11 @@ def warn_unused(selector: Selector, leaves: Sequence[Leaf]) -> None:
         map(matcher(selector), leaves)
     ):
         message = f"{selector!r} matches no leaf. {advice(selector, leaves)}"
-        warnings.warn(message, stacklevel=2)
+        _messages.warn(message)
 
 
 def _is_flag(value: Any) -> bool:
-    return isinstance(value, bool) or (_paths.is_array(value) and value.dtype == bool)
+    return isinstance(value, bool) or (_arrays.is_array(value) and value.dtype == bool)
 
 
 def _is_flag_tree(mask: Mask) -> bool:
@@ -115,9 +125,9 @@ def _flagged(mask: Tree, leaves: Sequence[Leaf]) -> Callable[[Leaf], bool]:
     """Reads a tree of bools by path, so that its containers need not match."""
     flags = _paths.by_key(mask)
     present = {leaf.key[:n] for leaf in leaves for n in range(len(leaf.path) + 1)}
-    gaps = {leaf.key: None for leaf in leaves if _paths.is_gap(leaf.value)}
+    gaps = {leaf.key: None for leaf in leaves if _arrays.is_gap(leaf.value)}
     for key, flag in flags.items():
-        if _paths.is_gap(flag):
+        if _arrays.is_gap(flag):
             continue
         if not _is_flag(flag) or np.ndim(flag):
             raise TypeError(
@@ -142,10 +152,10 @@ def _flagged(mask: Tree, leaves: Sequence[Leaf]) -> Callable[[Leaf], bool]:
     return test
 
 
-def averaged_keys(mask: Mask, params: Tree) -> set[Key]:
+def averaged_keys(mask: Any, params: Tree) -> set[Key]:
     """The paths of the floating-point leaves of `params` that `mask` selects."""
     leaves = _paths.leaves(params)
-    weights = [leaf for leaf in leaves if _paths.is_weight(leaf.value)]
+    weights = [leaf for leaf in leaves if _arrays.is_weight(leaf.value)]
     if mask is None or not weights:
         return {leaf.key for leaf in weights}
     if _is_flag_tree(mask):  # First, since an Equinox tree of bools is callable.

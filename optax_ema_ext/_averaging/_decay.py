@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from optax_ema_ext import _checks, _paths
+from optax_ema_ext._averaging import _checks
+from optax_ema_ext._tree import _arrays
 
 Scalar = float | jax.Array
 
@@ -27,7 +28,7 @@ class RateSchedule:
 def complement(name: str, decay: Any) -> Scalar:
     """Checks a decay and returns `1 - decay`, before any rounding to float32."""
     _checks.number(name, decay, 0, 1)
-    return 1 - decay if _paths.is_traced(decay) else 1 - float(decay)
+    return 1 - decay if _arrays.is_traced(decay) else 1 - float(decay)
 
 
 def rate_at(decay: optax.ScalarOrSchedule, count: ArrayLike) -> jax.Array:

@@ -2,13 +2,14 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+
+from optax_ema_ext._tree import _messages
 
 
 class _Pooling(nnx.BatchNorm):
@@ -72,15 +73,17 @@ def recompute_batch_stats(
     """
     if not isinstance(model, nnx.Module):
         raise TypeError(f"`model` must be an NNX Module; got a {type(model).__name__}.")
-    graph, state = nnx.split(model)
-    twin = nnx.merge(graph, jax.tree.map(lambda x: x, state))  # New Variables.
+    twin = nnx.clone(model)
     layers = list(zip(_batch_norms(model), _batch_norms(twin), strict=True))
     if not layers:
         if jax.tree.leaves(nnx.state(model, nnx.BatchStat)):
             message = "The model has no nnx.BatchNorm, so its BatchStats are unchanged."
-            warnings.warn(message, stacklevel=2)
+            _messages.warn(message)
         return
     for _, layer in layers:
+        # Changing the class in place reaches a layer wherever the twin holds it, tied
+        # or stacked, and keeps a subclass's own code. It would raise TypeError if Flax
+        # gave its Modules __slots__.
         object.__setattr__(layer, "__class__", _pooling_class(type(layer)))
         layer.momentum, layer.use_fast_variance = 0.0, False
         layer.mean, layer.var, layer.seen = (

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 from flax import nnx
 
-from optax_ema_ext import _paths, _selectors
-from optax_ema_ext._paths import Key, Leaf, Path, Tree
-from optax_ema_ext._selectors import Selector
+from optax_ema_ext._tree import _arrays, _messages, _paths, _selectors
+from optax_ema_ext._tree._paths import Key, Leaf, Path, Tree
+from optax_ema_ext._tree._selectors import Selector
 
 Rules = Mapping[Selector, Any]
 
@@ -24,7 +24,7 @@ class _Params:
         self.leaves = [
             leaf
             for leaf in _paths.leaves(self.tree, keep_boxes=False)
-            if not _paths.is_gap(leaf.node)
+            if not _arrays.is_gap(leaf.node)
         ]
         if not self.leaves:
             cause = f"the Module has no Variable that matches wrt={wrt!r}"
@@ -92,7 +92,7 @@ def _resolve(params: _Params, rules: Rules | None, default: Any) -> dict[Key, An
         if all(key in labels for key in keys):
             raise ValueError(
                 f"The rule {selector!r} wins no leaf: earlier rules already label "
-                f"{_paths.listing(keys)}. The first match wins, so move it up."
+                f"{_messages.listing(keys)}. The first match wins, so move it up."
             )
         labels = dict.fromkeys(keys, label) | labels
     rest = [leaf for leaf in params.leaves if leaf.key not in labels]
@@ -100,23 +100,23 @@ def _resolve(params: _Params, rules: Rules | None, default: Any) -> dict[Key, An
     missing = [
         leaf.key
         for leaf in rest
-        if any(map(_paths.is_array, jax.tree.leaves(leaf.value)))
+        if any(map(_arrays.is_array, jax.tree.leaves(leaf.value)))
     ]
     if missing and default is None:
         raise ValueError(
-            f"No rule labels {_paths.listing(missing)}. Add a rule such as "
+            f"No rule labels {_messages.listing(missing)}. Add a rule such as "
             f"{_paths.spell(missing[0][:1])!r}, or pass default=."
         )
     return labels | {leaf.key: default for leaf in rest}
 
 
 def _look_up(labels: Mapping[Key, Any], leaf: Leaf) -> Any:
-    if _paths.is_gap(leaf.node):
+    if _arrays.is_gap(leaf.node):
         return leaf.node
     key = _paths.covering(labels, leaf.key)
     if key is None:
         path = _paths.spell(leaf.path)
-        closest = _paths.nearest(path, map(_paths.spell, labels))
+        closest = _messages.nearest(path, map(_paths.spell, labels))
         raise ValueError(
             f"There is no label for {path!r}; the nearest path is {closest!r}. Build "
             "the labels from the same model, with the optimizer's `wrt`."
@@ -220,7 +220,7 @@ def mask_tree(
     if not keys:
         raise ValueError(
             f"The mask is empty: exclude={exclude!r} removes all of "
-            f"{_paths.listing(selected)}. Narrow it."
+            f"{_messages.listing(selected)}. Narrow it."
         )
     return _fill({leaf.key: leaf.key in keys for leaf in found.leaves}, found.tree)
 
@@ -256,7 +256,7 @@ def label_table(
     rows = [("path", "shape", "label")]
     sizes = collections.defaultdict(list)
     for leaf in _paths.leaves(tree):
-        if _paths.is_array(leaf.value):
+        if _arrays.is_array(leaf.value):
             label = str(_look_up(table, leaf))
             rows.append((_paths.spell(leaf.path), str(leaf.value.shape), label))
             sizes[label].append(math.prod(leaf.value.shape))

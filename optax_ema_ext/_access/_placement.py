@@ -1,15 +1,15 @@
 """Spots, from the state alone, an averager that sits where it sees wrong weights."""
 
 import collections
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import optax
 
-from optax_ema_ext import _paths, _state
-from optax_ema_ext._paths import Tree
+from optax_ema_ext._access import _view
+from optax_ema_ext._tree import _messages, _paths
+from optax_ema_ext._tree._paths import Tree
 
 
 class PlacementWarning(UserWarning):
@@ -29,19 +29,19 @@ class PlacementWarning(UserWarning):
 
 
 # optax's states are known by their fields, which a checkpoint keeps.
-_SKIPPERS = {
+_SKIP_STEPS = {
     "optax.MultiSteps": {"mini_step", "inner_opt_state"},
     "optax.apply_every": {"count", "grad_acc"},
     "optax.apply_if_finite": {"notfinite_count", "inner_state"},
 }
-_DISGUISERS = {
+_HAVE_OWN_WEIGHTS = {
     "optax.lookahead": {"fast_state", "steps_since_sync"},
     "optax.contrib.schedule_free": {"base_optimizer_state", "z"},
 }
 
 
 def _kind(node: Any, kinds: dict[str, set[str]]) -> str | None:
-    names = _state.fields(node).keys()
+    names = _view.fields(node).keys()
     return next((kind for kind, marks in kinds.items() if marks <= names), None)
 
 
@@ -49,11 +49,11 @@ def _skipper(node: Any) -> str | None:
     # conditionally_transform has the same fields, and is harmless.
     if isinstance(node, optax.ConditionallyMaskState):
         return "optax.conditionally_mask"
-    return _kind(node, _SKIPPERS)
+    return _kind(node, _SKIP_STEPS)
 
 
 def _is_masked(node: Any) -> bool:
-    return _state.fields(node).keys() == {"inner_state"}
+    return _view.fields(node).keys() == {"inner_state"}
 
 
 def _is_chain(node: Any) -> bool:
@@ -62,11 +62,11 @@ def _is_chain(node: Any) -> bool:
 
 def only_averages(node: Tree) -> bool:
     """Whether `node` is the state of averagers, and of nothing that moves weights."""
-    if _state.is_averager(node):
+    if _view.is_averager(node):
         return True
     if _is_chain(node):
         return all(map(only_averages, _paths.children(node)[0]))
-    fields = _state.fields(node)
+    fields = _view.fields(node)
     if "inner_states" in fields:  # A group with no state is taken for identity().
         groups = [g for g in fields["inner_states"].values() if jax.tree.leaves(g)]
         return bool(groups) and all(map(only_averages, groups))
@@ -74,15 +74,15 @@ def only_averages(node: Tree) -> bool:
     return bool(inner) and all(map(only_averages, inner))
 
 
-def _faults(node: Tree, group: Sequence[_state.Averager]) -> Iterator[str]:
-    if _state.is_averager(node):
+def _faults(node: Tree, group: Sequence[_view.Averager]) -> Iterator[str]:
+    if _view.is_averager(node):
         return
     parts = _paths.children(node)[0]
     for index, part in enumerate(parts):
-        inside = jax.tree.leaves(part, is_leaf=_state.is_averager)
+        inside = jax.tree.leaves(part, is_leaf=_view.is_averager)
         if not any(averager.node is x for x in inside for averager in group):
             continue
-        if kind := _kind(node, _DISGUISERS):
+        if kind := _kind(node, _HAVE_OWN_WEIGHTS):
             yield (
                 f"is inside {kind}, where it sees other weights than the model's. "
                 f"Put it after: optax.chain({kind}(...), averager)."
@@ -108,9 +108,9 @@ def _chain_faults(before: list[Tree], part: Tree, after: list[Tree]) -> Iterator
             yield f"comes after {kind}, so it counts the steps that are skipped. {fix}"
 
 
-def warn(opt_state: Any, group: Sequence[_state.Averager], stacklevel: int) -> None:
-    """Issues a `PlacementWarning` for the first fault around `group`, if any."""
-    fault = next(_faults(_state.unwrap(opt_state), group), None)
+def warn(average: _view.Average) -> None:
+    """Issues a `PlacementWarning` for the first fault around `average`, if any."""
+    fault = next(_faults(average.opt_state, average.parts), None)
     if fault is not None:
-        message = f"The averager {group[0].name!r} {fault}"
-        warnings.warn(message, PlacementWarning, stacklevel=stacklevel + 1)
+        message = f"The averager {average.name!r} {fault}"
+        _messages.warn(message, PlacementWarning)

@@ -1,88 +1,30 @@
 """Averaged weights in a Flax NNX model, in place."""
 
 import contextlib
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
 from flax import nnx
 
-from optax_ema_ext import _memory, _overlay, _paths, _placement, _state, _transforms
-from optax_ema_ext._paths import Leaf, Tree
+from optax_ema_ext._access import _placement, _view
+from optax_ema_ext._tree import _arrays, _memory, _overlay, _paths
+from optax_ema_ext._tree._paths import Leaf
 
 
-class ModelEMA(nnx.Optimizer):
-    """Averages a model beside its optimizer, BatchNorm statistics included.
-
-    Pass it wherever this library takes an `nnx.Optimizer`. It goes through
-    `nnx.jit`, `nnx.split` and Orbax as an optimizer does.
-
-    Args:
-      model: The model to follow.
-      tx: An averager, or any composition of them. By default `ema_params()`.
-      wrt: The Variables to average.
-
-    Examples:
-      >>> model = nnx.BatchNorm(1, momentum=0.0, rngs=nnx.Rngs(0))
-      >>> ema = oe.ModelEMA(model, oe.swa())
-      >>> for x in (1.0, 3.0):
-      ...     _ = model(jnp.full((4, 1), x))
-      ...     ema.update(model)
-      >>> float(oe.get_ema(ema, model).mean[0])
-      2.0
-    """
-
-    def __init__(
-        self,
-        model: nnx.Module,
-        tx: optax.GradientTransformation | None = None,
-        *,
-        wrt: nnx.filterlib.Filter = (nnx.Param, nnx.BatchStat),
-    ) -> None:
-        tx = _transforms.ema_params() if tx is None else tx
-        if not (hasattr(tx, "init") and hasattr(tx, "update")):
-            raise TypeError(f"`tx` must be like oe.ema_params(0.999); got {tx!r}.")
-        super().__init__(model, tx, wrt=wrt)
-        if not _placement.only_averages(self.opt_state):
-            raise ValueError(
-                "A ModelEMA's `tx` must hold averagers, such as oe.ema_params(0.999), "
-                "and no optimizer. (optax.ema smooths updates, not weights.)"
-            )
-
-    def update(self, model: nnx.Module) -> None:  # pyright: ignore[reportIncompatibleMethodOverride]
-        """Takes the model's current values into the average."""
-        state, values = _unbox((self.opt_state, nnx.state(model, self.wrt)))
-        nnx.update(self.opt_state, nnx.state(_observe(self.tx, state, values)))
-        self.step[...] += 1
-
-
-def _unbox(tree: Tree) -> Tree:
-    return _paths.map_leaves(lambda leaf: leaf.value, tree, keep_boxes=False)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _observe(tx: optax.GradientTransformation, state: Tree, values: Tree) -> Tree:
-    # multi_transform needs updates with the structure of the values, so not None.
-    return tx.update(jax.tree.map(jnp.zeros_like, values), state, values)[1]
-
-
-def _find(optimizer: Any, model: nnx.Module, name: str | None) -> list[_state.Averager]:
+def _find(optimizer: Any, model: nnx.Module, name: str | None) -> _view.Average:
     if not isinstance(model, nnx.Module):
         raise TypeError(
             f"Only an NNX Module can change in place; got a {type(model).__name__}. "
             "For a plain pytree, use get_ema or swap_ema."
         )
-    return _state.find(optimizer, name)
+    return _view.Average(optimizer, name)
 
 
-def _assign(group: Sequence[_state.Averager], model: nnx.Module) -> None:
-    averages, state = _state.stored(group), nnx.state(model)
-    keys = _overlay.align(averages, _paths.by_key(state), typed=group[0].typed)
-    table = {keys[key]: average for key, average in averages.items()}
+def _assign(average: _view.Average, model: nnx.Module) -> None:
+    state = nnx.state(model)
+    table = average.arrays(_paths.by_key(state))
 
     def choose(leaf: Leaf) -> Any:
         if leaf.key in table:
@@ -108,9 +50,9 @@ def assign_ema(optimizer: Any, model: nnx.Module, *, name: str | None = None) ->
       >>> float(model.bias[0])
       0.0
     """
-    group = _find(optimizer, model, name)
-    _placement.warn(optimizer, group, stacklevel=2)
-    _assign(group, model)
+    average = _find(optimizer, model, name)
+    _placement.warn(average)
+    _assign(average, model)
 
 
 @contextlib.contextmanager
@@ -138,22 +80,21 @@ def use_ema(
       >>> float(model.bias[0])
       1.0
     """
-    group = _find(optimizer, model, name)
+    average = _find(optimizer, model, name)
     if not isinstance(optimizer, nnx.Optimizer):
         raise TypeError(
             f"use_ema takes an nnx.Optimizer or a ModelEMA; got a "
             f"{type(optimizer).__name__}. For other states, use get_ema or assign_ema."
         )
     saved = jax.tree.map(lambda x: x, nnx.state(model, nnx.Not(nnx.RngState)))
-    if any(map(_paths.is_traced, jax.tree.leaves((saved, optimizer.step)))):
+    if any(map(_arrays.is_traced, jax.tree.leaves((saved, optimizer.step)))):
         raise ValueError("use_ema works outside jit. Inside, call get_ema.")
-    _placement.warn(optimizer, group, stacklevel=3)
+    _placement.warn(average)
     opt_state, step = optimizer.opt_state, np.array(optimizer.step[...])
-    _assign(group, model)
+    live = _paths.by_key(saved)
+    _assign(average, model)
     try:
-        optimizer.opt_state = _state.replace(
-            opt_state, group, lambda averager: _state.SwappedState(averager.state, ())
-        )
+        optimizer.opt_state = average.replace(lambda part: part.holding(live))
         yield
     finally:
         optimizer.opt_state = opt_state

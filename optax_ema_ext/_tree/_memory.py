@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ema_ext import _paths
+from optax_ema_ext._tree import _arrays
 
 
 def on_host(array: Any) -> bool:
@@ -44,10 +44,10 @@ def copy_like(value: Any, like: Any) -> Any:
     shape) is returned as it is.
     """
     if isinstance(value, jax.Array):
-        if value is like and not _paths.is_weight(value):
+        if value is like and not _arrays.is_weight(value):
             return value.copy()
         value = jnp.array(move(value, host=False), like.dtype, copy=True)
-        if _paths.is_traced(value):
+        if _arrays.is_traced(value):
             host = isinstance(like, jax.Array) and on_host(like)
             return move(jax.lax.stop_gradient(value), host=host)
     elif isinstance(value, (np.ndarray, np.generic)):
@@ -56,7 +56,7 @@ def copy_like(value: Any, like: Any) -> Any:
         return value
     if isinstance(like, (np.ndarray, np.generic)):
         return np.array(value)
-    sharding = None if _paths.is_traced(like) else like.sharding
+    sharding = None if _arrays.is_traced(like) else like.sharding
     if sharding is None or not getattr(like, "committed", True):
         value = jnp.asarray(value)
         if sharding is None or value.sharding == sharding:

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from optax_ema_ext import _blend, _checks, _decay, _memory, _paths, _selectors, _state
-from optax_ema_ext._paths import Key, Leaf, Tree
+from optax_ema_ext import _state
+from optax_ema_ext._averaging import _blend, _checks, _counters, _decay
 from optax_ema_ext._state import EmaState
-
-_LOG_ZERO = -100.0  # Stands for log(0), and keeps the sums finite.
+from optax_ema_ext._tree import _arrays, _memory, _messages, _paths, _selectors
+from optax_ema_ext._tree._paths import Key, Leaf, Tree
 
 
 def averager(
@@ -36,7 +36,7 @@ def averager(
     if not isinstance(name, str) or not name:
         raise ValueError(f"`name` must be a non-empty string; got {name!r}.")
     slot = _state.NAME_PREFIX + name
-    sparse = _paths.is_traced(every) or int(every) > 1
+    sparse = _arrays.is_traced(every) or int(every) > 1
     may_hold = not (isinstance(decay, float) and decay < 1)
 
     def init(params: optax.Params) -> EmaState:
@@ -65,7 +65,7 @@ def averager(
         del extra_args
         tree = _own_tree(state, slot)
         averages, values = _pair(tree, params, updates)
-        state, rate, sample = _advance(state, decay, debias, start_step, every)
+        state, rate, sample = _counters.advance(state, decay, debias, start_step, every)
         blended = _blend_all(
             list(averages.values()), values, rate, sample, sparse, may_hold, offload
         )
@@ -74,44 +74,6 @@ def averager(
         return updates, state._replace(ema_average={slot: tree})
 
     return optax.GradientTransformationExtraArgs(init, update)
-
-
-def _advance(
-    state: EmaState,
-    decay: optax.ScalarOrSchedule,
-    debias: bool,
-    start_step: int,
-    every: int,
-) -> tuple[EmaState, jax.Array, jax.Array]:
-    """Counts an update. Returns the state, this blend's rate and the sample number."""
-    step = jnp.asarray(state.ema_step) + 1
-    step = jnp.where(step == 0, jnp.uint32(2**31), step)
-    first = jnp.maximum(jnp.asarray(start_step, jnp.uint32), 1)
-    started = step >= first
-    count = jnp.where(started, step - first, 0)
-    sample, phase = jnp.divmod(count + 1, jnp.asarray(every, jnp.uint32))
-    due = started & (phase == 0)
-
-    step_rate = _decay.rate_at(decay, jnp.minimum(count, 2**31 - 2).astype(jnp.int32))
-    step_rate = jnp.where(started, step_rate, 1).astype(state.ema_total.dtype)
-    pending = state.ema_pending + jnp.maximum(jnp.log1p(-step_rate), _LOG_ZERO)
-    rate = jnp.where(state.ema_pending == 0, step_rate, -jnp.expm1(pending))
-
-    addend = jnp.where(due, pending, 0) - state.ema_total_error
-    total = state.ema_total + addend
-    if debias:  # Divide by the weight of all samples so far; the first is a copy.
-        weight = jnp.where(total == 0, 1, -jnp.expm1(total))
-        rate = jnp.where(
-            state.ema_total == 0, jnp.sign(rate), jnp.minimum(rate / weight, 1)
-        )
-    state = state._replace(
-        ema_step=step,
-        ema_decay=1 - step_rate,
-        ema_pending=jnp.where(started & ~due, pending, 0),
-        ema_total=total,
-        ema_total_error=(total - state.ema_total) - addend,
-    )
-    return state, jnp.where(started, jnp.where(due, rate, 0), 1), sample
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5, 6))
@@ -125,7 +87,8 @@ def _blend_all(
     offload: bool,
 ) -> list[jax.Array]:
     # XLA copies cheap scalar logic into every leaf's loop, and compiles it again each
-    # time. It does not copy a division, so divide by a 1 that it cannot foresee.
+    # time. It does not copy a division, so divide by a 1 that it cannot foresee. If it
+    # learns to, results stay right and compiling slows: a test counts the operations.
     dither = _blend.dither_for(sample)
     rate = rate / jnp.sign(dither).astype(rate.dtype)
 
@@ -156,16 +119,20 @@ def _storage_dtype(dtype: Any, requested: DTypeLike | None) -> Any:
 
 
 def _own_tree(state: Any, slot: str) -> Tree:
-    _state.require_unswapped(state, "update")
+    if isinstance(state, _state.SwappedState):
+        raise _state.swapped_error("update")
     if not isinstance(state, EmaState):
         raise TypeError(
             f"Expected an averager's state; got a {type(state).__name__}. Pass the "
             "result of this transformation's init, or restore into that as the target."
         )
     if slot not in state.ema_average:
+        held, wanted = (
+            x.removeprefix(_state.NAME_PREFIX) for x in (*state.ema_average, slot)
+        )
         raise ValueError(
-            f"This state holds the average {_state.Averager(state).name!r}, not "
-            f"{slot.removeprefix(_state.NAME_PREFIX)!r}. Use the name it was made with."
+            f"This state holds the average {held!r}, not {wanted!r}. Use the name it "
+            "was made with."
         )
     return state.ema_average[slot]
 
@@ -179,30 +146,32 @@ def _pair(
             "Averaging needs the weights. Call tx.update(updates, state, params)."
         )
     stored, weights, steps = map(_paths.by_key, (tree, params, updates))
-    _state.require_complete(stored)
-    averages = {key: v for key, v in stored.items() if not _paths.is_gap(v)}
+    _messages.require_complete(stored)
+    averages = {key: v for key, v in stored.items() if not _arrays.is_gap(v)}
     values = []
     for key, average in averages.items():
-        _paths.require_match(key, average, weights)
+        _messages.require_match(key, average, weights)
         value, found = weights[key], _paths.covering(steps, key)
-        if found is None or not (found == key or _paths.is_gap(steps[found])):
+        if found is None or not (found == key or _arrays.is_gap(steps[found])):
             raise ValueError(
                 f"`updates` has no leaf {_paths.spell(key)!r}. Pass a tree like "
                 "`params`, or None to average `params` as they are."
             )
-        if not _paths.is_gap(steps[found]):
+        if not _arrays.is_gap(steps[found]):
             value = jnp.asarray(optax.apply_updates(value, steps[key]))
-            if value.dtype.itemsize < 4:  # Or XLA skips the rounding to 16 bits.
+            # XLA may keep the sum in float32, and we would average weights that were
+            # never stored. A test compares the two, bit for bit.
+            if value.dtype.itemsize < 4:
                 value = jax.lax.optimization_barrier(value)
         values.append(value)
     unknown = [
         key
         for key, value in weights.items()
-        if _paths.is_weight(value) and _paths.covering(stored, key) is None
+        if _arrays.is_weight(value) and _paths.covering(stored, key) is None
     ]
     if unknown:
         raise ValueError(
-            f"`params` has {_paths.listing(unknown)}, which the averager was not "
+            f"`params` has {_messages.listing(unknown)}, which the averager was not "
             "initialised with. Call init on the same tree."
         )
     return averages, values

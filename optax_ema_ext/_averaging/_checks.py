@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ema_ext import _paths
+from optax_ema_ext._tree import _arrays
 
 
 def number(
@@ -17,7 +17,7 @@ def number(
     """Requires a finite scalar in [low, high], or in (low, high] if `above`."""
     opening, closing = "(" if above else "[", ")" if high == math.inf else "]"
     allowed = f"{opening}{low:g}, {high:g}{closing}"
-    is_array = _paths.is_array(value)
+    is_array = _arrays.is_array(value)
     if not (value.shape == () if is_array else isinstance(value, numbers.Real)):
         raise TypeError(f"`{name}` must be a number in {allowed}; got {value!r}.")
     if is_array and jnp.issubdtype(value.dtype, jnp.floating) and value.itemsize < 4:
@@ -26,7 +26,7 @@ def number(
             "0.999 to 1. Pass float32; with optax.inject_hyperparams, set "
             "hyperparam_dtype=jnp.float32 and wrap the averager alone."
         )
-    if _paths.is_traced(value):
+    if _arrays.is_traced(value):
         return
     x = float(value)
     if not (math.isfinite(x) and low <= x <= high) or (above and x == low):
@@ -36,12 +36,12 @@ def number(
 def integer(name: str, value: Any, low: int) -> None:
     """Requires an integer from `low` up to the largest int32."""
     rule = f"`{name}` must be an integer in [{low}, 2**31); got {value!r}."
-    if _paths.is_array(value):
+    if _arrays.is_array(value):
         if value.shape or not jnp.issubdtype(value.dtype, jnp.integer):
             raise TypeError(rule)
     elif isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(rule)
-    if not _paths.is_traced(value) and not low <= int(value) < 2**31:
+    if not _arrays.is_traced(value) and not low <= int(value) < 2**31:
         raise ValueError(rule)
 
 
@@ -49,7 +49,7 @@ def storage(argument: str, dtype: Any) -> None:
     """Requires None, or a floating-point dtype that JAX can hold."""
     if dtype is None:
         return
-    if _paths.is_array(dtype):
+    if _arrays.is_array(dtype):
         raise TypeError(
             f"`{argument}` must be a dtype; got an array. Under "
             "optax.inject_hyperparams, list it in static_args."

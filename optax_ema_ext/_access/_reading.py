@@ -1,0 +1,83 @@
+"""Reading the average in an optimizer's state."""
+
+from typing import Any, NamedTuple
+
+import jax
+
+from optax_ema_ext._access import _placement, _view
+from optax_ema_ext._tree import _memory, _overlay
+from optax_ema_ext._tree._paths import Tree
+
+
+class EmaInfo(NamedTuple):
+    """What `ema_info` returns.
+
+    Attributes:
+      step: The number of updates seen, as uint32.
+      decay: The latest per-step decay, before debiasing and `every`; 0 until
+        averaging starts.
+
+    Examples:
+      >>> oe.EmaInfo._fields
+      ('step', 'decay')
+    """
+
+    step: jax.Array
+    decay: jax.Array
+
+
+def get_ema(opt_state: Any, params: Tree = None, *, name: str | None = None) -> Tree:
+    """Returns the averaged weights.
+
+    Args:
+      opt_state: One optimizer's state with an averager at any depth, an
+        `nnx.Optimizer`, a `ModelEMA`, or such a state restored without a target.
+      params: The live weights: any pytree, or an NNX Module.
+      name: The average to read. By default the only one, or else "ema".
+
+    Returns:
+      A copy of `params` (structure, dtypes, sharding, Variable types) in which
+      each averaged leaf has its average. It shares no buffer with the arguments
+      and carries no gradient. Without `params`: only the stored averages, in the
+      accumulator's dtype.
+
+    Warns:
+      PlacementWarning: If the averager seems to be in the wrong place.
+
+    Examples:
+      >>> tx = oe.ema_params(0.5, debias=False, mask="w")
+      >>> state = tx.init({"w": jnp.zeros(()), "b": jnp.zeros(())})
+      >>> params = {"w": jnp.ones(()), "b": jnp.ones(())}
+      >>> _, state = tx.update(None, state, params)
+      >>> jax.tree.map(float, oe.get_ema(state, params))
+      {'b': 1.0, 'w': 0.5}
+      >>> jax.tree.map(float, oe.get_ema(state))
+      {'b': None, 'w': 0.5}
+    """
+    average = _view.Average(opt_state, name)
+    _placement.warn(average)
+    if params is None:
+        return jax.tree.map(lambda x: _memory.copy_like(x, x), average.tree())
+    return _overlay.overlay(average.arrays(_overlay.values(params)), params)
+
+
+def ema_info(opt_state: Any, *, name: str | None = None) -> EmaInfo:
+    """Returns an averager's update count and latest decay, for logging.
+
+    Args:
+      opt_state: As for `get_ema`.
+      name: The average to describe; see `get_ema`. Of several groups, the first.
+
+    Returns:
+      An `EmaInfo` of scalar arrays.
+
+    Examples:
+      >>> tx, params = oe.ema_params(0.5), jnp.zeros(2)
+      >>> _, state = tx.update(None, tx.init(params), params)
+      >>> info = oe.ema_info(state)
+      >>> int(info.step), float(info.decay)
+      (1, 0.5)
+    """
+    first = _view.Average(opt_state, name).parts[0]
+    scalars = first.scalar("ema_step"), first.scalar("ema_decay")
+    return EmaInfo(*(_memory.copy_like(x, x) for x in scalars))

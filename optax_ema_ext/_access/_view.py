@@ -1,0 +1,200 @@
+"""One view of an averager's state, whatever form it is in.
+
+A state may have its own types, or be the plain dicts that a checkpoint gives without
+a target; it may be swapped; and one average may be spread over several groups. Only
+this module knows the difference. What it hands out is arrays by path.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from optax_ema_ext import _state
+from optax_ema_ext._tree import _arrays, _boxes, _memory, _messages, _paths
+from optax_ema_ext._tree._paths import Key, Leaf, Tree
+
+
+def fields(node: Any) -> Mapping[Any, Any]:
+    """The fields of a NamedTuple, or of the dict that a checkpoint made of one."""
+    if isinstance(node, tuple) and hasattr(node, "_fields"):
+        return node._asdict()  # pyright: ignore[reportAttributeAccessIssue]
+    return node if isinstance(node, Mapping) else {}
+
+
+def is_averager(node: Any) -> bool:
+    names = fields(node)
+    return "ema_step" in names or "ema_parked" in names
+
+
+def unwrap(opt_state: Any) -> Tree:
+    return opt_state.opt_state if isinstance(opt_state, nnx.Optimizer) else opt_state
+
+
+class Averager:
+    """The state of one averager.
+
+    Attributes:
+      node: The state, as it was found.
+      unswapped: The same, as it is when the live weights are in the model.
+      swapped: Whether the average is in the model, and the live weights are here.
+      name: The average's name; empty if a checkpoint lost it.
+    """
+
+    def __init__(self, node: Any) -> None:
+        self.node = node
+        self.swapped = "ema_parked" in fields(node)
+        self.unswapped = fields(node)["ema_parked"] if self.swapped else node
+        self._fields = fields(self.unswapped)
+        self._typed = isinstance(self.unswapped, _state.EmaState)
+        # nnx.state drops the average of a group that has no leaves.
+        named = self._fields.get("ema_average") or {_state.NAME_PREFIX: None}
+        ((slot, self._tree),) = named.items()
+        self.name: str = slot.removeprefix(_state.NAME_PREFIX)
+
+    def scalar(self, field: str) -> jax.Array:
+        return jax.tree.leaves(self._fields[field])[0]
+
+    def stored(self) -> dict[Key, Any]:
+        """The averages, by their paths in the state."""
+        if self._typed:
+            _messages.require_complete(_paths.by_key(self._tree))
+        return _paths.present(self._tree)
+
+    def averages(self, live: Mapping[Key, Any]) -> dict[Key, Any]:
+        """The averages, by the paths of the `live` weights that they belong to."""
+        return {self._locate(k, v, live): v for k, v in self.stored().items()}
+
+    def displaced(self, live: Mapping[Key, Any]) -> dict[Key, Any]:
+        """The weights that a swap put aside, likewise."""
+        aside = _paths.present(fields(self.node)["ema_live"])
+        return {self._locate(k, v, live): v for k, v in aside.items()}
+
+    def holding(self, live: Mapping[Key, Any]) -> _state.SwappedState:
+        """The swapped state that has put the `live` weights aside."""
+        return _state.SwappedState(self.unswapped, self._filled(live, lambda x, _: x))
+
+    def restarted(self, live: Mapping[Key, Any]) -> Any:
+        """The state with a copy of `live` as its average, and its counters at 0."""
+        tree = self._filled(live, _memory.copy_like)
+        return jax.tree.map(
+            lambda node: tree if node is self._tree else jnp.zeros_like(node),
+            self.unswapped,
+            is_leaf=lambda node: node is self._tree,
+        )
+
+    def bare_tree(self) -> Tree:
+        """The tree of averages, without the optimizer's own boxes."""
+        is_box = functools.partial(
+            _boxes.is_optimizer_box, sample=self._fields["ema_step"]
+        )
+        return jax.tree.map(
+            lambda node: _paths.children(node)[0][0] if is_box(node) else node,
+            self._tree,
+            is_leaf=is_box,
+        )
+
+    def _locate(self, key: Key, array: Any, live: Mapping[Key, Any]) -> Key:
+        key = key if self._typed else _boxes.unboxed(key, live)
+        _messages.require_match(key, array, live)
+        return key
+
+    def _filled(self, live: Mapping[Key, Any], fn: Callable[[Any, Any], Any]) -> Tree:
+        """The tree of averages, with `fn(live value, average)` in place of each."""
+
+        def visit(leaf: Leaf) -> Any:
+            if _arrays.is_gap(leaf.value):
+                return leaf.value
+            return fn(live[self._locate(leaf.key, leaf.value, live)], leaf.value)
+
+        return _paths.map_leaves(visit, self._tree)
+
+
+def averagers(opt_state: Any) -> list[Averager]:
+    nodes = jax.tree.leaves(unwrap(opt_state), is_leaf=is_averager)
+    return [Averager(node) for node in nodes if is_averager(node)]
+
+
+def require_unswapped(found: list[Averager], action: str) -> None:
+    if any(averager.swapped for averager in found):
+        raise _state.swapped_error(action)
+
+
+class Average:
+    """The averagers of one name in a state: one, or one for each group of leaves.
+
+    Attributes:
+      opt_state: The state that they are in, outside any `nnx.Optimizer`.
+      name: Their name.
+      parts: The averagers.
+      keys: The paths that they hold, as the state spells them.
+    """
+
+    def __init__(self, opt_state: Any, name: str | None) -> None:
+        self.opt_state, found = unwrap(opt_state), averagers(opt_state)
+        if not found:
+            raise ValueError(
+                f"Found no averager in this {type(opt_state).__name__}. Pass the "
+                "optimizer's state first, and end its chain with oe.ema_params(...). "
+                "(optax.ema smooths updates; it does not average weights.)"
+            )
+        names = sorted({averager.name for averager in found} - {""})
+        if name is None:
+            name = names[0] if len(names) == 1 else _state.DEFAULT_NAME
+        self.name = name
+        self.parts = [averager for averager in found if averager.name == name]
+        if names and not self.parts:
+            raise ValueError(
+                f"No average is named {name!r}. Pass name= one of {names}."
+            )
+        self.keys: set[Key] = set()
+        for keys in (part.stored().keys() for part in self.parts):
+            if twice := sorted(self.keys & keys):
+                raise ValueError(
+                    f"Two averagers named {name!r} both hold "
+                    f"{_messages.listing(twice)}. Give each its own name=."
+                )
+            self.keys |= keys
+        if not self.keys:
+            raise ValueError(
+                f"The average {name!r} holds no leaf. Check its mask and its group; "
+                "only floating-point arrays are averaged, not Python numbers."
+            )
+
+    def arrays(self, live: Mapping[Key, Any]) -> dict[Key, Any]:
+        """The averages, by the paths of the `live` weights that they belong to."""
+        return {k: v for part in self.parts for k, v in part.averages(live).items()}
+
+    def tree(self) -> Tree:
+        """The averages as one tree, with None at the leaves that have none."""
+        tree = functools.reduce(_union, [part.bare_tree() for part in self.parts])
+        tree = _paths.map_leaves(
+            lambda leaf: None if _arrays.is_gap(leaf.value) else leaf.value, tree
+        )
+        if isinstance(tree, nnx.State):  # nnx.update would write a None into the model.
+            flat = nnx.to_flat_state(tree)
+            return nnx.from_flat_state([item for item in flat if item[1] is not None])
+        return tree
+
+    def replace(self, fn: Callable[[Averager], Any]) -> Tree:
+        """A copy of the optimizer's state with `fn(part)` in place of each part."""
+
+        def visit(node: Any) -> Any:
+            if is_averager(node) and (averager := Averager(node)).name == self.name:
+                return fn(averager)
+            return node
+
+        return jax.tree.map(visit, self.opt_state, is_leaf=is_averager)
+
+
+def _union(a: Tree, b: Tree) -> Tree:
+    if not jax.tree.leaves(b):
+        return a
+    if not jax.tree.leaves(a):
+        return b
+    if isinstance(a, Mapping) and a.keys() != b.keys():  # nnx.state dropped the gaps.
+        return {key: _union(a.get(key), b.get(key)) for key in {**a, **b}}
+    return jax.tree.map(_union, a, b, is_leaf=lambda child: child is not a)

@@ -1,0 +1,1 @@
+"""The one averaging transformation. It knows nothing of Flax."""

@@ -1,0 +1,68 @@
+"""An average that sits beside the optimizer."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+
+from optax_ema_ext import _transforms
+from optax_ema_ext._access import _placement
+from optax_ema_ext._tree import _paths
+from optax_ema_ext._tree._paths import Tree
+
+
+class ModelEMA(nnx.Optimizer):
+    """Averages a model beside its optimizer, BatchNorm statistics included.
+
+    Pass it wherever this library takes an `nnx.Optimizer`. It goes through
+    `nnx.jit`, `nnx.split` and Orbax as an optimizer does.
+
+    Args:
+      model: The model to follow.
+      tx: An averager, or any composition of them. By default `ema_params()`.
+      wrt: The Variables to average.
+
+    Examples:
+      >>> model = nnx.BatchNorm(1, momentum=0.0, rngs=nnx.Rngs(0))
+      >>> ema = oe.ModelEMA(model, oe.swa())
+      >>> for x in (1.0, 3.0):
+      ...     _ = model(jnp.full((4, 1), x))
+      ...     ema.update(model)
+      >>> float(oe.get_ema(ema, model).mean[0])
+      2.0
+    """
+
+    def __init__(
+        self,
+        model: nnx.Module,
+        tx: optax.GradientTransformation | None = None,
+        *,
+        wrt: nnx.filterlib.Filter = (nnx.Param, nnx.BatchStat),
+    ) -> None:
+        tx = _transforms.ema_params() if tx is None else tx
+        if not (hasattr(tx, "init") and hasattr(tx, "update")):
+            raise TypeError(f"`tx` must be like oe.ema_params(0.999); got {tx!r}.")
+        super().__init__(model, tx, wrt=wrt)
+        if not _placement.only_averages(self.opt_state):
+            raise ValueError(
+                "A ModelEMA's `tx` must hold averagers, such as oe.ema_params(0.999), "
+                "and no optimizer. (optax.ema smooths updates, not weights.)"
+            )
+
+    def update(self, model: nnx.Module) -> None:  # pyright: ignore[reportIncompatibleMethodOverride]
+        """Takes the model's current values into the average."""
+        state, values = _unbox((self.opt_state, nnx.state(model, self.wrt)))
+        nnx.update(self.opt_state, nnx.state(_observe(self.tx, state, values)))
+        self.step[...] += 1
+
+
+def _unbox(tree: Tree) -> Tree:
+    return _paths.map_leaves(lambda leaf: leaf.value, tree, keep_boxes=False)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _observe(tx: optax.GradientTransformation, state: Tree, values: Tree) -> Tree:
+    # multi_transform needs updates with the structure of the values, so not None.
+    return tx.update(jax.tree.map(jnp.zeros_like, values), state, values)[1]

@@ -1,0 +1,1 @@
+"""Parameter trees of any library, as arrays by path."""

@@ -1,0 +1,28 @@
+"""What a leaf can be."""
+
+from typing import Any, TypeGuard
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+_ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
+
+
+def is_gap(node: object) -> bool:
+    """Whether `node` stands where a leaf or a subtree was left out."""
+    return node is None or isinstance(node, optax.MaskedNode)
+
+
+def is_array(value: object) -> TypeGuard[Any]:
+    return isinstance(value, _ARRAYS)
+
+
+def is_weight(value: object) -> bool:
+    """Whether `value` can be averaged: a real or complex floating-point array."""
+    return is_array(value) and jnp.issubdtype(value.dtype, jnp.inexact)
+
+
+def is_traced(value: object) -> bool:
+    return isinstance(value, jax.core.Tracer)  # pyright: ignore[reportAttributeAccessIssue]

@@ -1,0 +1,36 @@
+"""Boxes around an array: `nnx.Variable`, and linen's `Partitioned`.
+
+A box adds nothing to a path, so a weight has the same path boxed or bare. But a
+checkpoint that is read without a target shows each box as `{"value": array}`, and a
+model may have a layer named "value" too. The functions here tell the two apart.
+"""
+
+from collections.abc import Container, Mapping
+
+import jax
+from flax import linen, nnx
+
+_CONTENT = "value"
+
+
+def is_box(node: object) -> bool:
+    return isinstance(node, (nnx.Variable, linen.meta.AxisMetadata))
+
+
+def is_variable(node: object) -> bool:
+    return isinstance(node, nnx.Variable)
+
+
+def is_optimizer_box(node: object, *, sample: object) -> bool:
+    """Whether `node` is the box that `nnx.Optimizer` puts around each of its arrays.
+
+    `sample` is a scalar field of the same state, and shows what such a box became.
+    """
+    if isinstance(sample, Mapping) and isinstance(node, Mapping):
+        return node.keys() == {_CONTENT} and jax.tree_util.all_leaves(node.values())
+    return isinstance(node, nnx.OptState)
+
+
+def unboxed(key: tuple[str, ...], known: Container[tuple[str, ...]]) -> tuple[str, ...]:
+    """A checkpoint's path without its box, if one of the `known` leaves shows one."""
+    return key[:-1] if key[-1:] == (_CONTENT,) and key[:-1] in known else key

@@ -1,0 +1,30 @@
+"""Lays arrays over a parameter tree or an NNX Module, by path."""
+
+from typing import Any
+
+from flax import nnx
+
+from optax_ema_ext._tree import _memory, _paths
+from optax_ema_ext._tree._paths import Key, Leaf, Tree
+
+
+def values(params: Tree) -> dict[Key, Any]:
+    """The leaves of a tree or a Module, by path."""
+    return _paths.by_key(
+        nnx.state(params) if isinstance(params, nnx.Module) else params
+    )
+
+
+def overlay(arrays: dict[Key, Any], params: Tree) -> Tree:
+    """A fresh copy of `params` that takes its values from `arrays` where it can.
+
+    It empties `arrays` as it goes, so that each can be freed once it is copied.
+    """
+    if isinstance(params, nnx.Module):
+        graph, state = nnx.split(params)
+        return nnx.merge(graph, overlay(arrays, state))
+
+    def choose(leaf: Leaf) -> Any:
+        return _memory.copy_like(arrays.pop(leaf.key, leaf.value), leaf.value)
+
+    return _paths.map_leaves(choose, params)

@@ -1,0 +1,101 @@
+"""One spelling of leaf paths, for every kind of parameter tree."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+from flax import traverse_util
+
+from optax_ema_ext._tree import _arrays, _boxes
+
+Tree: TypeAlias = Any  # Any class can register as a pytree, so no type can say more.
+Path = tuple[Hashable, ...]
+Key = tuple[str, ...]  # A path as strings: checkpoints turn index 0 into "0".
+
+
+class Leaf(NamedTuple):
+    """A value, its path, and the Variable that holds it (or else the value)."""
+
+    path: Path
+    value: Any
+    node: Any
+
+    @property
+    def key(self) -> Key:
+        return tuple(map(str, self.path))
+
+
+def _plain(entry: Any) -> Hashable:
+    if isinstance(entry, jax.tree_util.SequenceKey):
+        return entry.idx
+    if isinstance(entry, jax.tree_util.GetAttrKey):
+        return entry.name
+    return getattr(entry, "key", entry)
+
+
+def children(node: Tree) -> tuple[list[Any], Any]:
+    """Flattens one level of `node`."""
+    return jax.tree.flatten(node, is_leaf=lambda child: child is not node)
+
+
+def map_leaves(
+    fn: Callable[[Leaf], Any], tree: Tree, *, keep_boxes: bool = True
+) -> Tree:
+    """Replaces each leaf and each gap of `tree` with `fn` of it.
+
+    With `keep_boxes` the result goes back into a copy of the leaf's box, unless
+    it is a gap. Without, the result takes the place of the whole box.
+    """
+
+    def walk(subtree: Tree, prefix: Path, variable: Any) -> Tree:
+        def visit(entries: tuple[Any, ...], node: Any) -> Any:
+            path = prefix + tuple(map(_plain, entries))
+            if not _boxes.is_box(node):
+                return fn(Leaf(path, node, node if variable is None else variable))
+            (content,), box = children(node)
+            owner = node if _boxes.is_variable(node) else variable
+            if not keep_boxes:
+                return fn(Leaf(path, content, content if owner is None else owner))
+            result = walk(content, path, owner)
+            if _arrays.is_gap(result) and result is not content:
+                return result
+            return jax.tree.unflatten(box, [result])
+
+        return jax.tree_util.tree_map_with_path(
+            visit,
+            subtree,
+            is_leaf=lambda node: _arrays.is_gap(node) or _boxes.is_box(node),
+        )
+
+    return walk(tree, (), None)
+
+
+def leaves(tree: Tree, *, keep_boxes: bool = True) -> list[Leaf]:
+    """Lists what `map_leaves` visits."""
+    found: list[Leaf] = []
+    map_leaves(lambda leaf: found.append(leaf), tree, keep_boxes=keep_boxes)
+    return found
+
+
+def by_key(tree: Tree) -> dict[Key, Any]:
+    """The values and gaps of `tree`, by path."""
+    return {leaf.key: leaf.value for leaf in leaves(tree)}
+
+
+def present(tree: Tree) -> dict[Key, Any]:
+    """The values of `tree`, by path."""
+    return {k: v for k, v in by_key(tree).items() if not _arrays.is_gap(v)}
+
+
+def nest(table: Mapping[Key, Any]) -> Tree:
+    """The nested dicts that have these paths."""
+    return table[()] if () in table else traverse_util.unflatten_dict(dict(table))
+
+
+def covering(table: Mapping[Key, Any], key: Key) -> Key | None:
+    """The entry of `table` that is `key` or lies above it."""
+    return next((key[:n] for n in range(len(key), -1, -1) if key[:n] in table), None)
+
+
+def spell(path: Iterable[Hashable]) -> str:
+    return "/".join(map(str, path))
