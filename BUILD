@@ -19,6 +19,8 @@ py_library(
     srcs = [
         "tests/__init__.py",
         "tests/common.py",
+        "tests/loopback.py",
+        "tests/stored.py",
     ],
     data = [
         "README.md",

@@ -26,10 +26,14 @@ from optax_ema_ext._tree._labels import label_fn, label_table, label_tree, mask_
 
 if TYPE_CHECKING:
     from optax_ema_ext import posthoc
+    from optax_ema_ext._loading import load_ema
 else:
 
     def __getattr__(name: str) -> object:
-        if name == "posthoc":  # On first use, because it imports Orbax.
+        # These are loaded on first use, because they import Orbax.
+        if name == "load_ema":
+            return importlib.import_module(f"{__name__}._loading").load_ema
+        if name == "posthoc":
             return importlib.import_module(f"{__name__}.posthoc")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
@@ -47,6 +51,7 @@ __all__ = [
     "label_fn",
     "label_table",
     "label_tree",
+    "load_ema",
     "mask_tree",
     "masked_ema",
     "posthoc",

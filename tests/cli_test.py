@@ -1,19 +1,15 @@
 """The optax-ema command."""
 
 import contextlib
-import io
 import pathlib
 import shutil
 import sys
-from unittest import mock
 
 import numpy as np
 import orbax.checkpoint as ocp
-from absl import logging
-from absl.testing import absltest, flagsaver, parameterized
+from absl.testing import absltest, parameterized
 
 import optax_ema_ext as oe
-from optax_ema_ext import _cli
 from tests import common
 
 
@@ -22,20 +18,9 @@ class CliTest(common.TestCase):
         super().setUp()
         self.enter_context(contextlib.chdir(self.folder()))
         shutil.unpack_archive(common.DATA / "snapshots_v1.zip", "run")
-        self.addCleanup(logging.set_verbosity, logging.get_verbosity())
 
     def call(self, line):
-        """The exit status, standard output and standard error."""
-        out, err = io.StringIO(), io.StringIO()
-        with (
-            flagsaver.flagsaver(),
-            mock.patch.object(sys, "argv", ["optax-ema", *line.split()]),
-            contextlib.redirect_stdout(out),
-            contextlib.redirect_stderr(err),
-            self.assertRaises(SystemExit) as end,
-        ):
-            _cli.run()
-        return end.exception.code, out.getvalue(), err.getvalue()
+        return common.command(*line.split())
 
     def assert_wrote(self, **target):
         found = ocp.StandardCheckpointer().restore(pathlib.Path.cwd() / "out")

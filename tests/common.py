@@ -1,11 +1,14 @@
 """What the tests share: devices, a float64 reference, and small models."""
 
+import contextlib
+import io
 import os
 import pathlib
 import subprocess
 import sys
 import tempfile
 import warnings
+from unittest import mock
 
 import chex
 import jax
@@ -13,10 +16,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
-from absl.testing import parameterized
+from absl import logging
+from absl.testing import flagsaver, parameterized
 from flax import nnx
 
 import optax_ema_ext as oe
+from optax_ema_ext import _cli
 
 DEVICES = 4
 DATA = pathlib.Path(__file__).parent / "data"
@@ -30,7 +35,9 @@ class TestCase(chex.TestCase):
         super().setUp()
         self.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("error", module="optax_ema_ext")
-        warnings.filterwarnings("error", category=oe.PlacementWarning)
+        # Its own warnings are attributed to the caller, so go by their class.
+        warnings.filterwarnings("error", category=UserWarning)
+        warnings.filterwarnings("default", module="orbax|jax|flax")
 
     def folder(self):
         return pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()))
@@ -133,6 +140,27 @@ def run(*command, **options):
     return subprocess.run(
         command, env=environment, capture_output=True, text=True, **options
     )
+
+
+def command(*words):
+    """The exit status, standard output and standard error of `optax-ema`."""
+    out, err, verbosity = io.StringIO(), io.StringIO(), logging.get_verbosity()
+    with (
+        flagsaver.flagsaver(),
+        mock.patch.object(sys, "argv", ["optax-ema", *map(str, words)]),
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+    ):
+        try:
+            _cli.run()
+        except SystemExit as end:
+            return end.code, out.getvalue(), err.getvalue()
+        finally:
+            logging.set_verbosity(verbosity)
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def can_offload():

@@ -4,47 +4,25 @@ Two processes train a sharded model without a break. They train it again, save,
 and are killed. Two new ones resume, and compare the two ends.
 """
 
-import fcntl
 import functools
 import os
 import pathlib
 import signal
-import socket
-import struct
-import subprocess
 import sys
+from unittest import mock
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+from jax.experimental import multihost_utils
 
-def launch(folder):
-    if [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en"))]:
-        sys.exit("Run this under `unshare -rn`, so that gloo stays on loopback.")
-    with socket.socket() as handle:  # `ip link set lo up`
-        fcntl.ioctl(handle, 0x8914, struct.pack("16sH22x", b"lo", 0x49))
-    for port, phase, expected in (
-        (29500, "crash", -signal.SIGKILL),
-        (29501, "resume", 0),
-    ):
-        command = [sys.executable, __file__, folder, phase, str(port)]
-        workers = [subprocess.Popen([*command, str(rank)]) for rank in range(2)]
-        try:
-            codes = [worker.wait(timeout=200) for worker in workers]
-        finally:
-            for worker in workers:
-                worker.kill()
-        if expected not in codes or (expected == 0 and any(codes)):
-            sys.exit(f"{phase}: the workers ended with {codes}")
+import optax_ema_ext as oe
+from optax_ema_ext._io import _orbax
 
 
 def work(folder, phase, port, rank):
-    import jax
-    import jax.numpy as jnp
-    import numpy as np
-    import optax
-    import orbax.checkpoint as ocp
-    from jax.experimental import multihost_utils
-
-    import optax_ema_ext as oe
-
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 2)
     address = f"127.0.0.1:{port}"
@@ -106,8 +84,34 @@ def work(folder, phase, port, rank):
     assert rebuilt["w"].sharding == params["w"].sharding
     tracked = oe.get_ema(state, params, name="power_0.1")
     np.testing.assert_allclose(gather(rebuilt)["w"], gather(tracked)["w"], atol=1e-6)
+    rebuild_in_parts(folder, params)
     print(f"rank {rank} resumed exactly, with snapshots {run.steps}", flush=True)
 
 
+def rebuild_in_parts(folder, params):
+    """Each process reads half; one may also work alone, or hold pmap's arrays."""
+    abstract = {"w": jax.ShapeDtypeStruct((8, 8), "f", sharding=params["w"].sharding)}
+    checkpoints = [folder / "step_5", folder / "unbroken"]
+    for run in (
+        oe.posthoc.load(folder / "snapshots"),
+        oe.posthoc.load(checkpoints, root="1"),
+    ):
+        with mock.patch.object(_orbax, "read_box", wraps=_orbax.read_box) as read:
+            found = run.reconstruct(last=2, like=abstract)["w"]
+        first = 4 * jax.process_index()
+        rows = sorted(call.args[1][0] for call in read.call_args_list)
+        assert rows == sorted([(first, first + 2), (first + 2, first + 4)] * 2), rows
+        if jax.process_index() == 0:
+            alone = run.reconstruct(last=2)["w"]
+            for shard in found.addressable_shards:
+                np.testing.assert_array_equal(shard.data, alone[shard.index])
+            run.export(run.fit(last=2), folder / "exported", overwrite=True)
+
+    copies = jax.pmap(lambda x: (oe.posthoc.track().init(x), x))(np.ones((2, 3), "f"))
+    with oe.posthoc.SnapshotWriter(folder / "pmap") as writer:
+        writer.save(*jax.tree.map(lambda x: x[0], copies))
+    np.testing.assert_array_equal(oe.posthoc.load(folder / "pmap").reconstruct(0.1), 1)
+
+
 if __name__ == "__main__":
-    (launch if len(sys.argv) == 2 else work)(*sys.argv[1:])
+    work(*sys.argv[1:])

@@ -7,6 +7,7 @@ update n are n. The checkpoints were saved after 3 updates; the snapshots after 
 4, and then after 4 (again) and 6.
 """
 
+import pickle
 import shutil
 
 import jax.numpy as jnp
@@ -41,12 +42,14 @@ class FormatsTest(common.TestCase):
     def state(self, how, target=None):
         if how == "orbax":
             return ocp.StandardCheckpointer().restore(self.sample("state_v1"), target)
+        if how == "pickle":
+            return pickle.loads((common.DATA / "state_v1.pickle").read_bytes())
         data = (common.DATA / "state_v1.msgpack").read_bytes()
         if target is None:
             return serialization.msgpack_restore(data)
         return serialization.from_bytes(target, data)
 
-    @parameterized.parameters("orbax", "flax")
+    @parameterized.parameters("orbax", "flax", "pickle")
     def test_state_v1_reads_and_trains_on(self, how):
         raw, tx = self.state(how), optimizer()
         params = optax.tree.full_like(start(), 3)
@@ -75,6 +78,15 @@ class FormatsTest(common.TestCase):
         with oe.posthoc.SnapshotWriter(folder) as writer:
             writer.save(*common.climb(tx, start(), 7))
         self.assertEqual(oe.posthoc.load(folder).steps, [2, 4, 6, 7])
+
+    def test_no_sample_names_a_machine(self):
+        for archive in common.DATA.glob("*.zip"):
+            for path in self.sample(archive.stem).rglob("commit_success.txt"):
+                self.assertNotIn("/", path.read_text())
+
+    def test_load_ema_reads_state_v1(self):
+        found = oe.load_ema(self.sample("state_v1"), start())
+        np.testing.assert_array_equal(found["layers"], 2)
 
 
 if __name__ == "__main__":

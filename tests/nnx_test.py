@@ -177,7 +177,7 @@ class ModelEmaTest(common.TestCase):
         with oe.use_ema(ema, model):
             chex.assert_trees_all_close(arrays(model, BOTH), expected, atol=1e-6)
             self.assertRaisesRegex(ValueError, "use_ema", ema.update, model)
-        self.assertEqual(oe.ema_info(ema).step, 2)
+        self.assertEqual((oe.ema_info(ema).step, ema.step[...]), (2, 2))
 
     def test_keys_and_counters_stay_live(self):
         model = common.MLP()

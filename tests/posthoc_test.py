@@ -2,7 +2,6 @@
 
 import functools
 import tempfile
-import tracemalloc
 import warnings
 
 import chex
@@ -164,7 +163,9 @@ class ModelsTest(common.TestCase):
     def test_sharded_odd_and_offloaded_leaves(self, offload):
         mesh = jax.make_mesh((4,), ("x",), axis_types=(jax.sharding.AxisType.Auto,))
         rows, folder = jax.NamedSharding(mesh, jax.P("x")), self.folder()
-        tx = oe.posthoc.track(offload=offload and common.can_offload())
+        if offload and not common.can_offload():
+            self.skipTest("This jax has no pinned host memory on CPU.")
+        tx = oe.posthoc.track(offload=offload)
 
         def at(n):
             tree = {
@@ -201,19 +202,6 @@ class ModelsTest(common.TestCase):
 
         huge = np.float32([-1e9, np.finfo(np.float32).min])
         np.testing.assert_array_equal(coefficients(huge), coefficients(0 * huge))
-
-    def test_reconstruct_holds_no_more_for_more_snapshots(self):
-        folder, tx, size = self.folder(), oe.posthoc.track(), 2**21
-        state = tx.init(jnp.zeros(size))
-        with oe.posthoc.SnapshotWriter(folder) as writer:
-            for n in range(1, 7):
-                state = tx.update(None, state, jnp.full(size, float(n)))[1]
-                writer.save(state, jnp.full(size, float(n)))
-        tracemalloc.start()
-        self.addCleanup(tracemalloc.stop)
-        found = oe.posthoc.load(folder).reconstruct(weights=np.ones(6))
-        self.assertLess(tracemalloc.get_traced_memory()[1], 4 * found.nbytes)
-        np.testing.assert_allclose(found, 3.5, rtol=1e-5)
 
 
 if __name__ == "__main__":

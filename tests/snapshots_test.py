@@ -54,20 +54,18 @@ def mean(folder):
     return round(float(run.reconstruct(weights=np.ones(run.steps[-1]))["w"][0]), 4)
 
 
-def files(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
 class SnapshotsTest(common.TestCase):
     def test_a_resumed_run_sets_later_snapshots_aside(self):
         folder = self.folder()
         states = save(folder, [1, 2, 3, 4])
-        before = files(folder)
-        state = save(folder, [5], states[1])[-1]
+        before = common.files(folder)
+        with self.assertWarnsRegex(UserWarning, "sets aside 2 later.*0003_step_4"):
+            state = save(folder, [5], states[1])[-1]
+        self.assertEqual(mean(folder / "snapshot_0003_step_4"), 2.5)
         self.assertEqual((oe.posthoc.load(folder).steps, mean(folder)), ([1, 2], 3))
         save(folder, [9], state)
         self.assertEqual((oe.posthoc.load(folder).steps, mean(folder)), ([1, 2, 3], 5))
-        self.assertLessEqual(before.items(), files(folder).items())
+        self.assertLessEqual(before.items(), common.files(folder).items())
         shutil.rmtree(folder / "snapshot_0004_step_2")  # The old step 2 stays aside.
         self.assertEqual(oe.posthoc.load(folder).steps, [1, 3])
 
@@ -109,7 +107,7 @@ class SnapshotsTest(common.TestCase):
             oe.posthoc.load(folder / "typo")
         self.assertRaisesRegex(ValueError, "no finished snapshot", mean, folder)
         save(folder, [1])
-        self.assertRaisesRegex(ValueError, "folder above", mean, *folder.iterdir())
+        self.assertEqual(mean(*folder.iterdir()), 1)
 
     @parameterized.parameters(
         ("record/*", lambda data: data[:20]),
@@ -144,9 +142,9 @@ class SnapshotsTest(common.TestCase):
     def test_another_run_is_refused(self, options, message):
         folder = self.folder()
         save(folder, [1])
-        before = files(folder)
+        before = common.files(folder)
         self.assertRaisesRegex(ValueError, message, save, folder, [1], **options)
-        self.assertEqual(files(folder), before)
+        self.assertEqual(common.files(folder), before)
 
     def test_another_runs_snapshot_copied_in(self):
         folder, other = self.folder(), self.folder()

@@ -34,3 +34,8 @@ def is_optimizer_box(node: object, *, sample: object) -> bool:
 def unboxed(key: tuple[str, ...], known: Container[tuple[str, ...]]) -> tuple[str, ...]:
     """A checkpoint's path without its box, if one of the `known` leaves shows one."""
     return key[:-1] if key[-1:] == (_CONTENT,) and key[:-1] in known else key
+
+
+def bare(key: tuple[str, ...]) -> tuple[str, ...]:
+    """A checkpoint's path without what may be a box."""
+    return key[:-1] if key[-1:] == (_CONTENT,) else key

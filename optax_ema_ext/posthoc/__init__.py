@@ -1,7 +1,8 @@
 """Choose the averaging window after training.
 
-`track` keeps a few power averages, `SnapshotWriter` saves them a few dozen times a
-run, and `load` gives a `Run` that rebuilds any other average from the snapshots.
+`load` opens the checkpoints that a run saved, and gives a `Run` that averages them. For
+any window to come out nearly exact, train with `track`, which keeps a few power
+averages; `SnapshotWriter` saves those without the rest of a checkpoint.
 """
 
 from optax_ema_ext.posthoc._run import Run, Sweep, load

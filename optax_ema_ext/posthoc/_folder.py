@@ -1,27 +1,79 @@
 """The snapshot folder: its names, its records, and which snapshots count.
 
-Nothing in a folder is ever moved or deleted. Each snapshot lists the earlier ones
-that it continues, and the run is the newest snapshot with those. So a resumed run
-sets snapshots aside atomically, on any file system, just by not listing them.
+A snapshot counts unless one that was saved after it has the same or an earlier step,
+as when a run resumes from an older checkpoint. That follows from the names alone, so
+nothing is moved. It still holds when the later snapshot is taken away: each record
+lists the names that it continues, and a resume leaves an empty marker file.
 """
 
-import ctypes
 import dataclasses
-import os
-import platform
+import itertools
+import json
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Container, Iterable, Mapping
+from typing import Any, NamedTuple
 
-import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
+from optax_ema_ext._io import _discovery
 from optax_ema_ext._tree import _paths
 from optax_ema_ext.posthoc import _tracker
 
 FORMAT = 1
-_NAME = re.compile(r"snapshot_(\d+)_step_\d+")
+MARKER = ".resumed"
+_NAME = re.compile(r"snapshot_(\d+)_step_(\d+)")
+
+
+class Name(NamedTuple):
+    """A snapshot's name. Names sort in the order of saving."""
+
+    serial: int
+    step: int
+
+    def __str__(self) -> str:
+        return f"snapshot_{self.serial:04}_step_{self.step}"
+
+
+def parse(text: str) -> Name | None:
+    match = _NAME.fullmatch(text)
+    return Name(int(match[1]), int(match[2])) if match else None
+
+
+def counting(names: Iterable[Name]) -> list[Name]:
+    """Those of `names` that no later one sets aside, by step."""
+    kept: list[Name] = []
+    for name in sorted(set(names), reverse=True):
+        if not kept or name.step < kept[-1].step:
+            kept.append(name)
+    return kept[::-1]
+
+
+class Listing(NamedTuple):
+    """What a folder holds, by name alone."""
+
+    snapshots: set[Name]
+    markers: set[Name]
+    unfinished: dict[str, Name]  # The remains of saves and deletions.
+
+
+def listing(folder: epath.Path, *, trusted: Container[Name] = ()) -> Listing:
+    """Lists a folder. A name that is `trusted` is known to be a finished snapshot."""
+    found = Listing(set(), set(), {})
+    for path in folder.iterdir():
+        stem, dot, suffix = path.name.partition(".")
+        if not (name := parse(stem)):
+            continue
+        if dot + suffix == MARKER:
+            found.markers.add(name)
+        elif suffix.startswith(("orbax-checkpoint-tmp", "deleted")):
+            found.unfinished[path.name] = name
+        elif not dot and (name in trusted or path.is_dir()):
+            if name in trusted or _discovery.is_finished(path):
+                found.snapshots.add(name)
+            else:
+                found.unfinished[path.name] = name
+    return found
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +84,7 @@ class Record:
     origin: int  # The checksum of the starting weights.
     sigma_rels: list[float]
     every: int
-    paths: list[list[str]]  # Each item of the snapshot is a list in this order.
+    paths: list[list[str]]  # Sorted. Each item of the snapshot is a list in this order.
     shapes: list[list[int]]
     step: int
     serial: int  # Counts the saves to this folder.
@@ -43,20 +95,28 @@ class Record:
     format: int = FORMAT
 
     @property
-    def name(self) -> str:
-        return f"snapshot_{self.serial:04}_step_{self.step}"
+    def name(self) -> Name:
+        return Name(self.serial, self.step)
 
     @property
     def items(self) -> list[str]:
         return [*map(_tracker.name_of, self.sigma_rels), "live"]
 
-
-def locate(directory: str | os.PathLike[str]) -> epath.Path:
-    return epath.Path(directory).expanduser().resolve()
-
-
-def is_snapshot(path: epath.Path) -> bool:
-    return bool(_NAME.fullmatch(path.name)) and path.is_dir()
+    def is_sound(self) -> bool:
+        """Whether it could have been written. A field of the wrong type may raise."""
+        return (
+            all(type(x) is int and 0 <= x < 2**32 for x in (self.step, self.serial))
+            and type(self.every) is int
+            and self.every > 0
+            and len(self.paths) == len(self.shapes) > 0
+            and all(a < b for a, b in itertools.pairwise(self.paths))
+            and all(type(part) is str for path in self.paths for part in path)
+            and all(0 < width < 0.29 for width in self.sigma_rels)
+            and self.sigma_rels == sorted(self.sigma_rels) != []
+            and all(type(self.checksums[item]) is int for item in self.items)
+            and not (self.lag < 0 or self.rounding < 0)
+            and all(type(name) is str for name in self.earlier)
+        )
 
 
 def difference(a: Record, b: Record) -> str | None:
@@ -64,88 +124,50 @@ def difference(a: Record, b: Record) -> str | None:
     for field in ("sigma_rels", "every"):
         if getattr(a, field) != getattr(b, field):
             return f"{field} is {getattr(a, field)} against {getattr(b, field)}"
-    ours, theirs = (
-        {_paths.spell(p): tuple(s) for p, s in zip(x.paths, x.shapes, strict=True)}
-        for x in (a, b)
-    )
-    for path in ours | theirs:
-        if ours.get(path) != theirs.get(path):
-            return (
-                f"the shape of {path!r} is {ours.get(path)} against {theirs.get(path)}"
-            )
+    if (a.paths, a.shapes) != (b.paths, b.shapes):
+        ours, theirs = (
+            {tuple(p): tuple(s) for p, s in zip(x.paths, x.shapes, strict=True)}
+            for x in (a, b)
+        )
+        key = next(key for key in ours | theirs if ours.get(key) != theirs.get(key))
+        shapes = f"{ours.get(key)} against {theirs.get(key)}"
+        return f"the shape of {_paths.spell(key)!r} is {shapes}"
     if a.origin != b.origin:
         return "they started from different weights"
     return None if a.run == b.run else "they were saved to different folders"
 
 
-def _damaged(path: epath.Path, cause: str) -> ValueError:
-    return ValueError(
-        f"The snapshot {path} is damaged: {cause}. Restore it from a copy, or move it "
-        "out of the folder; the others work without it."
-    )
+class Damaged(ValueError):
+    """A snapshot is not as it was written."""
+
+    def __init__(self, path: epath.Path, cause: str) -> None:
+        super().__init__(
+            f"The snapshot {path} is damaged: {cause}. Restore it from a copy, or move "
+            "it out of the folder; the others work without it."
+        )
 
 
-def _read_record(path: epath.Path) -> Record:
+def read_record(path: epath.Path) -> Record:
     try:
-        fields = dict(ocp.JsonCheckpointHandler().restore(path / "record"))
-        if fields["format"] <= FORMAT:
-            return Record(**fields)
-    except (OSError, ValueError, TypeError, KeyError) as error:
-        raise _damaged(path, "its record cannot be read") from error
-    raise ValueError(
-        f"The snapshot {path} has format {fields['format']}, and this release reads "
-        f"up to {FORMAT}. Upgrade optax_ema_ext."
-    )
-
-
-def scan(folder: epath.Path) -> list[Record]:
-    """The records of the finished snapshots in `folder`, in the order of saving."""
-    records = []
-    for path in sorted(folder.iterdir()):
-        if is_snapshot(path) and ocp.path.step.is_path_finalized(path):
-            records.append(record := _read_record(path))
-            if cause := difference(record, records[0]):
-                raise ValueError(
-                    f"{folder} mixes two runs, in {path.name} and {records[0].name}: "
-                    f"{cause}. Keep each run in a folder of its own."
-                )
-            if record.name != path.name:
-                raise _damaged(path, f"it was saved under the name {record.name}")
-    return sorted(records, key=lambda record: record.serial)
-
-
-def current(records: Sequence[Record]) -> list[Record]:
-    """Those of `records` that are not set aside, by step."""
-    if not records:
-        return []
-    return [x for x in records if x.name in records[-1].earlier] + [records[-1]]
+        fields = json.loads((path / "record" / "metadata").read_bytes())
+        record = Record(**fields) if fields["format"] <= FORMAT else None
+        sound = record is None or record.is_sound()
+    except (FileNotFoundError, ValueError, TypeError, KeyError) as error:
+        raise Damaged(path, "its record cannot be read") from error
+    if record is None:
+        raise ValueError(
+            f"The snapshot {path} has format {fields['format']}, and this release "
+            f"reads up to {FORMAT}. Upgrade optax_ema_ext."
+        )
+    if not sound:
+        raise Damaged(path, "its record is not one that a save writes")
+    if str(record.name) != path.name:
+        raise Damaged(path, f"it was saved under the name {record.name}")
+    if missing := set(record.items) - {x.name for x in path.iterdir()}:
+        raise Damaged(path, f"it lacks {min(missing)}, as if it were half copied")
+    return record
 
 
 def save_args(record: Record, items: Mapping[str, list[Any]]) -> ocp.args.Composite:
     arrays = {name: ocp.args.PyTreeSave(item) for name, item in items.items()}
-    fields = dataclasses.asdict(record)
-    return ocp.args.Composite(record=ocp.args.JsonSave(fields), **arrays)
-
-
-def read_item(folder: epath.Path, record: Record, item: str) -> list[np.ndarray]:
-    """One copy of the weights, in host memory, checked against its checksum."""
-    if platform.libc_ver()[0] == "glibc":
-        # It keeps what each of TensorStore's threads has freed: a copy for each read.
-        ctypes.CDLL(None).malloc_trim(0)
-    path = folder / record.name
-    wanted = [ocp.RestoreArgs(restore_type=np.ndarray) for _ in record.paths]
-    args = ocp.args.Composite(**{item: ocp.args.PyTreeRestore(restore_args=wanted)})
-    try:
-        with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
-            arrays = [np.asarray(x) for x in checkpointer.restore(path, args)[item]]
-    except MemoryError:
-        raise
-    except Exception as error:  # Orbax and TensorStore raise many kinds.
-        raise _damaged(path, f"{item} cannot be read") from error
-    words = (x.reshape(-1).view(f"u{min(x.itemsize, 4)}") for x in arrays)
-    if (
-        sum(int(x.sum(dtype=np.uint32)) for x in words) % 2**32
-        != record.checksums[item]
-    ):
-        raise _damaged(path, f"{item} does not match its checksum")
-    return arrays
+    return ocp.args.Composite(record=ocp.args.JsonSave(vars(record)), **arrays)

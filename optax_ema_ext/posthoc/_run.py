@@ -1,21 +1,17 @@
-"""Rebuilds averages from a folder of snapshots."""
+"""The public face of a run."""
 
-import os
-import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
-import jax
 import numpy as np
 import optax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
-from optax_ema_ext._tree import _messages, _overlay, _paths
+from optax_ema_ext._io._locations import Location
 from optax_ema_ext._tree._paths import Tree
-from optax_ema_ext.posthoc import _folder, _solver, _targets
+from optax_ema_ext.posthoc import _exporting, _fitting, _opening, _rebuilding
+from optax_ema_ext.posthoc._opening import Inputs
 from optax_ema_ext.posthoc._solver import Fit
-
-_ROUGH = 0.1  # The estimated error above which `reconstruct` warns.
 
 
 class Sweep(NamedTuple):
@@ -36,8 +32,20 @@ class Sweep(NamedTuple):
     best: float
 
 
-def load(directory: str | os.PathLike[str]) -> "Run":
-    """Opens the folder that a `SnapshotWriter` wrote. It reads no weights.
+def load(directory: Inputs, *, root: str | None = None) -> "Run":
+    """Opens a series of checkpoints or snapshots. It reads no weights.
+
+    Args:
+      directory: A folder of Orbax checkpoints, safetensors files or Hugging Face
+        folders, with step numbers in their names; a list of such checkpoints, whose
+        steps are then 1, 2, ...; or a dict from step to checkpoint. Or the folder of
+        a `SnapshotWriter`, or one snapshot in it for the run that ends there.
+      root: The subtree to average, such as "state/params". By default it is
+        everything but subtrees named "opt_state" or "optimizer".
+
+    Returns:
+      A `Run`. If the checkpoints hold the state of `track`, it uses those averages
+      too, and counts steps as the tracker does.
 
     Examples:
       >>> import tempfile
@@ -57,15 +65,15 @@ def load(directory: str | os.PathLike[str]) -> "Run":
       4.50
       >>> folder.cleanup()
     """
-    return Run(directory)
+    return Run(directory, root=root)
 
 
 class Run:
-    """The snapshots of one training run; see `load`.
+    """The checkpoints or snapshots of one training run; see `load`.
 
     Attributes:
-      steps: The updates at which there is a snapshot, in order.
-      sigma_rels: The tracked widths.
+      steps: The updates at which there is one, in order.
+      sigma_rels: The tracked widths; empty if there is no tracker.
       every: The tracker's sampling interval.
 
     Examples:
@@ -74,21 +82,11 @@ class Run:
       FileNotFoundError: There is no folder ...
     """
 
-    def __init__(self, directory: str | os.PathLike[str]) -> None:
-        self._folder = folder = _folder.locate(directory)
-        if not folder.is_dir():
-            raise FileNotFoundError(
-                f"There is no folder {folder}. Pass the one given to SnapshotWriter."
-            )
-        self._records = _folder.current(_folder.scan(folder))
-        if not self._records:
-            fix = "Save one with SnapshotWriter, and close the writer."
-            if _folder.is_snapshot(folder):
-                fix = "It is a snapshot itself: pass the folder above it."
-            raise ValueError(f"{folder} holds no finished snapshot. {fix}")
-        self.steps = [record.step for record in self._records]
-        self.sigma_rels = self._records[0].sigma_rels
-        self.every = self._records[0].every
+    def __init__(self, directory: Inputs, *, root: str | None = None) -> None:
+        self._series = _opening.open_series(directory, root)
+        self.steps: list[int] = self._series.steps
+        self.sigma_rels: list[float] = list(self._series.sigma_rels)
+        self.every: int = self._series.every
 
     def fit(
         self,
@@ -96,39 +94,37 @@ class Run:
         *,
         decay: optax.ScalarOrSchedule | None = None,
         weights: ArrayLike | Sequence[float] | None = None,
+        last: int | None = None,
+        anneal: optax.Schedule | None = None,
         step: int | None = None,
     ) -> Fit:
-        """Works out how to rebuild an average, and how well. It reads no weights.
+        """Works out how to build an average, and how well. It reads no weights.
 
-        Give exactly one of `sigma_rel`, `decay` and `weights`.
+        Give exactly one of the first five arguments. Without a tracker, it warns if
+        much of the window lies before the first checkpoint.
 
         Args:
           sigma_rel: Aim at `power_ema(sigma_rel)`, with the tracker's `every`.
           decay: Aim at `ema_params(decay)`, likewise. A number or a schedule.
-          weights: Aim at the mean with these weights, one for each update.
+          weights: Aim at the mean with these weights: one for each checkpoint, or one
+            for each update.
+          last: Aim at the plain mean of the last so many checkpoints.
+          anneal: Aim at the weights had update n been multiplied by `anneal(n - 1)`,
+            in [0, 1]: a learning-rate decay after the fact.
           step: Where the average ends: one of `steps`, by default the last.
 
         Returns:
           A `Fit`.
         """
-        given = {"sigma_rel": sigma_rel, "decay": decay, "weights": weights}
-        names = [name for name, value in given.items() if value is not None]
-        if len(names) != 1:
-            raise ValueError(f"Give exactly one of {list(given)}; got {names}.")
-        step = self.steps[-1] if step is None else step
-        if step not in self.steps:
-            raise ValueError(
-                f"Step {step!r} has no snapshot. Pick one of {self.steps}."
-            )
-        records = self._records[: self.steps.index(step) + 1]
-        step = records[-1].step
-        if sigma_rel is not None:
-            target = _targets.power(sigma_rel, step, self.every)
-        elif decay is not None:
-            target = _targets.debiased(decay, step, self.every)
-        else:
-            target = _targets.explicit(weights, step)
-        return _solver.solve(records, target)
+        return _fitting.fit(
+            self._series,
+            sigma_rel,
+            decay=decay,
+            weights=weights,
+            last=last,
+            anneal=anneal,
+            step=step,
+        )
 
     def reconstruct(
         self,
@@ -136,23 +132,66 @@ class Run:
         *,
         decay: optax.ScalarOrSchedule | None = None,
         weights: ArrayLike | Sequence[float] | None = None,
+        last: int | None = None,
+        anneal: optax.Schedule | None = None,
         step: int | None = None,
         like: Tree = None,
     ) -> Tree:
-        """Rebuilds an average, reading one copy of the weights at a time.
+        """Builds an average, and holds little more than that in memory.
 
-        It warns if the estimated error is above 0.1. The other arguments are those
-        of `fit`.
+        With a tracker, it warns if the estimated error is above 0.1. The other
+        arguments are those of `fit`.
 
         Args:
-          like: A pytree or an NNX Module. As in `get_ema`, it gives the result its
-            structure, dtypes and sharding, and every leaf that was not tracked.
+          like: A pytree or an NNX Module, real or abstract. As in `get_ema`, it gives
+            the result its structure, dtypes and sharding, and every leaf that was not
+            stored. If it spans several processes, all must call, and each reads only
+            its own shards.
 
         Returns:
           A copy of `like`; without it, nested dicts of NumPy arrays.
         """
-        fit = self.fit(sigma_rel, decay=decay, weights=weights, step=step)
-        return rebuild(self, fit, like)
+        fit = self.fit(
+            sigma_rel, decay=decay, weights=weights, last=last, anneal=anneal, step=step
+        )
+        return next(self.reconstruct_all([fit], like=like, at_once=1))
+
+    def reconstruct_all(
+        self, fits: Iterable[Fit], *, like: Tree = None, at_once: int | None = None
+    ) -> Iterator[Tree]:
+        """Builds several averages, and reads each stored array once for `at_once`.
+
+        Args:
+          fits: Results of `fit`.
+          like: As in `reconstruct`.
+          at_once: How many results to hold in host memory. By default, as many as fit
+            in half of what is free.
+
+        Returns:
+          An iterator over the averages, in the order of `fits`.
+        """
+        return _rebuilding.rebuild_all(self._series, fits, like, at_once)
+
+    def export(
+        self,
+        fit: Fit,
+        output: Location,
+        *,
+        dtype: DTypeLike | None = None,
+        overwrite: bool = False,
+    ) -> None:
+        """Writes an average to disk, a few arrays at a time, whole or not at all.
+
+        Args:
+          fit: A result of `fit`.
+          output: If it ends in ".safetensors", that one file. Or else a folder in the
+            inputs' own format, which their loader opens.
+          dtype: The dtype of the floating-point leaves. By default the last input's;
+            from snapshots, float32.
+          overwrite: Whether to replace a checkpoint at `output`. The old one stays
+            until the new one is complete.
+        """
+        _exporting.export(self._series, fit, output, dtype=dtype, overwrite=overwrite)
 
     def sweep(
         self,
@@ -162,6 +201,7 @@ class Run:
         like: Tree = None,
         mode: Literal["min", "max"] = "min",
         step: int | None = None,
+        at_once: int | None = None,
     ) -> Sweep:
         """Scores the power average of each width.
 
@@ -171,6 +211,7 @@ class Run:
           like: As in `reconstruct`.
           mode: Whether the best score is the lowest or the highest. NaN never wins.
           step: As in `fit`.
+          at_once: As in `reconstruct_all`.
 
         Returns:
           A `Sweep`.
@@ -180,57 +221,10 @@ class Run:
         widths = list(map(float, sigma_rels))
         if not widths:
             raise ValueError("`sigma_rels` is empty. Pass widths such as [0.05, 0.15].")
-        scores = []
-        for fit in [self.fit(width, step=step) for width in widths]:
-            scores.append(float(evaluate(rebuild(self, fit, like))))
+        fits = [self.fit(width, step=step) for width in widths]
+        averages = self.reconstruct_all(fits, like=like, at_once=at_once)
+        scores = list(map(float, map(evaluate, averages)))
         if np.isnan(scores).all():
             raise ValueError("`evaluate` returned NaN for every width.")
         best = np.nanargmin(scores) if mode == "min" else np.nanargmax(scores)
         return Sweep(widths, scores, widths[best])
-
-
-def rebuild(
-    run: Run, fit: Fit, like: Tree, progress: Callable[[list], Iterable] = iter
-) -> Tree:
-    """Sums the snapshots of `run` with the coefficients of `fit`."""
-    records = run._records[: len(fit.coefficients)]
-    last = records[-1]
-    keys = list(map(tuple, last.paths))
-    if like is not None:  # Fail before the reading, not after.
-        shapes = (jax.ShapeDtypeStruct(shape, np.float32) for shape in last.shapes)
-        live = _overlay.values(like)
-        for key, shape in zip(keys, shapes, strict=True):
-            _messages.require_match(key, shape, live)
-    if fit.error > _ROUGH:
-        warnings.warn(
-            f"This average is rebuilt with an estimated error of {fit.error:.2f} of "
-            "its distance to the live weights. Choose a wider window, or save "
-            "snapshots more often.",
-            stacklevel=3,
-        )
-    terms = [
-        (record, item, float(x))
-        for record, row in zip(records, fit.coefficients, strict=True)
-        for item, x in zip(record.items, row, strict=True)
-    ]
-    # Summing differences from the live weights keeps large coefficients from
-    # cancelling, and leaves a frozen weight exact.
-    base = _folder.read_item(run._folder, last, "live")
-    sums = [np.zeros(x.shape, x.dtype if x.itemsize >= 4 else np.float32) for x in base]
-    for record, item, x in progress([t for t in terms[:-1] if abs(t[2]) > 1e-8]):
-        _accumulate(sums, _folder.read_item(run._folder, record, item), base, x)
-    for total in sums:
-        total += base.pop(0)
-    arrays = dict(zip(keys, sums, strict=True))
-    return _paths.nest(arrays) if like is None else _overlay.overlay(arrays, like)
-
-
-def _accumulate(
-    sums: list[np.ndarray], arrays: list[np.ndarray], base: list[np.ndarray], x: float
-) -> None:
-    """`sums += x * (arrays - base)`, in pieces, so that temporaries stay small."""
-    for leaf in zip(sums, arrays, base, strict=True):
-        for start in range(0, leaf[0].size, 2**18):
-            total, a, b = (y.reshape(-1)[start : start + 2**18] for y in leaf)
-            a, b = a.astype(total.dtype), b.astype(total.dtype)
-            total += x * np.subtract(a, b, out=np.zeros_like(a), where=a != b)

@@ -1,33 +1,34 @@
-"""Finds the combination of snapshots that is nearest a target average.
+"""Finds the combination of stored weights that is nearest a target average.
 
 If the weights take a random walk, the expected squared error of a combination is
 the squared distance between its cumulative profile and the target's, weighted by
 the size of the walk's steps. The error from rounding adds a ridge.
 
-Between two snapshot times, every stored profile is a multiple of a constant or of
-one power. So a small QR of each stretch shrinks the problem, exactly, to a few rows
-a stretch. The cost is linear in the steps, and no Gram matrix squares the
-condition number.
+Between two stored times, any combination's profile is `1 - S + sum(A_k * power_k)`:
+S sums the coefficients from the later time on, and A_k sums those of the k-th
+average, each faded to that time. With (A, S) as the unknowns, each stretch involves
+only its own, and the ridge only neighbours. So one sweep of small QR factorisations
+solves it, in time linear in the steps and in the snapshots, and no Gram matrix
+squares the condition number.
 """
 
-import itertools
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from optax_ema_ext import schedules
 from optax_ema_ext.posthoc import _targets
-from optax_ema_ext.posthoc._folder import Record
+from optax_ema_ext.posthoc._targets import Profile
+
+_POINTS = 2**21  # The steps at which `interpolate` reads a profile, at most.
 
 
 class Fit(NamedTuple):
     """What `Run.fit` returns.
 
     Attributes:
-      coefficients: One row for each snapshot up to the target's step; one column
-        for each of `run.sigma_rels`, then one for the live weights. They sum to 1.
+      coefficients: One row for each of `run.steps` up to the target's; one column for
+        each of `run.sigma_rels`, then one for the live weights. They sum to 1.
       error: The estimated distance to the true average, over that average's
         distance to the live weights.
 
@@ -40,54 +41,131 @@ class Fit(NamedTuple):
     error: float
 
 
-def _step_variances(records: Sequence[Record], exponent: float) -> np.ndarray:
-    """The walk's squared step before each snapshot, from how far its average lags."""
-    every, variances = records[0].every, []
-    for record in records:
-        last = _targets.sampled(record.step, every)
+def interpolate(times: Sequence[int], target: Profile) -> Fit:
+    """Fits with the live weights alone, whose profile is constant between two times.
+
+    The nearest constant is the target's mean there; before the first time it is 0.
+    """
+    starts, stops = np.array([0, *times[:-1]]), np.array(times)
+    counts = np.minimum(stops - starts, max(_POINTS // len(times), 1))
+    stretch = np.repeat(np.arange(len(times)), counts)
+    strides = ((stops - starts) / np.maximum(counts, 1))[stretch]
+    within = np.arange(len(stretch)) - (np.cumsum(counts) - counts)[stretch]
+    profile = target(starts[stretch] + ((within + 0.5) * strides).astype(np.int64))
+    means = np.bincount(stretch, profile, len(times)) / np.maximum(counts, 1)
+    means[0] = 0
+    missed, distance = ((x**2) @ strides for x in (profile - means[stretch], profile))
+    error = float(np.sqrt(missed / distance)) if distance else 0.0
+    return Fit(np.diff(means, append=1.0)[:, None], error)
+
+
+def rounding_error(eps: float) -> float:
+    """The expected squared error of rounding, relative to the squared norm."""
+    return eps**2 / 24  # An ulp is about 0.7 eps |x|.
+
+
+def step_variances(
+    times: Sequence[int], lags: Sequence[float], exponent: float, every: int
+) -> np.ndarray:
+    """The walk's squared step before each time, from how far an average lags there."""
+    variances = []
+    for time, lag in zip(times, lags, strict=True):
+        last = _targets.sampled(time, every)
         # The sum of that average's squared profile, which falls about geometrically.
         ratio = (1 - every / last) ** (2 * exponent + 1) if last else 0
-        spread = record.step - last + every * ratio / (1 - ratio)
-        variances.append(record.lag / spread if spread else 0)
+        spread = time - last + every * ratio / (1 - ratio)
+        variances.append(lag / spread if spread else 0)
     variances = np.nan_to_num(variances, posinf=0)
     # A stretch that looks still may not have been, and must keep some weight.
     return np.maximum(variances, 1e-4 * variances.mean() or 1)
 
 
-def _stretches(records: Sequence[Record], target: np.ndarray) -> Iterator[np.ndarray]:
-    """A few rows for each stretch: a column for each stored item, then the target."""
-    every, widths = records[0].every, records[0].sigma_rels
-    exponents = np.array([schedules.sigma_rel_to_gamma(s) + 1 for s in widths])
-    variances = _step_variances(records, exponents[0])
-    times = np.array([record.step for record in records])
-    samples = _targets.sampled(times, every)
-    for start, stop in itertools.pairwise(sorted({0, *times, *samples})):
-        position = _targets.sampled(np.arange(start, stop), every) / stop
-        curves = [*position ** exponents[:, None], np.ones(stop - start)]
-        r = np.linalg.qr(np.transpose([*curves, target[start:stop]]), mode="r")
-        r *= np.sqrt(variances[np.searchsorted(times, stop)])
-        # Axes: row, snapshot, item. A profile is 1 once its snapshot has passed.
-        powers, one = r[:, None, :-2], r[:, None, -2:-1]
-        heights = (stop / np.maximum(samples, stop))[:, None] ** exponents
-        averages = np.where((samples >= stop)[:, None], powers * heights, one)
-        live = np.where((times >= stop)[:, None], 0, one)
-        stored = np.concatenate([averages, live], axis=2).reshape(len(r), -1)
-        yield np.column_stack([stored, r[:, -1]])
+def _fading(
+    steps: np.ndarray, time: int, exponents: np.ndarray, every: int
+) -> np.ndarray:
+    """A column for each average that was stored at `time`: its profile at `steps`."""
+    end = _targets.sampled(time, every)
+    position = _targets.sampled(steps, every) / end if end else np.ones(len(steps))
+    return position[:, None] ** exponents
 
 
-def solve(records: Sequence[Record], target: np.ndarray) -> Fit:
-    """Fits `target`, a cumulative profile that ends at the last of `records`."""
-    shape = len(records), len(records[0].items)
-    x, error = np.zeros(math.prod(shape) - 1), 0.0
-    if target.any():  # Or else it is the last live weights.
-        rows = np.concatenate(list(_stretches(records, target)))
-        rounding = np.nan_to_num([record.rounding for record in records], posinf=0)
-        ridge = np.sqrt(np.repeat(rounding, shape[1]))
-        # The last live weights have the profile 0, so they take up whatever makes the
-        # coefficients sum to 1, and the rest is unconstrained least squares.
-        matrix = np.vstack([rows[:, :-2], np.diag(ridge[:-1]), x + ridge[-1]])
-        wanted = np.concatenate([rows[:, -1], x, ridge[-1:]])
-        x = np.linalg.lstsq(matrix, wanted, rcond=1e-12)[0]
-        distance = max(np.linalg.norm(rows[:, -1]), 1e-300)
-        error = float(np.linalg.norm(matrix @ x - wanted) / distance)
-    return Fit(np.append(x, 1 - x.sum()).reshape(shape), error)
+def _triangle(rows: np.ndarray) -> np.ndarray:
+    """The fewest rows that pose the same least-squares problem."""
+    return np.asarray(np.linalg.qr(rows, mode="r"))
+
+
+def solve(
+    times: Sequence[int],
+    target: Profile,
+    *,
+    exponents: np.ndarray,
+    every: int,
+    variances: np.ndarray,
+    roundings: np.ndarray,
+) -> Fit:
+    """Fits with the power averages and the live weights at each of `times`.
+
+    Args:
+      times: The steps at which they were stored.
+      target: The profile of the average that is wanted, which ends at the last time.
+      exponents: gamma + 1 of each power average.
+      every: Their sampling interval.
+      variances: The walk's squared step in the stretch before each time.
+      roundings: The expected squared rounding error of each time's arrays.
+    """
+    size = len(exponents) + 1
+    profile = target(_targets.all_steps(times[-1]))
+    spans = list(zip([0, *times[:-1]], times, strict=True))
+    distance = np.sqrt(variances @ [profile[a:b] @ profile[a:b] for a, b in spans])
+    coefficients = np.zeros((len(times), size))
+    if distance == 0:  # The target is the last live weights.
+        coefficients[-1, -1] = 1
+        return Fit(coefficients, 0.0)
+
+    # A time's coefficients are `own @ (its unknowns - carry * the next time's)`.
+    own = np.eye(size)
+    own[-1, :-1] = -1
+    carries = [
+        np.append(_fading(np.array([a]), b, exponents, every), 1) for a, b in spans[1:]
+    ]
+    carries.append(np.zeros(size))
+    # The floor picks the smallest coefficients where several fit alike.
+    ridges = np.maximum(np.sqrt(roundings), 1e-10 * distance)
+
+    # Forwards. Each row is: factors of this time's unknowns, of the next's, and a goal.
+    this, following, goal = slice(size), slice(size, 2 * size), 2 * size
+    passed_on, triangles, misfit = np.zeros((0, size + 1)), [], 0.0
+    for n, (start, stop) in enumerate(spans):
+        powers = _fading(np.arange(start, stop), stop, exponents, every)
+        stretch = np.column_stack(
+            [powers, -np.ones(stop - start), profile[start:stop] - 1]
+        )
+        if stop > start:
+            stretch = np.sqrt(variances[n]) * _triangle(stretch)
+        known = np.vstack([passed_on, stretch])
+        rows = np.zeros((len(known) + 3 * size, goal + 1))  # Zero rows keep R square.
+        rows[: len(known), this], rows[: len(known), goal] = (
+            known[:, :size],
+            known[:, size],
+        )
+        ridge = rows[len(known) : len(known) + size]
+        ridge[:, this], ridge[:, following] = (
+            ridges[n] * own,
+            -ridges[n] * own * carries[n],
+        )
+        if n == 0:  # Here S is the sum of all coefficients, and so is 1.
+            rows[:, goal] -= rows[:, size - 1]
+            rows[:, size - 1] = 0
+            rows[-1, [size - 1, goal]] = distance
+        r = _triangle(rows)
+        triangles.append(r[this])
+        passed_on = r[following, size:]
+        misfit += r[goal, goal] ** 2
+    misfit += passed_on[:, size] @ passed_on[:, size]
+
+    # Backwards.
+    later = np.zeros(size)
+    for n, r in reversed(list(enumerate(triangles))):
+        unknowns = np.linalg.solve(r[:, this], r[:, goal] - r[:, following] @ later)
+        coefficients[n], later = own @ (unknowns - carries[n] * later), unknowns
+    return Fit(coefficients, float(np.sqrt(misfit) / distance))

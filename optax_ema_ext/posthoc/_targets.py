@@ -1,17 +1,23 @@
-"""Averages as cumulative profiles: entry s is the total weight on steps 0 to s.
+"""Averages as cumulative profiles: C(s) is the total weight on steps 0 to s.
 
-An average with the profile C is `p_T - sum(C[s] * (p_(s+1) - p_s) for s < T)`.
+An average with the profile C is `p_T - sum(C(s) * (p_(s+1) - p_s) for s < T)`.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.typing import ArrayLike
 
 from optax_ema_ext import schedules
 from optax_ema_ext._averaging import _decay
+
+Profile = Callable[[np.ndarray], np.ndarray]  # From steps before the last, to C.
+
+MOST_STEPS = 10**8  # For whatever needs a number for each step.
 
 
 def sampled(steps: Any, every: int) -> Any:
@@ -19,41 +25,88 @@ def sampled(steps: Any, every: int) -> Any:
     return steps // every * every
 
 
-def power(sigma_rel: float, step: int, every: int) -> np.ndarray:
+def all_steps(step: int) -> np.ndarray:
+    if step > MOST_STEPS:
+        raise ValueError(
+            f"This target needs a number for each step, which is limited to "
+            f"{MOST_STEPS:,} steps; the run has {step:,}. Use `last`, or `weights` "
+            "with one for each checkpoint."
+        )
+    return np.arange(step)
+
+
+def _at_start(steps: np.ndarray) -> np.ndarray:
+    """The profile of an average that has had no sample: the starting weights."""
+    return np.ones(len(steps))
+
+
+def power(sigma_rel: float, step: int, every: int) -> Profile:
     exponent = schedules.sigma_rel_to_gamma(sigma_rel) + 1
-    if step < every:  # No sample yet: the starting weights.
-        return np.ones(step)
-    return (sampled(np.arange(step), every) / sampled(step, every)) ** exponent
+    if step < every:
+        return _at_start
+    return lambda steps: (sampled(steps, every) / sampled(step, every)) ** exponent
 
 
-def debiased(decay: optax.ScalarOrSchedule, step: int, every: int) -> np.ndarray:
+def debiased(decay: optax.ScalarOrSchedule, step: int, every: int) -> Profile:
     """The profile of `ema_params(decay, every=every)`."""
+    end = sampled(step, every)
     if callable(decay):
         _decay.check_start(decay)
-        rates = jax.vmap(lambda count: _decay.rate_at(decay, count))(jnp.arange(step))
+        rates = jax.vmap(lambda count: _decay.rate_at(decay, count))(all_steps(step))
+        rates = np.asarray(rates, np.float64)[:end]
+        if np.isnan(rates).any():
+            raise ValueError(f"`decay` gives NaN at count {np.isnan(rates).argmax()}.")
+        logs = np.append(np.cumsum(_log_decay(rates)[::-1])[::-1], 0)
     else:
-        rates = np.full(step, _decay.complement("decay", decay))
-    rates = np.asarray(rates, np.float64)[: sampled(step, every)]
-    if np.isnan(rates).any():
-        raise ValueError(f"`decay` gives NaN at count {np.isnan(rates).argmax()}.")
+        logs = _log_decay(np.float64(_decay.complement("decay", decay)))
+
+    def log_later(steps: Any) -> Any:
+        return logs[steps] if callable(decay) else (end - steps) * logs
+
+    if log_later(0) == 0:
+        return _at_start
+    # exp(log_later(s)) is what remains of steps 0 to s; step 0 then loses its share.
+    total = np.expm1(log_later(0))
+    return lambda steps: 1 - np.expm1(log_later(sampled(steps, every))) / total
+
+
+def _log_decay(rates: Any) -> Any:
     with np.errstate(divide="ignore"):
-        later = np.append(np.cumsum(np.log1p(-rates)[::-1])[::-1], 0)
-    if later[0] == 0:
-        return np.ones(step)
-    # exp(later[s]) is what remains of steps 0 to s; step 0 then loses its share.
-    profile = 1 - np.expm1(later) / np.expm1(later[0])
-    return profile[sampled(np.arange(step), every)]
+        return np.maximum(np.log1p(-rates), -1e3)  # Finite, so that 0 times it is 0.
 
 
-def explicit(weights: Any, step: int) -> np.ndarray:
-    weights = np.asarray(weights, np.float64)
-    if weights.shape != (step,):
+def normalised(weights: ArrayLike) -> np.ndarray:
+    found = np.asarray(weights, np.float64)
+    if not (np.isfinite(found).all() and found.sum() > 0):
         raise ValueError(
-            f"`weights` needs one entry for each of the {step} updates; got the shape "
-            f"{weights.shape}."
+            f"`weights` must be finite, with a sum above 0; the sum is {found.sum()}."
         )
-    if not (np.isfinite(weights).all() and weights.sum() > 0):
-        raise ValueError(
-            f"`weights` must be finite, with a sum above 0; the sum is {weights.sum()}."
+    return found / found.sum()
+
+
+def explicit(weights: ArrayLike) -> Profile:
+    """The profile of a mean with a weight for each update."""
+    return np.append(0, np.cumsum(normalised(weights))).take
+
+
+def annealed(schedule: optax.Schedule) -> Profile:
+    """The profile of the weights had update n been multiplied by `schedule(n - 1)`."""
+    if not callable(schedule):
+        raise TypeError(
+            "`anneal` must be a schedule, such as optax.linear_schedule(1, 0, 2000, "
+            f"transition_begin=8000); got {schedule!r}."
         )
-    return np.append(0, np.cumsum(weights[:-1])) / weights.sum()
+
+    def profile(steps: np.ndarray) -> np.ndarray:
+        fits_int32 = steps.max(initial=0) < 2**31
+        counts = jnp.asarray(steps.astype(np.int32 if fits_int32 else float))
+        factors = np.asarray(jax.vmap(schedule)(counts), np.float64)
+        if (bad := ~(abs(factors - 0.5) <= 0.5 + 1e-6)).any():
+            raise ValueError(
+                f"`anneal` must give factors in [0, 1]; got {factors[bad][0]:g} at "
+                f"step {steps[bad][0]}. Divide a learning-rate schedule by the rate "
+                "that was used."
+            )
+        return 1 - np.clip(factors, 0, 1)
+
+    return profile

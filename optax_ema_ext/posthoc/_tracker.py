@@ -14,6 +14,7 @@ from optax_ema_ext._tree import _arrays, _memory
 from optax_ema_ext._tree._selectors import Mask
 
 _PREFIX = "power_"
+COUNTERS = frozenset({"posthoc_step", "posthoc_every", "posthoc_origin", "ema_step"})
 
 
 class TrackerState(NamedTuple):
@@ -42,7 +43,7 @@ def checksum(array: jax.Array) -> jax.Array:
     array = _memory.move(array, host=False)
     if jnp.iscomplexobj(array):
         return checksum(array.real) + checksum(array.imag)
-    word = jnp.uint16 if array.dtype.itemsize == 2 else jnp.uint32
+    word = jnp.dtype(f"u{min(array.dtype.itemsize, 4)}")
     return jax.lax.bitcast_convert_type(array, word).sum(dtype=jnp.uint32)
 
 
@@ -115,13 +116,19 @@ class Tracked(NamedTuple):
 
 
 def _is_tracker(node: Any) -> bool:
-    return "posthoc_step" in _view.fields(node)
+    return {"posthoc_step", "posthoc_every", "posthoc_origin"} <= _view.fields(
+        node
+    ).keys()
+
+
+def find(opt_state: Any) -> list[Any]:
+    nodes = jax.tree.leaves(_view.unwrap(opt_state), is_leaf=_is_tracker)
+    return [node for node in nodes if _is_tracker(node)]
 
 
 def read(opt_state: Any) -> Tracked:
     """Reads the tracker, or those of several groups, and checks that it is sound."""
-    nodes = jax.tree.leaves(_view.unwrap(opt_state), is_leaf=_is_tracker)
-    trackers = [node for node in nodes if _is_tracker(node)]
+    trackers = find(opt_state)
     if not trackers:
         raise ValueError(
             "Found no tracker in this state. Pass the optimizer's state first, and "

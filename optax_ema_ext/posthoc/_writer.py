@@ -1,20 +1,35 @@
 """Saves snapshots of the tracked averages during training."""
 
-import os
+import contextlib
+import threading
 import uuid
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
+from absl import logging
+from etils import epath
 from jax.typing import DTypeLike
 
-from optax_ema_ext._access import _placement, _view
 from optax_ema_ext._averaging import _checks
-from optax_ema_ext._tree import _memory, _overlay, _paths
-from optax_ema_ext._tree._paths import Key, Tree
-from optax_ema_ext.posthoc import _folder, _tracker
+from optax_ema_ext._io import _hosts, _locations
+from optax_ema_ext._io._locations import Location
+from optax_ema_ext._tree._paths import Tree
+from optax_ema_ext.posthoc import _folder, _keeping, _measuring
+
+_UNDER_WAY: set[threading.Thread] = set()
+
+
+def _finish_saves() -> None:
+    for thread in list(_UNDER_WAY):
+        thread.join()
+
+
+# Orbax's save needs thread pools, and Python closes those before it calls `atexit`
+# functions. This hook is the one that closes them, and it runs the latest first. Python
+# has no public name for it; if it goes, this import fails, and so does a test.
+threading._register_atexit(_finish_saves)  # pyright: ignore[reportAttributeAccessIssue]
 
 
 class SnapshotWriter:
@@ -28,6 +43,8 @@ class SnapshotWriter:
         missing. A resumed run passes the same one.
       dtype: A narrower dtype to store, such as float16. By default nothing is
         rounded.
+      max_to_keep: The most snapshots to keep. After each save, the run is thinned
+        so that the rest stay about evenly spaced. By default none is deleted.
 
     Examples:
       >>> import tempfile
@@ -41,20 +58,34 @@ class SnapshotWriter:
     """
 
     def __init__(
-        self, directory: str | os.PathLike[str], dtype: DTypeLike | None = None
+        self,
+        directory: Location,
+        dtype: DTypeLike | None = None,
+        *,
+        max_to_keep: int | None = None,
     ) -> None:
         _checks.storage("dtype", dtype)
+        if max_to_keep is not None:
+            _checks.integer("max_to_keep", max_to_keep, 1)
         self._dtype = None if dtype is None else np.dtype(dtype)
-        self._folder = _folder.locate(directory)
-        self._folder.mkdir(parents=True, exist_ok=True)
-        _folder.scan(self._folder)  # A bad folder fails now, not hours into training.
-        self._checkpointer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+        self._folder = _locations.locate(directory)
+        self._keeper = None
+        if jax.process_index() == 0:  # A bad folder fails now, not hours into training.
+            _require_writable(self._folder)
+            self._keeper = _keeping.Keeper(self._folder, max_to_keep)
+        # With its folder made at once, another writer can see that a save is under way.
+        self._checkpointer = ocp.AsyncCheckpointer(
+            ocp.CompositeCheckpointHandler(),
+            async_options=ocp.AsyncOptions(create_directories_asynchronously=False),
+        )
+        self._thread: threading.Thread | None = None
+        self._failures: list[Exception] = []
 
     def save(self, opt_state: Any, params: Tree) -> None:
         """Starts a snapshot. Once this returns, the arguments may be donated.
 
         Snapshots at this step or later, which a resumed run has left behind, are
-        set aside: they stay on disk, and no longer count.
+        set aside: they no longer count, and `max_to_keep` deletes them first.
 
         Args:
           opt_state: The state that holds the tracker, an `nnx.Optimizer` or a
@@ -62,70 +93,72 @@ class SnapshotWriter:
           params: The live weights after the latest update: a pytree or a Module.
 
         Raises:
-          ValueError: If the folder holds another run.
+          ValueError: If the folder holds another run, or another writer uses it.
+          OSError: If the previous snapshot could not be written. This one is started
+            all the same.
         """
-        tracked, live = _tracker.read(opt_state), _overlay.values(params)
-        name = _tracker.name_of(min(tracked.averages))
-        _placement.warn(_view.Average(opt_state, name))
-        tables = [average.arrays(live) for average in tracked.averages.values()]
-        # Orbax refuses empty arrays, and there is nothing in them to rebuild.
-        paths = sorted(key for key, array in tables[0].items() if array.size)
-        columns = [[table[path] for path in paths] for table in tables]
-        columns.append([live[path] for path in paths])
-        measures = jax.device_get(list(map(_measure, columns[0], columns[-1])))
-        lag, square = np.array(measures, np.float64).sum(0).tolist()
-        names = [*map(_tracker.name_of, tracked.averages), "live"]
-        items = {
-            name: list(map(self._narrow, paths, column))
-            for name, column in zip(names, columns, strict=True)
-        }
-        eps = max(float(jnp.finfo(x.dtype).eps) for x in items[names[0]])
+        record, items = _measuring.snapshot(opt_state, params, self._dtype)
+        self._wait()
+        earlier_failures, self._failures = self._failures, []
 
-        self._checkpointer.wait_until_finished()
-        records = _folder.scan(self._folder)
-        record = _folder.Record(
-            run=records[-1].run if records else uuid.uuid4().hex,
-            origin=tracked.origin,
-            sigma_rels=list(tracked.averages),
-            every=tracked.every,
-            paths=[list(path) for path in paths],
-            shapes=[list(x.shape) for x in columns[0]],
-            step=tracked.step,
-            serial=records[-1].serial + 1 if records else 0,
-            earlier=[x.name for x in _folder.current(records) if x.step < tracked.step],
-            checksums={name: _checksum(item) for name, item in items.items()},
-            lag=lag,
-            rounding=square * eps**2 / 24,  # An ulp is about 0.7 eps |x|.
-        )
-        if records and (cause := _folder.difference(record, records[-1])):
-            raise ValueError(
-                f"This state and the snapshots in {self._folder} are of different "
-                f"runs: {cause}. Use a new folder, or restore that run's state first."
-            )
-        # `force` can only meet the remains of an unfinished save: the serial is new.
-        self._checkpointer.save(
-            self._folder / record.name,
-            args=_folder.save_args(record, items),
-            force=True,
+        def choose_name() -> str:
+            nonlocal record
+            assert self._keeper
+            record = self._keeper.admit(record)
+            return str(record.name)
+
+        try:  # Hosts may see different listings of a bucket, so process 0 decides.
+            name = _hosts.decided_by_first(choose_name)
+            self._start(name, record, items)
+        except Exception:
+            self._failures += earlier_failures
+            raise
+        if earlier_failures:
+            raise earlier_failures[0]
+
+    def _start(self, name: str, record: _folder.Record, items: dict[str, Any]) -> None:
+        try:
+            args = _folder.save_args(record, items)
+            self._checkpointer.save(self._folder / name, args=args)
+        except Exception as error:
+            raise self._give_up(record, error) from error
+        self._thread = threading.Thread(target=self._finish, args=(record,))
+        _UNDER_WAY.add(self._thread)
+        self._thread.start()
+
+    def _finish(self, record: _folder.Record) -> None:
+        try:
+            try:
+                self._checkpointer.wait_until_finished()
+            except Exception as error:
+                raise self._give_up(record, error) from error
+            if self._keeper:
+                self._keeper.commit(record)
+        except Exception as error:
+            logging.error("%s", error)  # Now, as the next call may be hours away.
+            self._failures.append(error)
+        finally:
+            _UNDER_WAY.discard(threading.current_thread())
+
+    def _give_up(self, record: _folder.Record, error: Exception) -> OSError:
+        if self._keeper:
+            with contextlib.suppress(OSError):  # The first error says more.
+                self._keeper.abandon(record.name)
+        return OSError(
+            f"The snapshot of step {record.step} could not be written to "
+            f"{self._folder}; check its disk. The earlier ones are safe. {error}"
         )
 
-    def _narrow(self, path: Key, array: Any) -> Any:
-        if not isinstance(array, jax.Array):
-            array = np.array(array, jax.dtypes.canonicalize_dtype(array.dtype))
-        dtype = self._dtype
-        if dtype is None or jnp.iscomplexobj(array) or array.itemsize <= dtype.itemsize:
-            return array
-        array = _memory.move(array, host=False)
-        if jnp.any(jnp.isfinite(array) & (abs(array) > float(jnp.finfo(dtype).max))):
-            raise ValueError(
-                f"{_paths.spell(path)!r} has values too large for {dtype}. "
-                "Use dtype=None."
-            )
-        return array.astype(dtype)
+    def _wait(self) -> None:
+        if self._thread:
+            self._thread.join()
 
     def close(self) -> None:
         """Waits for the last snapshot, and raises if it could not be written."""
+        self._wait()
         self._checkpointer.close()
+        if self._failures:
+            raise self._failures.pop(0)
 
     def __enter__(self) -> Self:
         return self
@@ -134,18 +167,13 @@ class SnapshotWriter:
         self.close()
 
 
-@jax.jit
-def _measure(average: jax.Array, live: jax.Array) -> jax.Array:
-    """The squared distance between the two, and the average's squared norm.
-
-    Frozen weights are left out: their rounding is the same in every item, so it
-    cancels, and a constant such as an attention mask would swamp the norm.
-    """
-    average = _memory.move(average, host=False)
-    lag = average - live.astype(average.dtype)
-    moved = jnp.isfinite(lag) & (lag != 0)
-    return jnp.stack([jnp.sum(abs(x) ** 2, where=moved) for x in (lag, average)])
-
-
-def _checksum(arrays: list[Any]) -> int:
-    return sum(map(int, jax.device_get(list(map(_tracker.checksum, arrays))))) % 2**32
+def _require_writable(folder: epath.Path) -> None:
+    probe = folder / f".probe-{uuid.uuid4().hex}"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        probe.write_bytes(b"x")
+        probe.unlink()
+    except OSError as error:
+        raise type(error)(
+            f"Cannot write snapshots to {folder}: {error}. Choose another folder."
+        ) from error

@@ -1,0 +1,33 @@
+"""Agreement between the processes of one job. Every process must make each call."""
+
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+_MESSAGE_BYTES = 4096
+
+
+def gather(numbers: Sequence[int]) -> np.ndarray:
+    """Each process's numbers modulo 2**32, a row for each process."""
+    row = np.array([n % 2**32 for n in numbers], np.uint32)
+    return np.asarray(multihost_utils.process_allgather(row), np.int64)
+
+
+def decided_by_first(decide: Callable[[], str]) -> str:
+    """Calls `decide` in process 0 alone. All get its short text, or all fail."""
+    if jax.process_count() == 1:
+        return decide()
+    text, failure = "", None
+    if jax.process_index() == 0:
+        try:
+            text = f"+{decide()}"
+        except Exception as error:
+            text, failure = f"-{error}", error
+    data = text.encode()[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES)
+    shared = multihost_utils.broadcast_one_to_all(np.frombuffer(data, np.uint8))
+    text = np.asarray(shared, np.uint8).tobytes().decode(errors="replace").rstrip()
+    if text.startswith("-"):
+        raise failure or ValueError(f"In process 0: {text[1:]}")
+    return text[1:]

@@ -1,0 +1,138 @@
+"""From what the user asks for, to coefficients."""
+
+import numbers
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.typing import ArrayLike
+
+from optax_ema_ext import schedules
+from optax_ema_ext._tree import _messages
+from optax_ema_ext.posthoc import _solver, _targets
+from optax_ema_ext.posthoc._series import Series
+from optax_ema_ext.posthoc._solver import Fit
+from optax_ema_ext.posthoc._targets import Profile
+
+_TOO_EARLY = 0.1  # The share of a window before the first checkpoint that is a warning.
+_TRAVEL = 0.01  # Where no lag was recorded: how far the weights went, over their norm.
+
+
+def fit(
+    series: Series,
+    sigma_rel: float | None = None,
+    *,
+    decay: optax.ScalarOrSchedule | None = None,
+    weights: ArrayLike | Sequence[float] | None = None,
+    last: int | None = None,
+    anneal: optax.Schedule | None = None,
+    step: int | None = None,
+) -> Fit:
+    """See `Run.fit`."""
+    given = {
+        "sigma_rel": sigma_rel,
+        "decay": decay,
+        "weights": weights,
+        "last": last,
+        "anneal": anneal,
+    }
+    names = [name for name, value in given.items() if value is not None]
+    if len(names) != 1:
+        raise ValueError(f"Give exactly one of {list(given)}; got {names}.")
+    times = _times(series, step)
+    if last is not None:
+        return _of_live_weights(series, _last(last, times))
+    if sigma_rel is not None:
+        target = _targets.power(sigma_rel, times[-1], series.every)
+    elif decay is not None:
+        target = _targets.debiased(decay, times[-1], series.every)
+    elif anneal is not None:
+        target = _targets.annealed(anneal)
+    else:
+        shares = np.asarray(weights, np.float64)
+        # If the counts agree, a tracker goes by updates and checkpoints by themselves.
+        by_update = shares.shape == (times[-1],)
+        if shares.shape == (len(times),) and not (by_update and series.sigma_rels):
+            return _of_live_weights(series, _targets.normalised(shares))
+        if not by_update:
+            raise ValueError(
+                f"`weights` needs one entry for each of the {len(times)} "
+                f"{_noun(series)}s"
+                + f", or for each of the {times[-1]} updates"
+                * (times[-1] != len(times))
+                + f"; got the shape {shares.shape}."
+            )
+        target = _targets.explicit(shares)
+    if series.sigma_rels:
+        return _with_averages(series, times, target)
+    _warn_if_early(times, target)
+    return _solver.interpolate(times, target)
+
+
+def _noun(series: Series) -> str:
+    return "snapshot" if series.is_snapshots else "checkpoint"
+
+
+def _times(series: Series, step: int | None) -> list[int]:
+    steps = series.steps
+    if step is None:
+        return steps
+    if step not in steps:
+        shown = (
+            steps
+            if len(steps) <= 40
+            else f"the {len(steps)} from {steps[0]} to {steps[-1]}"
+        )
+        raise ValueError(f"Step {step!r} has no {_noun(series)}. Pick one of {shown}.")
+    return steps[: steps.index(step) + 1]
+
+
+def _last(count: int, times: Sequence[int]) -> np.ndarray:
+    if isinstance(count, bool) or not isinstance(count, numbers.Integral):
+        raise TypeError(f"`last` must be a whole number of checkpoints; got {count!r}.")
+    if not 1 <= count <= len(times):
+        raise ValueError(
+            f"`last` must be from 1 to {len(times)}, as there are {len(times)} "
+            f"checkpoints up to step {times[-1]}; got {count}."
+        )
+    return (np.arange(len(times)) >= len(times) - count) / count
+
+
+def _of_live_weights(series: Series, shares: np.ndarray) -> Fit:
+    unused = np.zeros((len(shares), len(series.sigma_rels)))
+    return Fit(np.column_stack([unused, shares]), 0.0)
+
+
+def _warn_if_early(times: Sequence[int], target: Profile) -> None:
+    early = float(target(np.array([times[0] - 1]))[0]) if times[0] else 0
+    if early > _TOO_EARLY:
+        _messages.warn(
+            f"{early:.0%} of this window lies before the first checkpoint, at step "
+            f"{times[0]}, which takes that weight. Choose a narrower window, or keep "
+            "earlier checkpoints."
+        )
+
+
+def _with_averages(series: Series, times: Sequence[int], target: Profile) -> Fit:
+    points = series.points[: len(times)]
+    exponents = np.array(
+        [schedules.sigma_rel_to_gamma(x) + 1 for x in series.sigma_rels]
+    )
+    if series.is_snapshots:
+        lags = [point.lag or 0 for point in points]
+        variances = _solver.step_variances(times, lags, exponents[0], series.every)
+        roundings = np.nan_to_num([point.rounding or 0 for point in points], posinf=0)
+    else:  # In units of the weights' norm. To measure would read every checkpoint.
+        variances = np.full(len(times), _TRAVEL**2 / max(times[-1], 1))
+        specs = points[-1].averages[0].specs.values()
+        eps = max(float(jnp.finfo(spec.dtype).eps) for spec in specs)
+        roundings = np.full(len(times), _solver.rounding_error(eps))
+    return _solver.solve(
+        times,
+        target,
+        exponents=exponents,
+        every=series.every,
+        variances=variances,
+        roundings=roundings,
+    )

@@ -1,0 +1,107 @@
+"""Averages what transformers, diffusers and PEFT save, and has them load the results.
+
+Run it with `make producers`; it needs torch, and downloads nothing.
+"""
+
+import pathlib
+import subprocess
+import sys
+import tempfile
+
+import diffusers
+import peft
+import torch
+import transformers
+
+
+def average(*words):
+    command = [sys.executable, "-m", "optax_ema_ext", "average", *map(str, words)]
+    subprocess.run(command, check=True)
+
+
+def assert_mean(found, inputs):
+    states = [model.state_dict() for model in inputs]
+    assert found.state_dict().keys() == states[0].keys()
+    assert any(not torch.equal(x, states[-1][k]) for k, x in states[0].items())
+    for key, value in found.state_dict().items():
+        mean = torch.stack([state[key].double() for state in states]).mean(0)
+        torch.testing.assert_close(value, mean.to(value.dtype), atol=1e-9, rtol=2e-7)
+
+
+def load(cls, folder):
+    model, report = cls.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()), report  # No missing or unexpected keys.
+    return model
+
+
+def llama():
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=64,
+        hidden_size=32,
+        intermediate_size=64,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        tie_word_embeddings=True,
+    )
+    return transformers.LlamaForCausalLM(config)
+
+
+def train(model, folder):
+    """Leaves checkpoint-4, -8 and -12, and a final model beside them."""
+    data = [{"input_ids": x, "labels": x} for x in torch.randint(64, (32, 8))]
+    options = transformers.TrainingArguments(
+        folder, max_steps=12, save_steps=4, learning_rate=1e-3, use_cpu=True
+    )
+    trainer = transformers.Trainer(model, options, train_dataset=data)
+    trainer.train()
+    trainer.save_model()
+    return [folder / f"checkpoint-{step}" for step in (8, 12)]
+
+
+def check_transformers(folder):
+    cls, last = transformers.AutoModelForCausalLM, train(llama(), folder / "run")
+    inputs = [load(cls, path) for path in last]
+    average(folder / "run", "--last=2", f"--output={folder}/out")
+    assert_mean(load(cls, folder / "out"), inputs)
+    for model, size in zip(inputs, ("20KB", "9KB"), strict=True):
+        model.bfloat16().save_pretrained(folder / size, max_shard_size=size)
+    average(folder / "20KB", folder / "9KB", f"--output={folder}/soup")
+    assert_mean(load(cls, folder / "soup"), inputs)
+
+
+def check_peft(folder):
+    last = train(peft.get_peft_model(llama(), peft.LoraConfig()), folder / "run")
+    average(folder / "run", "--last=2", f"--output={folder}/out")
+    *inputs, found = (
+        peft.PeftModel.from_pretrained(llama(), path)
+        for path in [*last, folder / "out"]
+    )
+    assert_mean(found, inputs)
+
+
+def check_diffusers(folder):
+    unet = diffusers.UNet2DModel(
+        sample_size=8,
+        block_out_channels=(32,),
+        down_block_types=("DownBlock2D",),
+        up_block_types=("UpBlock2D",),
+    )
+    for step in (500, 1000):
+        for weight in unet.parameters():
+            weight.data += 0.01 * torch.randn_like(weight)
+        pipeline = diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler())
+        pipeline.save_pretrained(folder / f"run/checkpoint-{step}")
+    inputs = [load(type(unet), path) for path in folder.glob("run/*/unet")]
+    average(folder / "run", "--last=2", f"--output={folder}/out")
+    assert_mean(diffusers.DDPMPipeline.from_pretrained(folder / "out").unet, inputs)
+    average(folder / "run", "--last=2", "--root=unet", f"--output={folder}/unet")
+    assert_mean(load(type(unet), folder / "unet"), inputs)
+
+
+if __name__ == "__main__":
+    for check in (check_transformers, check_peft, check_diffusers):
+        with tempfile.TemporaryDirectory() as name:
+            check(pathlib.Path(name))
+    for library in (transformers, peft, diffusers):
+        print(f"{library.__name__} {library.__version__} loads the average.")
