@@ -56,6 +56,12 @@ def reading(source: _sources.Source, what: str) -> Iterator[None]:
         raise source.damaged(f"{what} cannot be read") from error
 
 
+@functools.cache
+def _context() -> tensorstore.Context:
+    """One for every checkpoint, since each has its own threads and cache."""
+    return ocp.type_handlers.get_ts_context(file_io_concurrency_limit=16)
+
+
 class Item:
     """One tree that Orbax saved, in a folder of its own."""
 
@@ -78,7 +84,7 @@ class Item:
         )
         if index.get("use_ocdbt") is None:
             index["use_ocdbt"] = ocp.type_handlers.is_ocdbt_checkpoint(self._folder)
-        return index | {"context": ocp.type_handlers.get_ts_context()}
+        return index
 
     def is_packed(self) -> bool:
         """Whether it keeps arrays in one msgpack file, as early Orbax did."""
@@ -95,14 +101,14 @@ class Item:
             name=name,
             parent_dir=self._folder,
             use_zarr3=bool(settings.get("use_zarr3")),
-            ts_context=settings["context"],
+            ts_context=_context(),
         )
         # Checkpoints from before this setting leave out a chunk that is all zeros.
         complete = bool(settings.get("store_array_data_equal_to_fill_value"))
         spec = ocp.type_handlers.get_json_tspec_read(
             info, settings["use_ocdbt"], raise_array_data_missing_error=complete
         )
-        store = tensorstore.open(spec, open=True, context=settings["context"]).result()
+        store = tensorstore.open(spec, open=True, context=_context()).result()
         # While one array is open, the others share its copy of the checkpoint's index.
         # Otherwise each reads the index again, and the cache keeps every copy.
         self._first_opened = self._first_opened or [store]
