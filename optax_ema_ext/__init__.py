@@ -11,10 +11,12 @@ import importlib
 from typing import TYPE_CHECKING
 
 from optax_ema_ext import compat, schedules
-from optax_ema_ext._access._changing import reset_ema, swap_ema
+from optax_ema_ext._access._changing import reset_ema, set_ema, swap_ema
+from optax_ema_ext._access._metrics import ema_metrics
 from optax_ema_ext._access._placement import PlacementWarning
 from optax_ema_ext._access._reading import EmaInfo, ema_info, get_ema
 from optax_ema_ext._nnx import ModelEMA, assign_ema, recompute_batch_stats, use_ema
+from optax_ema_ext._state import EmaState
 from optax_ema_ext._transforms import (
     dynamic_ema,
     ema_params,
@@ -40,12 +42,14 @@ else:
 
 __all__ = [
     "EmaInfo",
+    "EmaState",
     "ModelEMA",
     "PlacementWarning",
     "assign_ema",
     "compat",
     "dynamic_ema",
     "ema_info",
+    "ema_metrics",
     "ema_params",
     "get_ema",
     "label_fn",
@@ -59,6 +63,7 @@ __all__ = [
     "recompute_batch_stats",
     "reset_ema",
     "schedules",
+    "set_ema",
     "swa",
     "swap_ema",
     "use_ema",

@@ -14,11 +14,16 @@ class EmaState(NamedTuple):
     Attributes:
       ema_step: Updates seen, as uint32. After 2**32 - 1 it goes on from 2**31.
       ema_decay: The latest per-step decay; 0 before averaging starts.
-      ema_pending: The sum of the log decays since the last sample.
+      ema_pending: The sum of the log decays since the last sample; or 1 for
+        unknown, straight after `set_ema` brought weights in.
       ema_total: The sum of the log decays up to the last sample.
       ema_total_error: The rounding error of `ema_total` (Kahan summation).
       ema_average: `{"named_" + name: tree}`. The tree mirrors the parameters,
         with `optax.MaskedNode` at the leaves that have no average.
+
+    Examples:
+      >>> isinstance(oe.ema_params().init(jnp.ones(2)), oe.EmaState)
+      True
     """
 
     ema_step: jax.Array
@@ -27,6 +32,9 @@ class EmaState(NamedTuple):
     ema_total: jax.Array
     ema_total_error: jax.Array
     ema_average: dict[str, Any]
+
+
+COUNTERS = EmaState._fields[:-1]
 
 
 class SwappedState(NamedTuple):

@@ -114,6 +114,21 @@ class BatchStatsTest(common.TestCase):
             oe.recompute_batch_stats(model, batches((4, 3), (4, 5)))
         np.testing.assert_array_equal([model.mean[...], model.var[...] - 1], 0)
 
+    def test_masked_statistics_are_pooled_over_a_named_axis(self):
+        rng = np.random.default_rng(0)
+        x = np.float32(rng.normal(np.arange(2)[:, None, None], size=(3, 2, 6, 4)))
+        mask = np.arange(6)[:, None] < np.array([2, 5])[:, None, None]
+        model = nnx.BatchNorm(4, axis_name="i", rngs=nnx.Rngs(0))
+
+        @nnx.vmap(in_axes=(None, 0), axis_name="i")
+        def forward(model, batch):
+            return model(batch[0], mask=batch[1])
+
+        oe.recompute_batch_stats(model, [(batch, mask) for batch in x], forward)
+        kept = x[:, mask[..., 0]].reshape(-1, 4)
+        np.testing.assert_allclose(model.mean[...], kept.mean(0), rtol=1e-5)
+        np.testing.assert_allclose(model.var[...], kept.var(0), rtol=1e-5)
+
 
 if __name__ == "__main__":
     absltest.main()

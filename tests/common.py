@@ -105,14 +105,15 @@ def with_sgd(*averagers):
     return optax.chain(optax.sgd(1.0), *averagers)
 
 
-def follow(tx, values):
+def follow(tx, values, state=None):
     """Averages `values[1:]` as they are. Returns the average after each."""
 
     def step(state, value):
         state = tx.update(None, state, value)[1]
         return state, oe.get_ema(state)
 
-    return jax.lax.scan(step, tx.init(values[0]), values[1:])[1]
+    state = tx.init(values[0]) if state is None else state
+    return jax.lax.scan(step, state, values[1:])[1]
 
 
 def assert_same_bits(a, b):

@@ -57,7 +57,7 @@ class ErrorsTest(common.TestCase):
         (lambda: oe.swa(mask=lambda p: p).init(PARAMS), "one bool for each leaf"),
         (lambda: oe.swa().update(None, (), PARAMS), "averager's state; got a tuple"),
         (lambda: oe.label_tree(PARAMS, ["head"]), "`rules` must be a dict"),
-        (lambda: oe.label_tree(PARAMS, {"x": ["head"]}), "A label is a single value"),
+        (lambda: oe.label_tree(PARAMS, {True: {"head": 1}}), "anything but a dict"),
     )
     def test_wrong_type(self, call, message):
         self.assertRaisesRegex(TypeError, message, call)

@@ -104,6 +104,34 @@ class GetEmaTest(common.TestCase):
         common.nnx_step(model, optimizer)
         self.assertEqual(oe.ema_info(optimizer), (1, 0.5))
 
+    @parameterized.parameters("ref", "hijax")
+    def test_mutable_variables_are_refused_by_name(self, option):
+        if not hasattr(nnx, "var_defaults"):
+            self.skipTest("This Flax release has neither.")
+        odd = nnx.Param(jnp.ones(2), **{option: True})
+        model = nnx.Dict(odd=odd, plain=nnx.Param(jnp.ones(2)))
+        with self.assertRaisesRegex(TypeError, f"'odd' is a .*{option}="):
+            nnx.Optimizer(model, half(), wrt=nnx.Param)
+        optimizer = nnx.Optimizer(model, half(mask="plain"), wrt=nnx.Param)
+        self.assertEqual(list(oe.get_ema(optimizer)), ["plain"])
+
+    def test_ties_when_trees_are_the_default(self):
+        if not hasattr(nnx, "set_graph_mode"):
+            self.skipTest("This Flax release has only graphs.")
+        model, optimizer, expected = trained(common.Tied())
+        with nnx.set_graph_mode(False):
+            averaged, ema = oe.get_ema(optimizer, model), oe.ModelEMA(model)
+            self.assertIs(averaged.head.kernel, averaged.embed.kernel)
+            self.assertTrue(oe.mask_tree(model, "head")["embed"]["kernel"])
+            ema.update(model)
+            oe.set_ema(ema, optimizer)
+            with oe.use_ema(ema, model):
+                inside = model.head.kernel[...]
+            oe.assign_ema(optimizer, model)
+            oe.reset_ema(optimizer, model)
+        for found in (inside, averaged.head.kernel[...], model.head.kernel[...]):
+            np.testing.assert_allclose(found, expected["embed/kernel"], 1e-6)
+
     def test_swap_points_to_use_ema(self):
         model, optimizer, _ = trained()
         self.assertRaisesRegex(TypeError, "use_ema", oe.swap_ema, optimizer, model)
@@ -129,6 +157,20 @@ class UseEmaTest(common.TestCase):
         self.assertEqual(model.dropout.rngs.count[...], draws + 1)
         common.nnx_step(model, optimizer)
         self.assertEqual(oe.ema_info(optimizer).step, 3)
+
+    def test_a_checkpoint_from_inside_resumes(self):
+        model, optimizer, _ = trained()
+        with oe.use_ema(optimizer, model):
+            saved = snapshot({"model": model, "optimizer": optimizer})
+        fresh = dict(zip(("model", "optimizer"), trained(common.MLP(1)), strict=False))
+        with oe.use_ema(fresh["optimizer"], fresh["model"]):
+            target = nnx.state(fresh)
+        found = self.through_orbax(saved, target)
+        state, weights = oe.swap_ema(found["optimizer"], found["model"])
+        nnx.update(fresh, {"model": weights, "optimizer": state})
+        common.assert_same_bits(
+            nnx.state(fresh), nnx.state({"model": model, "optimizer": optimizer})
+        )
 
     def test_nests_and_survives_donation(self):
         model, optimizer, _ = trained()

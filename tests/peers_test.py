@@ -1,5 +1,6 @@
 """The same averages as other libraries: recorded by record_peers.py, or run live."""
 
+import itertools
 import json
 
 import haiku as hk
@@ -28,6 +29,14 @@ def like_swa_utils(decay=None):
     )
 
 
+def like_kauldron(decay, debias=True):
+    return like_torch_ema(decay, use_num_updates=debias)
+
+
+def like_keras(ema_momentum):
+    return oe.ema_params(ema_momentum, debias=False, start_step=2)
+
+
 class PeersTest(common.TestCase):
     def assert_follows(self, tx, expected, values=VALUES):
         np.testing.assert_allclose(
@@ -42,6 +51,8 @@ class PeersTest(common.TestCase):
         ema_pytorch=("ema-pytorch", oe.compat.ema_pytorch),
         torch_ema=("torch-ema", like_torch_ema),
         swa_utils=("torch", like_swa_utils),
+        keras=("keras", like_keras),
+        kauldron=("kauldron", like_kauldron),
     )
     def test_recording(self, package, factory):
         record = json.loads((common.DATA / "peers" / f"{package}.json").read_text())
@@ -50,6 +61,22 @@ class PeersTest(common.TestCase):
             with self.subTest(str(run["options"])):
                 tx = factory(**run["options"])
                 self.assert_follows(tx, run["averages"], jnp.float32(record["weights"]))
+
+    @common.named(
+        timm=("timm", oe.compat.timm),
+        diffusers=("diffusers", oe.compat.diffusers),
+        ema_pytorch=("ema-pytorch", oe.compat.ema_pytorch),
+        keras=("keras", like_keras),
+        kauldron=("kauldron", like_kauldron),
+    )
+    def test_a_run_that_moves_here_matches_its_own_second_half(self, package, factory):
+        record = json.loads((common.DATA / "peers" / f"{package}.json").read_text())
+        weights = jnp.float32(record["weights"])
+        for run, step in itertools.product(record["runs"], (65, 114)):
+            tx, theirs = factory(**run["options"]), np.float32(run["averages"])
+            state = oe.set_ema(tx.init(weights[step]), theirs[step - 1], step=step)
+            found = common.follow(tx, weights[step:], state)
+            np.testing.assert_allclose(found, theirs[step:], atol=1e-5, rtol=0)
 
     def test_nnx_ema(self):
         if not hasattr(nnx, "EMA"):

@@ -1,9 +1,13 @@
 """Averagers inside and around optax's wrappers."""
 
+import functools
+import warnings
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
-from absl.testing import absltest
+from absl.testing import absltest, parameterized
 from flax import nnx
 
 import optax_ema_ext as oe
@@ -23,7 +27,60 @@ def accumulate(tx):
     return optax.MultiSteps(tx, 2).gradient_transformation()
 
 
+# Each wrapper that sees the whole tree, and the updates among four that are real steps.
+ALL, EVEN = [1, 2, 3, 4], [2, 4]
+WRAPPERS = {
+    "MultiSteps": (accumulate, EVEN),
+    "apply_if_finite": (lambda tx: optax.apply_if_finite(tx, 9), [1, 3, 4]),
+    "conditionally_mask": (
+        lambda tx: optax.conditionally_mask(tx, lambda n: n % 2),
+        EVEN,
+    ),
+    "conditionally_transform": (
+        lambda tx: optax.conditionally_transform(tx, lambda n: n % 2),
+        ALL,
+    ),
+    "masked": (lambda tx: optax.masked(tx, True), ALL),
+    "multi_transform": (lambda tx: groups(tx, SGD), ALL),
+    "selective_transform": (
+        lambda tx: optax.selective_transform(tx, freeze_mask=ONLY_B),
+        ALL,
+    ),
+    "inject_hyperparams": (lambda tx: optax.inject_hyperparams(lambda _: tx)(1.0), ALL),
+    "with_extra_args_support": (optax.with_extra_args_support, ALL),
+    "mechanize": (optax.contrib.mechanize, ALL),
+    "sam": (lambda tx: optax.contrib.sam(tx, optax.sgd(0.3)), EVEN),
+    "schedule_free": (lambda tx: optax.contrib.schedule_free(tx, 1.0), ALL),
+    "split_real_and_imaginary": (optax.contrib.split_real_and_imaginary, ALL),
+}
+
+
 class PlacementTest(common.TestCase):
+    @parameterized.product(name=list(WRAPPERS), inside=[True, False])
+    def test_it_warns_just_when_the_average_is_wrong(self, name, inside):
+        wrap, real = WRAPPERS[name]
+        tx = wrap(with_sgd(half())) if inside else optax.chain(wrap(SGD), half())
+        state, params, seen = tx.init(PARAMS), PARAMS, [0]
+        step = jax.jit(lambda s, p, g: common.train(tx, p, [dict.fromkeys(p, g)], s))
+        for n in ALL:
+            skipped = name == "apply_if_finite" and n not in real
+            state, params = step(state, params, jnp.nan if skipped else -1.0 * n)
+            seen += [params["a"]] * (n in real)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            found = oe.get_ema(state, params)["a"]
+        is_right = np.isclose(found, common.reference(seen, 0.5)[-1], 1e-5, atol=0)
+        self.assertEqual(
+            [x.category for x in caught], [oe.PlacementWarning][int(is_right) :]
+        )
+
+    def test_sam_in_opaque_mode_and_its_adversary(self):
+        sam = functools.partial(optax.contrib.sam, opaque_mode=True)
+        self.assertEqual(
+            oe.get_ema(optax.chain(sam(SGD, SGD), half()).init(PARAMS)), PARAMS
+        )
+        with self.assertWarnsRegex(oe.PlacementWarning, "adversary"):
+            oe.get_ema(sam(SGD, with_sgd(half())).init(PARAMS))
+
     @common.named(
         chain=with_sgd(half()),
         nested=optax.chain(optax.clip(9.0), with_sgd(optax.chain(half()))),
@@ -34,6 +91,10 @@ class PlacementTest(common.TestCase):
         masked=with_sgd(optax.masked(half(), ONLY_A)),
         masked_chains=optax.chain(
             optax.masked(with_sgd(half()), ONLY_A), optax.masked(SGD, ONLY_B)
+        ),
+        masked_adam_on_other_leaves=optax.chain(
+            optax.masked(with_sgd(half()), ONLY_A),
+            optax.masked(optax.adam(1.0), ONLY_B),
         ),
         injected=optax.inject_hyperparams(lambda lr: with_sgd(half()))(1.0),
         before_other_averagers=with_sgd(
@@ -64,6 +125,19 @@ class PlacementTest(common.TestCase):
         groups=optax.chain(half(), groups(SGD, SGD)),
         inside_group=groups(optax.chain(half(), SGD), SGD),
         other_averager=optax.chain(half(), with_sgd(oe.swa(name="mean"))),
+        mixed_groups=optax.chain(half(), groups(SGD, oe.swa(name="mean"))),
+        masked_alone=optax.chain(
+            optax.masked(half(), ONLY_A), optax.masked(SGD, ONLY_A)
+        ),
+        masked_on_the_same_leaves=with_sgd(
+            optax.masked(half(), ONLY_A), optax.masked(optax.adam(1.0), ONLY_A)
+        ),
+        masked_on_all_leaves=with_sgd(
+            optax.masked(half(), True), optax.masked(SGD, ONLY_A)
+        ),
+        freeze=optax.chain(
+            optax.masked(with_sgd(half()), ONLY_A), optax.freeze(ONLY_A)
+        ),
     )
     def test_too_early(self, tx):
         with self.assertWarnsRegex(oe.PlacementWarning, "Put it last") as caught:

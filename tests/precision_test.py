@@ -100,6 +100,53 @@ class PrecisionTest(common.TestCase):
         tx = plain(0.5, accumulator_dtype=dtype)
         self.assertTrue(np.isnan(np.float32(chase(tx, jnp.ones(3), nans, 3))).all())
 
+    @parameterized.product(
+        bad=[np.inf, -np.inf, np.nan], dtype=[jnp.float32, jnp.bfloat16, jnp.float16]
+    )
+    def test_the_average_restarts_after_a_non_finite_weight(self, bad, dtype):
+        values = jnp.float32([1, 1, bad, bad, 2, 4])
+        found = common.follow(plain(0.75, accumulator_dtype=dtype), values)
+        np.testing.assert_array_equal(np.float32(found), [1, bad, bad, 2, 2.5])
+
+    def test_float16_storage_recovers_from_an_overflow(self):
+        tx = oe.ema_params(0.9, accumulator_dtype=jnp.float16)
+        found = common.follow(tx, jnp.float32([1, 7e4, 7e4, 7e4, 1, 1]))
+        np.testing.assert_array_equal(found, [np.inf] * 3 + [1, 1])
+
+    @parameterized.parameters(jnp.bfloat16, jnp.float16)
+    def test_half_width_storage_uses_every_sample(self, dtype):
+        noise = np.random.default_rng(0).standard_normal((50_001, 512), np.float32)
+        found = common.follow(oe.swa(accumulator_dtype=dtype), jnp.asarray(noise))[-1]
+        left = np.linalg.norm(np.float64(found))
+        self.assertLess(left / np.linalg.norm(noise[1:].mean(0, np.float64)), 1.2)
+
+    @parameterized.parameters(10_000, 5001)
+    def test_resuming_with_a_later_start_debiases_afresh(self, start):
+        def run(tx, state, first, last):
+            def body(n, state):
+                return tx.update(None, state, jnp.float32(n))[1]
+
+            return jax.lax.fori_loop(first, last + 1, body, state)
+
+        early, late = (oe.ema_params(0.999, start_step=x) for x in (0, start))
+        state = run(early, early.init(jnp.zeros(())), 1, 5000)
+        steps = np.arange(start, start + 1001)
+        expected = np.average(steps, weights=0.999 ** (steps[-1] - steps))
+        found = oe.get_ema(run(late, state, 5001, steps[-1]))
+        np.testing.assert_allclose(found, expected, rtol=2e-6)
+
+    def test_eager_updates_raise_no_false_alarm(self):
+        for tx in (
+            oe.ema_params(0.0, start_step=2),
+            oe.power_ema(every=2),
+            oe.swa(),
+            oe.compat.objax(0.0, debias=True),
+            oe.compat.ema_pytorch(),
+        ):
+            with jax.debug_infs(True), jax.debug_nans(True):
+                state = common.climb(tx, jnp.zeros(2), 2)[0]
+            self.assertEqual(oe.ema_info(state).step, 2)
+
     def test_rate_one_copies_exactly(self):
         start, target = jnp.float32([1e8, np.nan, np.inf]), jnp.ones(3)
         np.testing.assert_array_equal(chase(plain(0.0), start, target, 1), target)

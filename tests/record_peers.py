@@ -1,13 +1,15 @@
 """Runs other libraries' averagers and records their outputs for peers_test.py.
 
-    python tests/record_peers.py {objax,tensorflow,torch}
+    python tests/record_peers.py {objax,tensorflow,torch,keras}
 
 Each needs an environment of its own; `make peers` builds them and runs this.
 """
 
 import importlib.metadata
 import importlib.util
+import itertools
 import json
+import os
 import pathlib
 import sys
 
@@ -119,6 +121,29 @@ def run_swa_utils(decay=None):
         yield ema.module.w
 
 
+def run_keras(**options):
+    os.environ["KERAS_BACKEND"] = "jax"
+    import keras
+
+    weight = keras.Variable(WALK[0])
+    sgd = keras.optimizers.SGD(1.0, use_ema=True, **options)
+    for value in WALK[1:]:
+        sgd.apply([weight - value], [weight])
+        sgd.finalize_variable_values([weight])
+        yield weight.numpy()
+        weight.assign(value)
+
+
+def run_kauldron(**options):
+    from kauldron import optim
+
+    tx = optim.ema_params(**options)
+    state = tx.init(WALK[0])
+    for before, after in itertools.pairwise(WALK):
+        state = tx.update(after - before, state, before)[1]
+        yield state.ema_params
+
+
 # Environment -> (package, runner, configurations).
 PEERS = {
     "objax": [
@@ -166,6 +191,14 @@ PEERS = {
             {"decay": 0.9, "use_num_updates": False},
         ]),
         ("torch", run_swa_utils, [{}, {"decay": 0.9}]),
+    ],
+    "keras": [
+        ("keras", run_keras, [{"ema_momentum": 0.99}, {"ema_momentum": 0.8}]),
+        ("kauldron", run_kauldron, [
+            {"decay": 0.999},
+            {"decay": 0.8},
+            {"decay": 0.9, "debias": False},
+        ]),
     ],
 }  # fmt: skip
 

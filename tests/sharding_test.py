@@ -116,6 +116,23 @@ class ShardingTest(common.TestCase):
         split = jax.device_put(values, jax.NamedSharding(mesh_of(), P(None, "x", "y")))
         common.assert_same_bits(jax.jit(run)(split), jax.jit(run)(values))
 
+    @parameterized.product(axis_type=AXES, every=[1, 2])
+    def test_replicated_weights_with_a_sharded_state(self, axis_type, every):
+        mesh, tx = mesh_of(axis_type), with_sgd(half(every=every))
+        self.enter_context(jax.set_mesh(mesh))
+        split, params = sharded(mesh)["both"], sharded(mesh)["whole"]
+        state = tx.init(split)
+        out = jax.tree.map(lambda x: x.sharding, state), params.sharding
+        step = jax.jit(stepper(tx), out_shardings=out)
+        for _ in range(4):
+            state, params = step(state, params)
+        np.testing.assert_array_equal(oe.get_ema(state, params), AFTER_FOUR[every])
+        wrap = jax.jit if axis_type == AxisType.Explicit else lambda fn: fn
+        self.assert_sharded_like(wrap(oe.get_ema)(state, params), params)
+        self.assertGreater(wrap(oe.ema_metrics)(state, params)["ema/distance"], 0)
+        for change in (oe.reset_ema, functools.partial(oe.set_ema, step=1)):
+            self.assert_sharded_like(stored(wrap(change)(state, params)), split)
+
     def test_reading_takes_the_sharding_of_params(self):
         params = sharded(mesh_of())
         state = half().init(jax.device_get(params))
@@ -162,6 +179,9 @@ class OffloadTest(common.TestCase):
             self.assert_in("pinned_host", stored(state))
             state, params = step(state, params)
         self.assert_in("pinned_host", stored(wrap(oe.reset_ema)(state, params)))
+        brought = wrap(lambda x: oe.set_ema(x, sharded(mesh), step=1))(state)
+        self.assert_in("pinned_host", stored(brought))
+        self.assertEqual(wrap(oe.ema_metrics)(brought, params)["ema/distance"], 1)
         state = self.through_orbax(state, state)
         self.assert_in("pinned_host", stored(state))
         self.assertEqual(stored(state)[0].addressable_shards[0].data.shape, (2, 4))
@@ -190,7 +210,8 @@ class OffloadTest(common.TestCase):
 
         tx, params = half(every=8, offload=True), jnp.zeros(2)
         program = jax.make_jaxpr(tx.update)(params, tx.init(params), params)
-        self.assertEqual(list(moves(program, None)), [1, 1])  # In and out, if true.
+        # In and out, in the branch that blends: of the CPU's form, then of the others'.
+        self.assertEqual(list(moves(program, None)), [1, 1, 0, 0])
 
     def test_inside_wrappers_and_nnx(self):
         model = common.MLP()
@@ -209,6 +230,14 @@ class OffloadTest(common.TestCase):
 
 
 class MemoryTest(common.TestCase):
+    def test_the_scalar_logic_is_compiled_once_for_all_leaves(self):
+        def operations(leaves):
+            tx, params = oe.ema_params(), [jnp.zeros(n + 2) for n in range(leaves)]
+            lowered = jax.jit(tx.update).lower(None, tx.init(params), params)
+            return lowered.compile().as_text().count(" = ")
+
+        self.assertLess((operations(12) - operations(2)) / 10, 40)
+
     @parameterized.product(dtype=[jnp.float32, jnp.bfloat16], every=[1, 16])
     def test_the_step_needs_no_temporary_copy(self, dtype, every):
         if dtype == jnp.bfloat16 and jax.__version_info__ < (0, 10):

@@ -1,5 +1,6 @@
 """The state under donation, abstract evaluation and optax's tree tools."""
 
+import collections
 import functools
 
 import jax
@@ -88,6 +89,43 @@ class StateTest(common.TestCase):
         found = oe.get_ema(state, params)["other"]
         common.assert_same_bits(found[:3], params["other"][:3])
         self.assertEqual(found[3:], params["other"][3:])
+
+    def test_weights_that_are_not_arrays_are_refused_by_path(self):
+        class Tensor:
+            shape, dtype, ndim = (2,), "torch.float32", 1
+
+        params = {"w": jnp.ones(2), "other": {"t": Tensor()}}
+        for mask in (None, "**", lambda path, leaf: leaf.ndim > 0):
+            with self.assertRaisesRegex(TypeError, "'other/t' is a Tensor.*`mask`"):
+                half(mask=mask).init(params)
+        self.assertIsNone(oe.get_ema(half(mask="w").init(params))["other"]["t"])
+
+    def test_keys_that_are_spelled_alike_are_refused(self):
+        params = collections.OrderedDict({0: jnp.zeros(2), "0": jnp.ones(2)})
+        for use in (half().init, oe.label_tree):
+            self.assertRaisesRegex(ValueError, "spelled alike", use, params)
+
+    @parameterized.parameters([None], ["**"], [("w", "b")], [{"w": True, "b": True}])
+    def test_a_wider_mask_is_an_error(self, mask):
+        params = {"w": jnp.ones(2), "b": jnp.ones(2)}
+        with self.assertRaisesRegex(ValueError, "no average for 'b'.*set_ema"):
+            half(mask=mask).update(None, half(mask="w").init(params), params)
+
+    def test_a_python_number_may_become_an_array(self):
+        tx, params = half(), {"w": jnp.ones(2), "scale": 1.0}
+        state = jax.jit(tx.update)(None, tx.init(params), params)[1]
+        self.assertIsNone(oe.get_ema(state)["scale"])
+
+    def test_weights_may_have_the_names_of_fields(self):
+        names = "ema_parked", "ema_step", "posthoc_step"
+        params = {name: jnp.zeros(()) for name in names}
+        tx = optax.chain(optax.sgd(1.0, momentum=0.0), half(), oe.posthoc.track())
+        state, params = common.climb(tx, params, 2)
+        for form in (state, self.through_orbax(state)):
+            self.assertEqual(oe.get_ema(form, params), dict.fromkeys(names, 1.25))
+        with oe.posthoc.SnapshotWriter(folder := self.folder()) as writer:
+            writer.save(state, params)
+        self.assertEqual(oe.posthoc.load(folder).reconstruct(last=1), params)
 
     def test_the_mask_is_evaluated_once(self):
         calls = []

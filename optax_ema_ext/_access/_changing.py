@@ -1,13 +1,26 @@
-"""Swapping and restarting the average in an optimizer's state."""
+"""Swapping, restarting and setting the average in an optimizer's state."""
 
+import functools
+import statistics
+from collections.abc import Mapping
 from typing import Any
 
+import jax
 import optax
 from flax import nnx
 
 from optax_ema_ext._access import _placement, _view
-from optax_ema_ext._tree import _overlay
-from optax_ema_ext._tree._paths import Tree
+from optax_ema_ext._averaging import _checks, _counters
+from optax_ema_ext._tree import (
+    _arrays,
+    _graphs,
+    _matching,
+    _messages,
+    _overlay,
+    _paths,
+    _selectors,
+)
+from optax_ema_ext._tree._paths import Key, Leaf, Tree
 
 
 def swap_ema(
@@ -77,7 +90,135 @@ def reset_ema(opt_state: Any, params: Tree, *, name: str | None = None) -> Any:
     average, live = _view.Average(opt_state, name), _overlay.values(params)
     _view.require_unswapped(average.parts, "reset the average")
     new = average.replace(lambda part: part.restarted(live))
+    if (layout := _layout(average)) is not None:
+        _messages.require_known(layout, _trained(opt_state, average, params))
+    return _store(opt_state, new)
+
+
+def set_ema(
+    opt_state: Any,
+    source: Any,
+    *,
+    step: int | jax.Array | None = None,
+    rename: _matching.Rename = None,
+    strict: bool = True,
+    name: str | None = None,
+) -> Any:
+    """Brings an average in, from another library or from before a model changed.
+
+    Args:
+      opt_state: As for `get_ema`. An NNX object is changed in place.
+      source: Averaged weights, as a pytree or an NNX Module. Or another state with
+        an averager, whose counters then carry over exactly.
+      step: With weights, the number of updates that they have seen. The counter
+        and any ramp go on from there, and debiasing takes the average as complete.
+      rename: A function from a source's "/"-joined path to the target's, or to None
+        to drop the leaf. Or a dict of those, whose entries move whole subtrees.
+      strict: Whether a leaf on one side only, or of another shape, is an error.
+        Otherwise such leaves keep what they hold.
+      name: The average to set; see `get_ema`. A state gives its average of the same
+        name, or else its only one.
+
+    Returns:
+      The state, with its own dtypes, sharding and memory.
+
+    Examples:
+      >>> tx = oe.dynamic_ema(0.999)
+      >>> state = tx.init({"w": jnp.zeros(())})
+      >>> state = oe.set_ema(state, {"w": jnp.float32(5)}, step=20_000)
+      >>> _, state = tx.update(None, state, {"w": jnp.zeros(())})
+      >>> print(f"{oe.get_ema(state)['w']:.3f}")
+      4.995
+    """
+    average = _view.Average(opt_state, name)
+    _view.require_unswapped(average.parts, "set the average")
+    if average.name in _view.names(_view.trackers(opt_state)):
+        raise ValueError(
+            f"{average.name!r} belongs to a post-hoc tracker, whose snapshots rely on "
+            "its whole history. Let it start afresh, and save to a new folder."
+        )
+    stored = average.stored()
+    match = functools.partial(
+        _matching.match, target=stored, rename=rename, strict=strict, required=stored
+    )
+    if _view.averagers(source):
+        if step is not None:
+            raise ValueError("A state brings its own counters. Leave `step` out.")
+        known = average.name if average.name in _view.names(source) else None
+        old = _view.Average(source, known)
+        _placement.warn(old)
+        values = old.stored()
+        places = match(values)
+        counters = _carried(old.parts, average.parts, places)
+    else:
+        counters = [_imported(step)] * len(average.parts)
+        values = _weights(source)
+        trained, layout = _trained(opt_state, average, source), _layout(average) or {}
+        places = match(
+            values,  # Weights that this averager leaves out are no difference.
+            spare=lambda old, new: (
+                old not in trained or _paths.covering(layout, new) is not None
+            ),
+        )
+    arrays = {new: values[old] for new, old in places.items()}
+    each = iter(counters)
+    return _store(opt_state, average.replace(lambda x: x.refilled(arrays, next(each))))
+
+
+def _weights(source: Tree) -> dict[Key, Any]:
+    values = _overlay.values(source)
+    for key, value in values.items():
+        if _arrays.is_foreign(value) or isinstance(value, jax.ShapeDtypeStruct):
+            raise TypeError(
+                f"{_paths.spell(key)!r} is a {type(value).__name__}. Pass JAX or NumPy "
+                "arrays; from torch, tensor.detach().float().cpu().numpy()."
+            )
+    return {key: value for key, value in values.items() if _arrays.is_weight(value)}
+
+
+def _imported(step: Any) -> dict[str, Any]:
+    if step is None:
+        raise ValueError(
+            "With weights, pass step=, the number of updates that they have seen. "
+            "Without it a ramp would start again, and soon forget them."
+        )
+    _checks.integer("step", step, 0)
+    return _counters.complete_at(step)
+
+
+def _carried(
+    old: list[_view.Averager], new: list[_view.Averager], places: Mapping[Key, Key]
+) -> list[dict[str, Any]]:
+    """For each new group, the counters of the old group that gives it most leaves."""
+    owners = {key: n for n, part in enumerate(old) for key in part.stored()}
+    chosen = []
+    for n, part in enumerate(new):
+        givers = [owners[places[key]] for key in part.stored() if key in places]
+        chosen.append(statistics.mode(givers or [n if len(old) == len(new) else 0]))
+    return [old[n].counters() for n in chosen]
+
+
+def _layout(average: _view.Average) -> dict[Key, Leaf] | None:
+    """Every path that the averagers were initialised with, if the state shows that."""
+    layouts = [part.layout() for part in average.parts]
+    if any(layout is None for layout in layouts):
+        return None
+    return {leaf.key: leaf for layout in layouts for leaf in layout or ()}
+
+
+def _trained(opt_state: Any, average: _view.Average, params: Tree) -> dict[Key, Any]:
+    """The leaves of `params`, without NNX Variables that the averager never sees."""
+    leaves = _paths.leaves(_overlay.state(params))
     if isinstance(opt_state, nnx.Optimizer):
-        nnx.update(opt_state.opt_state, nnx.state(new))
+        is_seen = _selectors.variable_filter(opt_state.wrt)
+    else:
+        kinds = {type(leaf.node) for leaf in (_layout(average) or {}).values()}
+        is_seen = _selectors.variable_filter(lambda _, node: type(node) in kinds)
+    return {leaf.key: leaf.value for leaf in leaves if is_seen(leaf)}
+
+
+def _store(opt_state: Any, new: Tree) -> Any:
+    if isinstance(opt_state, nnx.Optimizer):
+        nnx.update(opt_state.opt_state, _graphs.state(new))
         return opt_state
     return new

@@ -8,7 +8,7 @@ import jax
 import optax
 
 from optax_ema_ext._access import _view
-from optax_ema_ext._tree import _messages, _paths
+from optax_ema_ext._tree import _boxes, _messages, _paths
 from optax_ema_ext._tree._paths import Tree
 
 
@@ -37,7 +37,9 @@ _SKIP_STEPS = {
 _HAVE_OWN_WEIGHTS = {
     "optax.lookahead": {"fast_state", "steps_since_sync"},
     "optax.contrib.schedule_free": {"base_optimizer_state", "z"},
+    "optax.contrib.mechanize": {"base_optimizer_state", "x0"},
 }
+_SAM = "optax.contrib.sam"
 
 
 def _kind(node: Any, kinds: dict[str, set[str]]) -> str | None:
@@ -49,7 +51,13 @@ def _skipper(node: Any) -> str | None:
     # conditionally_transform has the same fields, and is harmless.
     if isinstance(node, optax.ConditionallyMaskState):
         return "optax.conditionally_mask"
+    if _is_sam(node) and _view.fields(node).get("cache") is not None:
+        return _SAM  # In opaque mode it has no cache, and takes only real steps.
     return _kind(node, _SKIP_STEPS)
+
+
+def _is_sam(node: Any) -> bool:
+    return {"steps_since_sync", "adv_state"} <= _view.fields(node).keys()
 
 
 def _is_masked(node: Any) -> bool:
@@ -60,18 +68,38 @@ def _is_chain(node: Any) -> bool:
     return type(node) in (tuple, list, collections.OrderedDict)
 
 
-def only_averages(node: Tree) -> bool:
-    """Whether `node` is the state of averagers, and of nothing that moves weights."""
+def only_averages(node: Tree, *, stateless_groups: bool = False) -> bool:
+    """Whether `node` is the state of averagers, and of nothing that moves weights.
+
+    A group with an empty state is taken for identity(). With `stateless_groups`, so is
+    a chain of such, which is more likely sgd().
+    """
     if _view.is_averager(node):
         return True
-    if _is_chain(node):
-        return all(map(only_averages, _paths.children(node)[0]))
     fields = _view.fields(node)
-    if "inner_states" in fields:  # A group with no state is taken for identity().
-        groups = [g for g in fields["inner_states"].values() if jax.tree.leaves(g)]
-        return bool(groups) and all(map(only_averages, groups))
-    inner = [state for name, state in fields.items() if str(name).startswith("inner_")]
-    return bool(inner) and all(map(only_averages, inner))
+    if _is_chain(node):
+        parts = _paths.children(node)[0]
+    elif "inner_states" in fields:
+        parts = [
+            group
+            for group in fields["inner_states"].values()
+            if not (
+                _is_empty(group) or (stateless_groups and not jax.tree.leaves(group))
+            )
+        ]
+    else:
+        parts = [
+            state for name, state in fields.items() if str(name).startswith("inner_")
+        ]
+    return (bool(parts) or _is_chain(node)) and all(
+        only_averages(part, stateless_groups=stateless_groups) for part in parts
+    )
+
+
+def _is_empty(masked: Tree) -> bool:
+    """Whether it is the state of one stateless step, such as freeze() or identity()."""
+    inner = _view.fields(masked).get("inner_state")
+    return not jax.tree.leaves(masked) and not _is_chain(inner)
 
 
 def _faults(node: Tree, group: Sequence[_view.Averager]) -> Iterator[str]:
@@ -87,14 +115,36 @@ def _faults(node: Tree, group: Sequence[_view.Averager]) -> Iterator[str]:
                 f"is inside {kind}, where it sees other weights than the model's. "
                 f"Put it after: optax.chain({kind}(...), averager)."
             )
+        if _is_sam(node) and part is _view.fields(node)["adv_state"]:
+            yield f"is in the adversary of {_SAM}. Put it after the outer optimizer."
+        if isinstance(node, optax.ConditionallyTransformState) and not only_averages(
+            part
+        ):
+            yield (
+                "shares optax.conditionally_transform with an optimizer, so it misses "
+                "the updates that bypass them. Put it after that."
+            )
         if _is_chain(node):
             yield from _chain_faults(parts[:index], part, parts[index + 1 :])
         yield from _faults(part, group)
 
 
+def _may_overlap(masked: Tree, other: Tree) -> bool:
+    """Whether the state `other` shows work on a leaf that `masked` averages."""
+    if not _is_masked(other):
+        return True
+    averagers = _view.averagers(masked)
+    keys = {_boxes.bare(key) for x in averagers for key in x.stored()}
+    theirs = map(_boxes.bare, _paths.present(other))
+    has_all = any(len(x.layout() or ()) == len(x.stored()) > 0 for x in averagers)
+    return has_all or any(key[n:] in keys for key in theirs for n in range(len(key)))
+
+
 def _chain_faults(before: list[Tree], part: Tree, after: list[Tree]) -> Iterator[str]:
     if _is_masked(part):  # Its masked neighbours may own other leaves.
-        before, after = ([x for x in xs if not _is_masked(x)] for xs in (before, after))
+        if before or not only_averages(part):  # Or else it has no optimizer at all.
+            after = [x for x in after if _is_empty(x) or _may_overlap(part, x)]
+        before = [x for x in before if _may_overlap(part, x)]
     if not all(map(only_averages, after)):
         yield (
             "comes before another transformation, so it averages weights that are "
@@ -103,6 +153,8 @@ def _chain_faults(before: list[Tree], part: Tree, after: list[Tree]) -> Iterator
     for node in jax.tree.leaves(before, is_leaf=lambda x: bool(_skipper(x))):
         if kind := _skipper(node):
             fix = f"Put it inside: {kind}(optax.chain(optimizer, averager), ...)."
+            if kind == _SAM:
+                fix = "Put it inside, after the outer optimizer."
             if kind == "optax.apply_every":
                 fix = "Use optax.MultiSteps, with the averager inside it."
             yield f"comes after {kind}, so it counts the steps that are skipped. {fix}"

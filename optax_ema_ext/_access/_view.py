@@ -26,8 +26,17 @@ def fields(node: Any) -> Mapping[Any, Any]:
 
 
 def is_averager(node: Any) -> bool:
-    names = fields(node)
-    return "ema_step" in names or "ema_parked" in names
+    """It takes two of the fields to tell, since a weight may have the name of one."""
+    names = fields(fields(node).get("ema_parked", node))
+    return "ema_step" in names and ("ema_decay" in names or "ema_average" in names)
+
+
+def is_tracker(node: Any) -> bool:
+    return {"posthoc_step", "posthoc_every", "posthoc_origin"} <= fields(node).keys()
+
+
+def trackers(opt_state: Any) -> list[Any]:
+    return list(filter(is_tracker, jax.tree.leaves(unwrap(opt_state), is_tracker)))
 
 
 def unwrap(opt_state: Any) -> Tree:
@@ -75,16 +84,42 @@ class Averager:
 
     def holding(self, live: Mapping[Key, Any]) -> _state.SwappedState:
         """The swapped state that has put the `live` weights aside."""
-        return _state.SwappedState(self.unswapped, self._filled(live, lambda x, _: x))
+
+        def visit(leaf: Leaf) -> Any:
+            if _arrays.is_gap(leaf.value):
+                return leaf.value
+            return live[self._locate(leaf.key, leaf.value, live)]
+
+        return _state.SwappedState(self.unswapped, _paths.map_leaves(visit, self._tree))
+
+    def counters(self) -> dict[str, jax.Array]:
+        return {field: self.scalar(field) for field in _state.COUNTERS}
+
+    def refilled(self, arrays: Mapping[Key, Any], counters: Mapping[str, Any]) -> Any:
+        """The state with copies of `counters`, and of `arrays` by stored path."""
+
+        def copy(leaf: Leaf) -> Any:
+            if leaf.key not in arrays or _arrays.is_gap(leaf.value):
+                return leaf.value
+            return _memory.copy_like(arrays[leaf.key], leaf.value)
+
+        def visit(path: tuple[Any, ...], node: Any) -> Any:
+            if node is self._tree:
+                return _paths.map_leaves(copy, node)
+            return _memory.copy_like(counters[_paths.plain(path[0])], node)  # pyright: ignore[reportArgumentType]
+
+        return jax.tree.map_with_path(
+            visit, self.unswapped, is_leaf=lambda node: node is self._tree
+        )
 
     def restarted(self, live: Mapping[Key, Any]) -> Any:
         """The state with a copy of `live` as its average, and its counters at 0."""
-        tree = self._filled(live, _memory.copy_like)
-        return jax.tree.map(
-            lambda node: tree if node is self._tree else jnp.zeros_like(node),
-            self.unswapped,
-            is_leaf=lambda node: node is self._tree,
-        )
+        arrays = {k: live[self._locate(k, v, live)] for k, v in self.stored().items()}
+        return self.refilled(arrays, jax.tree.map(jnp.zeros_like, self.counters()))
+
+    def layout(self) -> list[Leaf] | None:
+        """The averages and the gaps. None if a checkpoint may have dropped the gaps."""
+        return _paths.leaves(self._tree) if self._typed else None
 
     def bare_tree(self) -> Tree:
         """The tree of averages, without the optimizer's own boxes."""
@@ -102,20 +137,14 @@ class Averager:
         _messages.require_match(key, array, live)
         return key
 
-    def _filled(self, live: Mapping[Key, Any], fn: Callable[[Any, Any], Any]) -> Tree:
-        """The tree of averages, with `fn(live value, average)` in place of each."""
-
-        def visit(leaf: Leaf) -> Any:
-            if _arrays.is_gap(leaf.value):
-                return leaf.value
-            return fn(live[self._locate(leaf.key, leaf.value, live)], leaf.value)
-
-        return _paths.map_leaves(visit, self._tree)
-
 
 def averagers(opt_state: Any) -> list[Averager]:
     nodes = jax.tree.leaves(unwrap(opt_state), is_leaf=is_averager)
     return [Averager(node) for node in nodes if is_averager(node)]
+
+
+def names(opt_state: Any) -> list[str]:
+    return sorted({averager.name for averager in averagers(opt_state)} - {""})
 
 
 def require_unswapped(found: list[Averager], action: str) -> None:
@@ -141,14 +170,14 @@ class Average:
                 "optimizer's state first, and end its chain with oe.ema_params(...). "
                 "(optax.ema smooths updates; it does not average weights.)"
             )
-        names = sorted({averager.name for averager in found} - {""})
+        known = names(opt_state)
         if name is None:
-            name = names[0] if len(names) == 1 else _state.DEFAULT_NAME
+            name = known[0] if len(known) == 1 else _state.DEFAULT_NAME
         self.name = name
         self.parts = [averager for averager in found if averager.name == name]
-        if names and not self.parts:
+        if known and not self.parts:
             raise ValueError(
-                f"No average is named {name!r}. Pass name= one of {names}."
+                f"No average is named {name!r}. Pass name= one of {known}."
             )
         self.keys: set[Key] = set()
         for keys in (part.stored().keys() for part in self.parts):
@@ -163,6 +192,10 @@ class Average:
                 f"The average {name!r} holds no leaf. Check its mask and its group; "
                 "only floating-point arrays are averaged, not Python numbers."
             )
+
+    def stored(self) -> dict[Key, Any]:
+        """The averages, by their paths in the state."""
+        return {k: v for part in self.parts for k, v in part.stored().items()}
 
     def arrays(self, live: Mapping[Key, Any]) -> dict[Key, Any]:
         """The averages, by the paths of the `live` weights that they belong to."""

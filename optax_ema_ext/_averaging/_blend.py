@@ -5,84 +5,78 @@ the average stalls. Here a step of x ulp moves it by one ulp in a fraction x of 
 samples: those whose `dither`, a scalar spread evenly over (0, 1], is below x.
 """
 
-from typing import Any
+from typing import NamedTuple
 
 import chex
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 
-def dither_for(sample: jax.Array) -> jax.Array:
-    """The golden-ratio sequence. It needs no key, so replicas and resumes agree."""
-    bits = sample * jnp.uint32(0x9E3779B9)
-    return (bits | 1).astype(jnp.float32) * 2.0**-32
+class Sample(NamedTuple):
+    """The scalars that the blends of all leaves share."""
+
+    rate: jax.Array
+    gain: jax.Array  # 0.5 / dither
+    is_copy: jax.Array  # rate == 1
+
+
+def sample_for(rate: jax.Array, number: jax.Array) -> Sample:
+    # The golden-ratio sequence needs no key, so replicas and resumed runs agree.
+    bits = number * jnp.uint32(0x9E3779B9)
+    dither = (bits | 1).astype(jnp.float32) * 2.0**-32
+    # XLA copies cheap scalar logic into every leaf's loop, and compiles it again each
+    # time. It does not copy a division, so divide by a 1 that it cannot foresee. If it
+    # learns to, results stay right and compiling slows: a test counts the operations.
+    rate = rate / jnp.sign(dither).astype(rate.dtype)
+    return Sample(rate, 0.5 / dither, rate == 1)
 
 
 @jax.jit  # Leaves of one shape are then traced once.
-def blend(
-    average: jax.Array, value: jax.Array, rate: jax.Array, dither: jax.Array
-) -> jax.Array:
+def blend(average: jax.Array, value: jax.Array, sample: Sample) -> jax.Array:
     """Moves `average` towards `value`, and keeps its dtype."""
     chex.assert_equal_shape([average, value])
-    chex.assert_rank([rate, dither], 0)
     if jnp.iscomplexobj(average):
         return lax.complex(
-            blend(average.real, value.real, rate, dither),
-            blend(average.imag, value.imag, rate, dither),
+            blend(average.real, value.real, sample),
+            blend(average.imag, value.imag, sample),
         )
-    narrow = average.dtype.itemsize < 4
-    work = jnp.float32 if narrow else average.dtype
-    a, p, rate, dither = (x.astype(work) for x in (average, value, rate, dither))
-    if narrow:
-        return _blend_narrow(a, p, rate, dither, average.dtype)
-    step = rate * (p - a)
-    nearest = a + step
+    work, stored = jnp.promote_types(average.dtype, jnp.float32), average.dtype
+    a, p = average.astype(work), value.astype(work)
+    if value.dtype == jnp.bfloat16:  # XLA may not have rounded it yet.
+        p = _rounded(p, jnp.bfloat16)
+
+    step = sample.rate.astype(work) * (p - a)
+    nearest = _rounded(a + step, stored)
     # What rounding dropped, scaled to pass half an ulp just when it exceeds `dither`
     # ulp. The cap is between 0.6 and 1.2 ulp, so the result moves by one at most.
     # Plain additive noise would be cheaper, but cannot climb past a power of two.
-    push = (step - (nearest - a)) * (0.5 / dither)
-    cap = jnp.abs(nearest) * (0.6 * float(jnp.finfo(work).eps))
+    push = (step - (nearest - a)) * sample.gain.astype(work)
+    cap = _magnitude(nearest, stored) * (0.6 * float(jnp.finfo(stored).eps))
     push = lax.select(push > cap, cap, push)  # Faster on CPU than jnp.clip.
     push = lax.select(push < (low := -cap), low, push)
-    return _or_copy(nearest + push, a, p, rate)
+    new = nearest + push
+
+    # `new` is NaN if either input is not finite. The copy then follows a weight that
+    # is not, and restarts an average at the first weight that is.
+    return lax.select((p == a) | sample.is_copy | (new != new), p, new).astype(stored)
 
 
-def _or_copy(new: jax.Array, a: jax.Array, p: jax.Array, rate: jax.Array) -> jax.Array:
-    """Keeps a frozen infinity, and makes a rate of 1 an exact copy."""
-    return lax.select((p == a) | (rate == 1), p, new)
-
-
-def _blend_narrow(
-    a: jax.Array, p: jax.Array, rate: jax.Array, dither: jax.Array, dtype: Any
-) -> jax.Array:
-    """Blends in float32, adds a fraction of a 16-bit ulp, and truncates."""
+def _rounded(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """The nearest number of `dtype`. XLA would remove a cast there and back."""
+    if x.dtype == dtype:
+        return x
     info = jnp.finfo(dtype)
-    dropped = 23 - info.nmant
-    # A rate too small to register even in float32 is applied larger, less often.
-    boost = jnp.maximum(1, 2.0 ** (4 - dropped) / jnp.maximum(rate, 1e-30))
-    dither = jnp.where(rate == 1, 0.5, dither * boost)
-    rate = jnp.where(dither <= 1, rate * boost, 0)
-    # In whole float32 ulps, so the sum below is exact; never 0, as 0 * inf is NaN.
-    noise = jnp.clip(jnp.floor(dither * 2**dropped), 0.25, 2**dropped - 1) * 2.0**-23
-
-    new = _or_copy(a + rate * (p - a), a, p, rate)
+    normal = lax.reduce_precision(x, exponent_bits=8, mantissa_bits=info.nmant)
     if dtype == jnp.bfloat16:
-        bits = _bits(new + _keep_bits(new, 0) * noise) >> 16
-        return lax.bitcast_convert_type(bits.astype(jnp.uint16), dtype)
-    # float16's subnormals are spaced like its lowest normal numbers: round there.
-    tiny = float(info.tiny)
-    shift = jnp.copysign(jnp.where(jnp.abs(new) < tiny, tiny, 0), new)
-    new += shift
-    new = _keep_bits(new + _keep_bits(new, 0) * noise, info.nmant)
-    return jnp.copysign(new - shift, new).astype(dtype)
+        return normal
+    unit = float(info.smallest_subnormal)
+    return jnp.where(jnp.abs(x) < float(info.tiny), jnp.rint(x / unit) * unit, normal)
 
 
-def _bits(x: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(x, jnp.uint32)
-
-
-def _keep_bits(x: jax.Array, count: int) -> jax.Array:
-    """Truncates the mantissa of a float32 to `count` bits."""
-    mask = jnp.uint32(2**32 - 2 ** (23 - count))
-    return lax.bitcast_convert_type(_bits(x) & mask, jnp.float32)
+def _magnitude(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """What an ulp scales with. float16's subnormals, unlike others, are in use."""
+    if dtype == jnp.float16:
+        return jnp.maximum(jnp.abs(x), float(jnp.finfo(dtype).tiny))
+    return jnp.abs(x)

@@ -19,6 +19,20 @@ from optax_ema_ext._averaging import _decay
 from optax_ema_ext._state import EmaState
 
 LOG_ZERO = -100.0  # Stands for log(0), and keeps the sums finite.
+# `ema_pending` of an average that was brought in, perhaps between two samples. The next
+# update's decay then stands for those since the last sample. No sum of logs is above 0.
+UNKNOWN = 1.0
+
+
+def complete_at(step: int | jax.Array) -> dict[str, jax.Array]:
+    """The counters of an average of `step` updates that needs no more debiasing."""
+    return {
+        "ema_step": jnp.asarray(step, jnp.uint32),
+        "ema_decay": jnp.zeros([]),
+        "ema_pending": jnp.asarray(UNKNOWN),
+        "ema_total": jnp.asarray(LOG_ZERO),
+        "ema_total_error": jnp.zeros([]),
+    }
 
 
 def advance(
@@ -38,22 +52,32 @@ def advance(
     sample, phase = jnp.divmod(count + 1, jnp.asarray(every, jnp.uint32))
     due = started & (phase == 0)
 
+    # A run may resume with a later start, and what it had averaged then counts no more.
+    is_new = (step <= first) & (first > 1)
+    pending, total, total_error = (
+        jnp.where(is_new, 0, x)
+        for x in (state.ema_pending, state.ema_total, state.ema_total_error)
+    )
+
     # 1 - d_n, then log D and 1 - D. One decay alone skips the round trip by the log.
     step_rate = _decay.rate_at(decay, jnp.minimum(count, 2**31 - 2).astype(jnp.int32))
     step_rate = jnp.where(started, step_rate, 1).astype(state.ema_total.dtype)
-    pending = state.ema_pending + jnp.maximum(jnp.log1p(-step_rate), LOG_ZERO)
-    rate = jnp.where(state.ema_pending == 0, step_rate, -jnp.expm1(pending))
+    with jax.debug_infs(False):  # log(0)
+        log_decay = jnp.maximum(jnp.log1p(-step_rate), LOG_ZERO)
+    missed = (count % jnp.asarray(every, jnp.uint32)).astype(log_decay.dtype)
+    earlier = jnp.where(pending == UNKNOWN, missed * log_decay, pending)
+    pending = earlier + log_decay
+    rate = jnp.where(earlier == 0, step_rate, -jnp.expm1(pending))
 
     # log T, by Kahan's summation.
-    addend = jnp.where(due, pending, 0) - state.ema_total_error
-    total = state.ema_total + addend
-    total_error = (total - state.ema_total) - addend
+    addend = jnp.where(due, pending, 0) - total_error
+    before, total = total, total + addend
+    total_error = (total - before) - addend
 
     if debias:
         weight = jnp.where(total == 0, 1, -jnp.expm1(total))  # 1 - T, but never 0.
         # The first sample that has any weight has all of it: an exact copy.
-        is_first = state.ema_total == 0
-        rate = jnp.where(is_first, jnp.sign(rate), jnp.minimum(rate / weight, 1))
+        rate = jnp.where(before == 0, jnp.sign(rate), jnp.minimum(rate / weight, 1))
     rate = jnp.where(due, rate, 0)
     rate = jnp.where(started, rate, 1)
 

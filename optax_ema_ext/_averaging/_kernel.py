@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax import lax
 from jax.typing import DTypeLike
 
 from optax_ema_ext import _state
@@ -64,10 +65,10 @@ def averager(
     ) -> tuple[optax.Updates, EmaState]:
         del extra_args
         tree = _own_tree(state, slot)
-        averages, values = _pair(tree, params, updates)
-        state, rate, sample = _counters.advance(state, decay, debias, start_step, every)
+        averages, values = _pair(tree, params, updates, mask)
+        state, rate, number = _counters.advance(state, decay, debias, start_step, every)
         blended = _blend_all(
-            list(averages.values()), values, rate, sample, sparse, may_hold, offload
+            list(averages.values()), values, rate, number, sparse, may_hold, offload
         )
         new = dict(zip(averages, blended, strict=True))
         tree = _paths.map_leaves(lambda leaf: new.get(leaf.key, leaf.value), tree)
@@ -81,32 +82,60 @@ def _blend_all(
     averages: list[jax.Array],
     values: list[jax.Array],
     rate: jax.Array,
-    sample: jax.Array,
+    number: jax.Array,
     sparse: bool,
     may_hold: bool,
     offload: bool,
 ) -> list[jax.Array]:
-    # XLA copies cheap scalar logic into every leaf's loop, and compiles it again each
-    # time. It does not copy a division, so divide by a 1 that it cannot foresee. If it
-    # learns to, results stay right and compiling slows: a test counts the operations.
-    dither = _blend.dither_for(sample)
-    rate = rate / jnp.sign(dither).astype(rate.dtype)
+    sample, values = _blend.sample_for(rate, number), _as_stored(values)
 
-    def one(average: jax.Array, value: jax.Array) -> jax.Array:
-        average = _memory.move(average, host=False)
-        new = _blend.blend(average, value, rate, dither)
-        if may_hold and not sparse:  # At rate 0, even a NaN weight changes nothing.
-            new = jnp.where(rate == 0, average, new)
-        return _memory.move(new, host=offload)
+    def blend(averages: list[jax.Array]) -> list[jax.Array]:
+        results = []
+        for average, value in zip(averages, values, strict=True):
+            if offload and results:
+                # Or XLA fetches every leaf first, and they all lie on the device.
+                results[-1], average = lax.optimization_barrier((results[-1], average))
+            average = _memory.move(average, host=False)
+            new = _blend.blend(average, _memory.sharded_as(value, average), sample)
+            if may_hold and not sparse:  # At rate 0, even a NaN weight changes nothing.
+                new = jnp.where(sample.rate == 0, average, new)
+            results.append(_memory.move(new, host=offload))
+        return results
 
-    def blend() -> list[jax.Array]:
-        return list(map(one, averages, values))
-
-    def hold() -> list[jax.Array]:
+    def hold(averages: list[jax.Array]) -> list[jax.Array]:
         return [_memory.move(average, host=offload) for average in averages]
 
-    # `values` is computed outside the branch: inside, XLA would copy every weight.
-    return jax.lax.cond(rate != 0, blend, hold) if sparse else blend()
+    if not sparse:
+        return blend(averages)
+    # These two are the same in meaning. Each makes XLA copy the averages on the other's
+    # platform, which costs time and not accuracy; the benchmarks show it.
+    return lax.platform_dependent(
+        averages,
+        cpu=lambda x: lax.cond(sample.rate != 0, lambda: blend(x), lambda: hold(x)),
+        default=lambda x: lax.cond(sample.rate == 0, hold, blend, x),
+    )
+
+
+def _as_stored(values: list[jax.Array]) -> list[jax.Array]:
+    """Makes XLA round narrow weights, where it might hand over their float32 sums.
+
+    We would average weights that were never stored; a test compares them bit for bit.
+    """
+
+    def fenced(values: list[jax.Array], spare: str | None) -> list[jax.Array]:
+        return [
+            x
+            if x.itemsize >= 4 or x.dtype.name == spare
+            else lax.optimization_barrier(x)
+            for x in values
+        ]
+
+    if all(x.itemsize >= 4 for x in values):
+        return values
+    # A barrier splits a GPU's kernel in two, so there `blend` rounds bfloat16 itself.
+    return lax.platform_dependent(
+        values, cpu=lambda x: fenced(x, None), default=lambda x: fenced(x, "bfloat16")
+    )
 
 
 def _storage_dtype(dtype: Any, requested: DTypeLike | None) -> Any:
@@ -138,7 +167,7 @@ def _own_tree(state: Any, slot: str) -> Tree:
 
 
 def _pair(
-    tree: Tree, params: Tree, updates: Tree
+    tree: Tree, params: Tree, updates: Tree, mask: _selectors.Mask
 ) -> tuple[dict[Key, jax.Array], list[jax.Array]]:
     """The averages by path, and the weights that they will have beside them."""
     if params is None:
@@ -147,6 +176,7 @@ def _pair(
         )
     stored, weights, steps = map(_paths.by_key, (tree, params, updates))
     _messages.require_complete(stored)
+    _messages.require_complete(_selectors.newly_selected(mask, stored, weights))
     averages = {key: v for key, v in stored.items() if not _arrays.is_gap(v)}
     values = []
     for key, average in averages.items():
@@ -159,19 +189,6 @@ def _pair(
             )
         if not _arrays.is_gap(steps[found]):
             value = jnp.asarray(optax.apply_updates(value, steps[key]))
-            # XLA may keep the sum in float32, and we would average weights that were
-            # never stored. A test compares the two, bit for bit.
-            if value.dtype.itemsize < 4:
-                value = jax.lax.optimization_barrier(value)
         values.append(value)
-    unknown = [
-        key
-        for key, value in weights.items()
-        if _arrays.is_weight(value) and _paths.covering(stored, key) is None
-    ]
-    if unknown:
-        raise ValueError(
-            f"`params` has {_messages.listing(unknown)}, which the averager was not "
-            "initialised with. Call init on the same tree."
-        )
+    _messages.require_known(stored, weights)
     return averages, values

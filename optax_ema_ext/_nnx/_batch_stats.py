@@ -1,7 +1,6 @@
 """BatchNorm statistics for weights that never ran in training."""
 
 import functools
-import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -9,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from optax_ema_ext._tree import _messages
+from optax_ema_ext._tree import _graphs, _messages
 
 
 class _Pooling(nnx.BatchNorm):
@@ -23,18 +22,29 @@ class _Pooling(nnx.BatchNorm):
         del use_running_average
         mean, var, seen = self.mean[...], self.var[...], self.seen[...]
         y = super().__call__(x, use_running_average=False, mask=mask)
-        if mask is None:
-            count = x.size / math.prod(mean.shape)
-        else:
-            axes = tuple(n for n in range(x.ndim) if n != self.axis % x.ndim)
-            count = jnp.broadcast_to(mask, x.shape).sum(axes, dtype=seen.dtype)
-        # With momentum 0 the layer now holds this batch's mean and variance.
-        share, shift = count / (seen + count), self.mean[...] - mean
-        pooled_var = var + share * (self.var[...] - var + (1 - share) * shift**2)
+        count, batch_mean, batch_var = self._moments(x, mask)
+        share, shift = count / (seen + count), batch_mean - mean
+        pooled_var = var + share * (batch_var - var + (1 - share) * shift**2)
         self.mean[...] = jnp.where(count > 0, mean + share * shift, mean)
         self.var[...] = jnp.where(count > 0, pooled_var, var)
         self.seen[...] = seen + count
         return y
+
+    def _moments(self, x: Any, mask: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The batch's count, mean and variance. Flax's own weighs each device alike."""
+        axes = tuple(n for n in range(x.ndim) if n != self.axis % x.ndim)
+        x = jnp.asarray(x, self.seen.dtype)
+
+        def total(values: jax.Array) -> jax.Array:
+            own = values.sum(axes, keepdims=True, where=mask)
+            if self.axis_name is None:
+                return own
+            groups = self.axis_index_groups
+            return jax.lax.psum(own, self.axis_name, axis_index_groups=groups)
+
+        count = total(jnp.ones_like(x))
+        mean = total(x) / count
+        return count.ravel(), mean.ravel(), (total((x - mean) ** 2) / count).ravel()
 
 
 @functools.cache
@@ -44,7 +54,7 @@ def _pooling_class(cls: type) -> type:
 
 
 def _batch_norms(model: nnx.Module) -> list[Any]:
-    return [x for _, x in nnx.iter_graph(model) if isinstance(x, nnx.BatchNorm)]
+    return [x for _, x in _graphs.nodes(model) if isinstance(x, nnx.BatchNorm)]
 
 
 def recompute_batch_stats(
@@ -73,10 +83,10 @@ def recompute_batch_stats(
     """
     if not isinstance(model, nnx.Module):
         raise TypeError(f"`model` must be an NNX Module; got a {type(model).__name__}.")
-    twin = nnx.clone(model)
+    twin = _graphs.clone(model)
     layers = list(zip(_batch_norms(model), _batch_norms(twin), strict=True))
     if not layers:
-        if jax.tree.leaves(nnx.state(model, nnx.BatchStat)):
+        if jax.tree.leaves(_graphs.state(model, nnx.BatchStat)):
             message = "The model has no nnx.BatchNorm, so its BatchStats are unchanged."
             _messages.warn(message)
         return
@@ -85,7 +95,7 @@ def recompute_batch_stats(
         # or stacked, and keeps a subclass's own code. It would raise TypeError if Flax
         # gave its Modules __slots__.
         object.__setattr__(layer, "__class__", _pooling_class(type(layer)))
-        layer.momentum, layer.use_fast_variance = 0.0, False
+        layer.use_fast_variance = False
         layer.mean, layer.var, layer.seen = (
             jax.tree.map(lambda x: jnp.zeros_like(x, float), layer.mean)
             for _ in range(3)

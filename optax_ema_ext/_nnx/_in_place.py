@@ -1,7 +1,7 @@
 """Averaged weights in a Flax NNX model, in place."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -9,8 +9,8 @@ import numpy as np
 from flax import nnx
 
 from optax_ema_ext._access import _placement, _view
-from optax_ema_ext._tree import _arrays, _memory, _overlay, _paths
-from optax_ema_ext._tree._paths import Leaf
+from optax_ema_ext._tree import _arrays, _graphs, _matching, _memory, _overlay, _paths
+from optax_ema_ext._tree._paths import Key, Leaf
 
 
 def _find(optimizer: Any, model: nnx.Module, name: str | None) -> _view.Average:
@@ -22,25 +22,31 @@ def _find(optimizer: Any, model: nnx.Module, name: str | None) -> _view.Average:
     return _view.Average(optimizer, name)
 
 
-def _assign(average: _view.Average, model: nnx.Module) -> None:
-    state = nnx.state(model)
-    table = average.arrays(_paths.by_key(state))
-
+def _assign(table: Mapping[Key, Any], model: nnx.Module) -> None:
     def choose(leaf: Leaf) -> Any:
         if leaf.key in table:
             return _memory.copy_like(table[leaf.key], leaf.value)
         return leaf.value
 
-    nnx.update(model, _paths.map_leaves(choose, state))
+    nnx.update(model, _paths.map_leaves(choose, _graphs.state(model)))
 
 
-def assign_ema(optimizer: Any, model: nnx.Module, *, name: str | None = None) -> None:
+def assign_ema(
+    optimizer: Any,
+    model: nnx.Module,
+    *,
+    name: str | None = None,
+    rename: _matching.Rename = None,
+    strict: bool = True,
+) -> None:
     """Overwrites the model's weights with their average, for good.
 
     Args:
       optimizer: An `nnx.Optimizer`, a `ModelEMA`, or any state `get_ema` reads.
       model: The model to change. Leaves with no average keep their values.
       name: The average to use; see `get_ema`.
+      rename: Maps the average's paths to the model's; see `set_ema`.
+      strict: Whether an average with no leaf of its path and shape is an error.
 
     Examples:
       >>> model = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
@@ -52,7 +58,10 @@ def assign_ema(optimizer: Any, model: nnx.Module, *, name: str | None = None) ->
     """
     average = _find(optimizer, model, name)
     _placement.warn(average)
-    _assign(average, model)
+    stored = average.stored()
+    live = {k: v for k, v in _overlay.values(model).items() if _arrays.is_weight(v)}
+    places = _matching.match(stored, live, rename=rename, strict=strict)
+    _assign({new: stored[old] for new, old in places.items()}, model)
 
 
 @contextlib.contextmanager
@@ -86,13 +95,13 @@ def use_ema(
             f"use_ema takes an nnx.Optimizer or a ModelEMA; got a "
             f"{type(optimizer).__name__}. For other states, use get_ema or assign_ema."
         )
-    saved = jax.tree.map(lambda x: x, nnx.state(model, nnx.Not(nnx.RngState)))
+    saved = jax.tree.map(lambda x: x, _graphs.state(model, nnx.Not(nnx.RngState)))
     if any(map(_arrays.is_traced, jax.tree.leaves((saved, optimizer.step)))):
         raise ValueError("use_ema works outside jit. Inside, call get_ema.")
     _placement.warn(average)
     opt_state, step = optimizer.opt_state, np.array(optimizer.step[...])
     live = _paths.by_key(saved)
-    _assign(average, model)
+    _assign(average.arrays(live), model)
     try:
         optimizer.opt_state = average.replace(lambda part: part.holding(live))
         yield

@@ -9,7 +9,7 @@ from flax import nnx
 
 from optax_ema_ext import _transforms
 from optax_ema_ext._access import _placement
-from optax_ema_ext._tree import _paths
+from optax_ema_ext._tree import _graphs, _paths
 from optax_ema_ext._tree._paths import Tree
 
 
@@ -44,8 +44,8 @@ class ModelEMA(nnx.Optimizer):
         tx = _transforms.ema_params() if tx is None else tx
         if not (hasattr(tx, "init") and hasattr(tx, "update")):
             raise TypeError(f"`tx` must be like oe.ema_params(0.999); got {tx!r}.")
-        super().__init__(model, tx, wrt=wrt)
-        if not _placement.only_averages(self.opt_state):
+        _graphs.in_graph_mode(super().__init__)(model, tx, wrt=wrt)
+        if not _placement.only_averages(self.opt_state, stateless_groups=True):
             raise ValueError(
                 "A ModelEMA's `tx` must hold averagers, such as oe.ema_params(0.999), "
                 "and no optimizer. (optax.ema smooths updates, not weights.)"
@@ -53,8 +53,8 @@ class ModelEMA(nnx.Optimizer):
 
     def update(self, model: nnx.Module) -> None:  # pyright: ignore[reportIncompatibleMethodOverride]
         """Takes the model's current values into the average."""
-        state, values = _unbox((self.opt_state, nnx.state(model, self.wrt)))
-        nnx.update(self.opt_state, nnx.state(_observe(self.tx, state, values)))
+        state, values = _unbox((self.opt_state, _graphs.state(model, self.wrt)))
+        nnx.update(self.opt_state, _graphs.state(_observe(self.tx, state, values)))
         self.step[...] += 1
 
 

@@ -24,5 +24,11 @@ def is_weight(value: object) -> bool:
     return is_array(value) and jnp.issubdtype(value.dtype, jnp.inexact)
 
 
+def is_foreign(value: object) -> bool:
+    """Whether `value` holds weights, but is no array: a torch tensor, or a jax.Ref."""
+    dtype = str(getattr(value, "dtype", ""))
+    return not is_array(value) and ("float" in dtype or "complex" in dtype)
+
+
 def is_traced(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)  # pyright: ignore[reportAttributeAccessIssue]

@@ -14,7 +14,9 @@ _CONTENT = "value"
 
 
 def is_box(node: object) -> bool:
-    return isinstance(node, (nnx.Variable, linen.meta.AxisMetadata))
+    if not isinstance(node, (nnx.Variable, linen.meta.AxisMetadata)):
+        return False
+    return not jax.tree_util.all_leaves([node])  # A hijax Variable does not open.
 
 
 def is_variable(node: object) -> bool:

@@ -2,25 +2,25 @@
 
 import collections
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 from flax import nnx
 
-from optax_ema_ext._tree import _arrays, _messages, _paths, _selectors
-from optax_ema_ext._tree._paths import Key, Leaf, Path, Tree
+from optax_ema_ext._tree import _arrays, _graphs, _index, _messages, _paths, _selectors
+from optax_ema_ext._tree._paths import Key, Leaf, Tree
 from optax_ema_ext._tree._selectors import Selector
 
 Rules = Mapping[Selector, Any]
 
 
 class _Params:
-    """The leaves that take a label, each with every path that it answers to."""
+    """The leaves that take a label."""
 
     def __init__(self, params: Tree, wrt: nnx.filterlib.Filter) -> None:
         is_module = isinstance(params, nnx.Module)
-        self.tree = nnx.state(params, wrt) if is_module else params
+        self.tree = _graphs.state(params, wrt) if is_module else params
         self.leaves = [
             leaf
             for leaf in _paths.leaves(self.tree, keep_boxes=False)
@@ -32,32 +32,15 @@ class _Params:
                 f"Nothing to label: {cause if is_module else '`params` has no leaves'}."
             )
         ties = nnx.find_duplicates(params) if is_module else []
-        ties = [tie for tie in ties if tie[0]]  # Not references back to the root.
-        self._aliases = [
-            (leaf.key, leaf._replace(path=path))
-            for leaf in self.leaves
-            for path in self._spellings(leaf.path, ties)
-        ]
-
-    def _spellings(self, path: Path, ties: list[list[Any]]) -> list[Path]:
-        found = [path]
-        for tie in ties:
-            first, *others = tie
-            if path[: len(first)] == first:
-                # Shared Modules can nest. Each tie is followed once, so cycles end.
-                unused = [other for other in ties if other is not tie]
-                for other in others:
-                    parents = self._spellings(other[:-1], unused)
-                    found += [(*p, other[-1], *path[len(first) :]) for p in parents]
-        return found
+        self._index = _index.Index(self.leaves, ties)
 
     def select(self, selector: Selector, *, required: bool = True) -> list[Key]:
-        test = _selectors.matcher(selector)
-        keys = list(dict.fromkeys(key for key, leaf in self._aliases if test(leaf)))
+        keys = list(dict.fromkeys(leaf.key for leaf in self._index.find(selector)))
         if required and not keys:
             advice = _selectors.advice(selector, self.leaves)
             raise ValueError(f"The selector {selector!r} matches no leaf. {advice}")
-        _selectors.warn_unused(selector, [leaf for _, leaf in self._aliases])
+        if not keys or isinstance(selector, (tuple, list)):
+            _selectors.warn_unused(selector, self.leaves, self._index.find)
         return keys
 
 
@@ -75,10 +58,10 @@ def _flat_rules(rules: Rules, prefix: str = "") -> Iterator[tuple[Selector, Any]
                 continue
         elif prefix:
             raise TypeError(f"Nested rules take names; got {selector!r} in {prefix!r}.")
-        if not jax.tree_util.all_leaves([label]):
+        if isinstance(label, Mapping):
             raise TypeError(
-                f"A label is a single value such as a string; got {label!r} for "
-                f"{selector!r}."
+                f"A label is anything but a dict; got {label!r} for {selector!r}. Only "
+                "names can have nested rules."
             )
         yield selector, label
 
@@ -94,7 +77,7 @@ def _resolve(params: _Params, rules: Rules | None, default: Any) -> dict[Key, An
                 f"The rule {selector!r} wins no leaf: earlier rules already label "
                 f"{_messages.listing(keys)}. The first match wins, so move it up."
             )
-        labels = dict.fromkeys(keys, label) | labels
+        labels.update((key, label) for key in keys if key not in labels)
     rest = [leaf for leaf in params.leaves if leaf.key not in labels]
     # Functions and flags, which Equinox models hold as leaves, need no label.
     missing = [
@@ -136,7 +119,7 @@ def label_tree(
     params: Tree,
     rules: Rules | None = None,
     *,
-    default: Hashable = None,
+    default: Any = None,
     wrt: nnx.filterlib.Filter = nnx.Param,
 ) -> Tree:
     """Builds the labels that `optax.multi_transform` needs for `params`.
@@ -146,7 +129,8 @@ def label_tree(
       rules: Maps selector to label; the first match wins. A selector is a glob
         over the "/"-joined path, a `re.Pattern`, an `nnx.Variable` type, a
         function `(path, leaf) -> bool` such as an NNX filter, or a tuple of
-        those. Without rules, a leaf's label is the first key of its path.
+        those. A label is any object but a dict. Without rules, a leaf's label is
+        the first key of its path.
       default: The label of the leaves that no rule matches.
       wrt: The Variables of a Module to label, as given to `nnx.Optimizer`.
 
@@ -171,7 +155,7 @@ def label_fn(
     params: Tree,
     rules: Rules | None = None,
     *,
-    default: Hashable = None,
+    default: Any = None,
     wrt: nnx.filterlib.Filter = nnx.Param,
 ) -> Callable[[Tree], Tree]:
     """Like `label_tree`, but returns a function that labels a tree by path.
@@ -252,7 +236,7 @@ def label_table(
     tree = _Params(params, wrt).tree
     if callable(labels) and jax.tree_util.all_leaves([labels]):
         labels = labels(tree)
-    table = _paths.by_key(labels)
+    table = _paths.down_to(labels, _paths.by_key(tree))
     rows = [("path", "shape", "label")]
     sizes = collections.defaultdict(list)
     for leaf in _paths.leaves(tree):

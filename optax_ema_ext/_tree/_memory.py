@@ -22,6 +22,14 @@ def move(array: Any, *, host: bool) -> jax.Array:
     return jax.device_put(array, space)
 
 
+def sharded_as(array: jax.Array, like: jax.Array) -> jax.Array:
+    """`array`, split over Explicit axes as `like` is; XLA sees to Auto ones."""
+    own, wanted = jax.typeof(array).sharding, jax.typeof(like).sharding
+    if own.spec == wanted.spec:
+        return array
+    return jax.sharding.reshard(array, wanted.spec if wanted.mesh.empty else wanted)
+
+
 @functools.cache
 def require_offload() -> None:
     """Raises unless a compiled function can leave its result in host memory."""
@@ -43,20 +51,24 @@ def copy_like(value: Any, like: Any) -> Any:
     It carries no gradient. Whatever holds no data (a function, a Python number, a
     shape) is returned as it is.
     """
+    if _arrays.is_traced(like) and isinstance(value, (np.ndarray, np.generic)):
+        value = jnp.asarray(value)
     if isinstance(value, jax.Array):
         if value is like and not _arrays.is_weight(value):
             return value.copy()
         value = jnp.array(move(value, host=False), like.dtype, copy=True)
-        if _arrays.is_traced(value):
-            host = isinstance(like, jax.Array) and on_host(like)
-            return move(jax.lax.stop_gradient(value), host=host)
+        if _arrays.is_traced(value) or _arrays.is_traced(like):
+            value = jax.lax.stop_gradient(value)
+            if not isinstance(like, jax.Array):
+                return value
+            return move(sharded_as(value, like), host=on_host(like))
     elif isinstance(value, (np.ndarray, np.generic)):
         value = np.array(value, like.dtype)
     else:
         return value
     if isinstance(like, (np.ndarray, np.generic)):
         return np.array(value)
-    sharding = None if _arrays.is_traced(like) else like.sharding
+    sharding = like.sharding
     if sharding is None or not getattr(like, "committed", True):
         value = jnp.asarray(value)
         if sharding is None or value.sharding == sharding:

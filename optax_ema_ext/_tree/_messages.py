@@ -10,6 +10,10 @@ from optax_ema_ext._tree import _arrays, _paths
 from optax_ema_ext._tree._paths import Key
 
 _NOT_CALLERS = ("optax_ema_ext", "contextlib")
+_CHANGED = (
+    "If the model has changed, carry its average over with "
+    "oe.set_ema(tx.init(params), old_state, strict=False)."
+)
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
@@ -45,6 +49,8 @@ def require_match(key: Key, average: Any, params: Mapping[Key, Any]) -> None:
     fix = "Pass one optimizer's state, and a tree like the one it was initialised with."
     if not key:
         fix += " If the averager is inside optax.flatten, move it after that."
+    else:
+        fix += f" {_CHANGED}"
     raise ValueError(
         f"The stored average {_paths.spell(key)!r} with shape {average.shape} has no "
         f"leaf of that path and shape in `params`; the nearest is {found}. {fix}"
@@ -56,7 +62,21 @@ def require_complete(averages: Mapping[Key, Any]) -> None:
     missing = [key for key, value in averages.items() if value is None]
     if missing:
         raise ValueError(
-            f"The state has no average for {listing(missing)}: the checkpoint "
-            "was saved with a narrower mask. Restore with that mask, or start a new "
-            "average from the averager's init(params)."
+            f"The state has no average for {listing(missing)}: it was made with a "
+            "narrower mask. Use that mask, or carry it over with "
+            "oe.set_ema(tx.init(params), old_state, strict=False)."
+        )
+
+
+def require_known(stored: Mapping[Key, Any], params: Mapping[Key, Any]) -> None:
+    """Raises if `params` has weights at which `stored` has no average and no gap."""
+    unknown = [
+        key
+        for key, value in params.items()
+        if _arrays.is_weight(value) and _paths.covering(stored, key) is None
+    ]
+    if unknown:
+        raise ValueError(
+            f"`params` has {listing(unknown)}, which the averager was not initialised "
+            f"with. Call init on the same tree. {_CHANGED}"
         )

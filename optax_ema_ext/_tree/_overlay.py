@@ -4,15 +4,17 @@ from typing import Any
 
 from flax import nnx
 
-from optax_ema_ext._tree import _memory, _paths
+from optax_ema_ext._tree import _graphs, _memory, _paths
 from optax_ema_ext._tree._paths import Key, Leaf, Tree
+
+
+def state(params: Tree) -> Tree:
+    return _graphs.state(params) if isinstance(params, nnx.Module) else params
 
 
 def values(params: Tree) -> dict[Key, Any]:
     """The leaves of a tree or a Module, by path."""
-    return _paths.by_key(
-        nnx.state(params) if isinstance(params, nnx.Module) else params
-    )
+    return _paths.by_key(state(params))
 
 
 def overlay(arrays: dict[Key, Any], params: Tree) -> Tree:
@@ -21,8 +23,8 @@ def overlay(arrays: dict[Key, Any], params: Tree) -> Tree:
     It empties `arrays` as it goes, so that each can be freed once it is copied.
     """
     if isinstance(params, nnx.Module):
-        graph, state = nnx.split(params)
-        return nnx.merge(graph, overlay(arrays, state))
+        graph, variables = _graphs.split(params)
+        return nnx.merge(graph, overlay(arrays, variables))
 
     def choose(leaf: Leaf) -> Any:
         return _memory.copy_like(arrays.pop(leaf.key, leaf.value), leaf.value)

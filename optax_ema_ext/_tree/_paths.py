@@ -1,6 +1,6 @@
 """One spelling of leaf paths, for every kind of parameter tree."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -25,7 +25,7 @@ class Leaf(NamedTuple):
         return tuple(map(str, self.path))
 
 
-def _plain(entry: Any) -> Hashable:
+def plain(entry: Any) -> Hashable:
     if isinstance(entry, jax.tree_util.SequenceKey):
         return entry.idx
     if isinstance(entry, jax.tree_util.GetAttrKey):
@@ -49,7 +49,7 @@ def map_leaves(
 
     def walk(subtree: Tree, prefix: Path, variable: Any) -> Tree:
         def visit(entries: tuple[Any, ...], node: Any) -> Any:
-            path = prefix + tuple(map(_plain, entries))
+            path = prefix + tuple(map(plain, entries))
             if not _boxes.is_box(node):
                 return fn(Leaf(path, node, node if variable is None else variable))
             (content,), box = children(node)
@@ -74,12 +74,33 @@ def leaves(tree: Tree, *, keep_boxes: bool = True) -> list[Leaf]:
     """Lists what `map_leaves` visits."""
     found: list[Leaf] = []
     map_leaves(lambda leaf: found.append(leaf), tree, keep_boxes=keep_boxes)
+    paths: dict[Key, Path] = {}
+    for leaf in found:
+        if (other := paths.setdefault(leaf.key, leaf.path)) != leaf.path:
+            raise ValueError(
+                f"The paths {other} and {leaf.path} are spelled alike, as a checkpoint "
+                "would store them. Rename one."
+            )
     return found
 
 
 def by_key(tree: Tree) -> dict[Key, Any]:
     """The values and gaps of `tree`, by path."""
     return {leaf.key: leaf.value for leaf in leaves(tree)}
+
+
+def down_to(tree: Tree, keys: Container[Key]) -> dict[Key, Any]:
+    """Like `by_key`, but what lies at one of `keys` stays whole."""
+
+    def key_of(entries: tuple[Any, ...]) -> Key:
+        return tuple(str(plain(entry)) for entry in entries)
+
+    found, _ = jax.tree_util.tree_flatten_with_path(
+        map_leaves(lambda leaf: leaf.value, tree, keep_boxes=False),
+        lambda entries, node: key_of(entries) in keys or _arrays.is_gap(node),
+        is_leaf_takes_path=True,
+    )
+    return {key_of(entries): node for entries, node in found}
 
 
 def present(tree: Tree) -> dict[Key, Any]:

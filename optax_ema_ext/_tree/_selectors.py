@@ -12,7 +12,7 @@ import numpy as np
 import optax
 from flax import nnx
 
-from optax_ema_ext._tree import _arrays, _boxes, _messages, _paths
+from optax_ema_ext._tree import _arrays, _boxes, _globs, _messages, _paths
 from optax_ema_ext._tree._paths import Key, Leaf, Path, Tree
 
 Predicate: TypeAlias = Callable[[Path, Any], Any]
@@ -30,23 +30,11 @@ Flags: TypeAlias = bool | Mapping[Any, "Flags"] | Sequence["Flags"]
 Mask: TypeAlias = Selector | Flags | Callable[[Tree], Flags]
 
 
-def _compile_glob(glob: str) -> re.Pattern[str]:
-    """A regex that matches the start of `path + "/"`, and so whole subtrees."""
-    pattern = ""
-    for segment in glob.strip("/").split("/"):
-        if segment == "**":
-            pattern += "(?:[^/]*/)*"
-        else:
-            escaped = re.escape(segment).replace(r"\*\*", ".*")
-            pattern += escaped.replace(r"\*", "[^/]*") + "/"
-    return re.compile(pattern)
-
-
 def matcher(selector: Selector) -> Callable[[Leaf], bool]:
     """The test that `selector` stands for."""
     if isinstance(selector, str):
-        glob = _compile_glob(selector)
-        return lambda leaf: bool(glob.match(_paths.spell(leaf.path) + "/"))
+        glob = _globs.Glob(selector)
+        return lambda leaf: glob.matches(leaf.key or [""])
     if isinstance(selector, re.Pattern):
         return lambda leaf: bool(selector.search(_paths.spell(leaf.path)))
     if isinstance(selector, (tuple, list)):
@@ -65,10 +53,19 @@ def matcher(selector: Selector) -> Callable[[Leaf], bool]:
     )
 
 
+def variable_filter(wrt: nnx.filterlib.Filter) -> Callable[[Leaf], bool]:
+    """An NNX filter as a test, which every leaf that is no Variable passes."""
+    predicate: Any = nnx.filterlib.to_predicate(wrt)
+    return lambda leaf: (
+        not _boxes.is_variable(leaf.node) or predicate(leaf.path, leaf.node)
+    )
+
+
 def _ask(predicate: Predicate, leaf: Leaf) -> bool:
     """Calls a user's predicate, on nothing but arrays and Variables."""
     node = np.asarray(leaf.node) if isinstance(leaf.node, numbers.Number) else leaf.node
-    askable = _arrays.is_array(node) or _boxes.is_variable(node)
+    askable = _arrays.is_array(node) or _arrays.is_foreign(node)
+    askable = askable or _boxes.is_variable(node)
     return askable and bool(predicate(leaf.path, node))
 
 
@@ -100,14 +97,14 @@ def advice(selector: Selector, leaves: Sequence[Leaf]) -> str:
     return text
 
 
-def warn_unused(selector: Selector, leaves: Sequence[Leaf]) -> None:
+def warn_unused(
+    selector: Selector, leaves: Sequence[Leaf], matches: Callable[[Selector], object]
+) -> None:
     """Warns of a likely typo: a name that matches nothing, where that is no error."""
     if isinstance(selector, (tuple, list)):
         for part in selector:
-            warn_unused(part, leaves)
-    elif isinstance(selector, (str, re.Pattern)) and not any(
-        map(matcher(selector), leaves)
-    ):
+            warn_unused(part, leaves, matches)
+    elif isinstance(selector, (str, re.Pattern)) and not matches(selector):
         message = f"{selector!r} matches no leaf. {advice(selector, leaves)}"
         _messages.warn(message)
 
@@ -155,7 +152,52 @@ def _flagged(mask: Tree, leaves: Sequence[Leaf]) -> Callable[[Leaf], bool]:
 def averaged_keys(mask: Any, params: Tree) -> set[Key]:
     """The paths of the floating-point leaves of `params` that `mask` selects."""
     leaves = _paths.leaves(params)
-    weights = [leaf for leaf in leaves if _arrays.is_weight(leaf.value)]
+    weights = [
+        x for x in leaves if _arrays.is_weight(x.value) or _arrays.is_foreign(x.value)
+    ]
+    keys = _selected(mask, params, leaves, weights)
+    for leaf in weights:
+        if leaf.key in keys and _arrays.is_foreign(leaf.value):
+            kind = type(leaf.value)
+            raise TypeError(
+                f"{_paths.spell(leaf.path)!r} is a {kind.__name__} from "
+                f"{kind.__module__.split('.')[0]}, and only JAX and NumPy arrays can "
+                "be averaged. Pass its array (in NNX, make the Variable without ref= "
+                "and hijax=), or leave it out with `mask`."
+            )
+    return keys
+
+
+def newly_selected(
+    mask: Mask, stored: Mapping[Key, Any], params: Mapping[Key, Any]
+) -> dict[Key, None]:
+    """The weights that `mask` selects and a state left out, as far as paths can tell.
+
+    A function is asked only at `init`, and so is a Variable's type. A scalar may have
+    been a Python number then.
+    """
+    left_out = [
+        Leaf(key, value, value)
+        for key, value in params.items()
+        if key in stored and _arrays.is_gap(stored[key])
+        if _arrays.is_weight(value) and value.shape
+    ]
+    if not left_out:
+        return {}
+    kinds = set(map(type, jax.tree.leaves(mask)))
+    if kinds == {bool}:
+        flags = _paths.by_key(mask)
+        found = (x for x in left_out if flags.get(_paths.covering(flags, x.key) or ()))
+    elif kinds <= {str, re.Pattern}:
+        found = filter(matcher(True if mask is None else mask), left_out)  # pyright: ignore[reportArgumentType]
+    else:
+        return {}
+    return dict.fromkeys(leaf.key for leaf in found)
+
+
+def _selected(
+    mask: Any, params: Tree, leaves: Sequence[Leaf], weights: Sequence[Leaf]
+) -> set[Key]:
     if mask is None or not weights:
         return {leaf.key for leaf in weights}
     if _is_flag_tree(mask):  # First, since an Equinox tree of bools is callable.
@@ -172,5 +214,5 @@ def averaged_keys(mask: Any, params: Tree) -> set[Key]:
             f"The mask{shown} selects no floating-point leaf. {advice(mask, weights)}"
         )
     if not in_group and not _is_flag_tree(mask):
-        warn_unused(mask, leaves)
+        warn_unused(mask, leaves, lambda part: any(map(matcher(part), leaves)))
     return keys

@@ -31,7 +31,7 @@ def with_tracker(series: Series, *, is_one_run: bool) -> Series:
             f"{orbax[-1].path} was saved with an average swapped in, so its weights "
             "are that average, and not the live ones."
         )
-    if not _tracker.find(outline):
+    if not _view.trackers(outline):
         return series
     try:
         return _tracked(series, orbax)
@@ -77,7 +77,7 @@ def _read(
         return checkpoint.read(leaf.key, ()) if is_counter else leaf
 
     nodes, tables = [], {}
-    for node in _tracker.find(checkpoint.outline()):
+    for node in _view.trackers(checkpoint.outline()):
         if not any(averager.stored() for averager in _view.averagers(node)):
             continue  # A group with no leaves.
         live, stored = _followed(checkpoint, node)

@@ -115,20 +115,9 @@ class Tracked(NamedTuple):
     averages: dict[float, _view.Average]  # By width, narrowest first.
 
 
-def _is_tracker(node: Any) -> bool:
-    return {"posthoc_step", "posthoc_every", "posthoc_origin"} <= _view.fields(
-        node
-    ).keys()
-
-
-def find(opt_state: Any) -> list[Any]:
-    nodes = jax.tree.leaves(_view.unwrap(opt_state), is_leaf=_is_tracker)
-    return [node for node in nodes if _is_tracker(node)]
-
-
 def read(opt_state: Any) -> Tracked:
     """Reads the tracker, or those of several groups, and checks that it is sound."""
-    trackers = find(opt_state)
+    trackers = _view.trackers(opt_state)
     if not trackers:
         raise ValueError(
             "Found no tracker in this state. Pass the optimizer's state first, and "

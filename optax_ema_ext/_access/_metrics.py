@@ -1,0 +1,64 @@
+"""Numbers to log about each average."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from optax_ema_ext._access import _placement, _reading, _view
+from optax_ema_ext._tree import _memory, _overlay
+from optax_ema_ext._tree._paths import Tree
+
+
+def ema_metrics(opt_state: Any, params: Tree) -> dict[str, jax.Array]:
+    """Returns scalars to log for every average in a state. It works under `jit`.
+
+    It reads each average in full, so call it when you log, not at every step.
+
+    Args:
+      opt_state: As for `get_ema`.
+      params: The live weights: any pytree, or an NNX Module.
+
+    Returns:
+      For each average, the tracker's included: `"<name>/step"` and
+      `"<name>/decay"`, as in `ema_info`; `"<name>/distance"`, the norm of average
+      minus live over the norm of live, on the averaged leaves; and
+      `"<name>/nonfinite"`, the number of its elements that are NaN or infinite.
+
+    Examples:
+      >>> state = oe.ema_params().init(jnp.full(3, 1.5))
+      >>> jax.tree.map(float, oe.ema_metrics(state, jnp.full(3, 2.0)))
+      {'ema/decay': 0.0, 'ema/distance': 0.25, 'ema/nonfinite': 0.0, 'ema/step': 0.0}
+    """
+    live, metrics = _overlay.values(params), {}
+    for averager in _view.averagers(opt_state):
+        if averager.swapped:
+            live |= averager.displaced(live)
+    for name in _view.names(opt_state) or [None]:  # With none, the error comes next.
+        average = _view.Average(opt_state, name)
+        _placement.warn(average)
+        gap, size, nonfinite = 0.0, 0.0, jnp.uint32(0)
+        for key, array in average.arrays(live).items():
+            own_gap, own_size, count = _measure(array, live[key])
+            gap, size = gap + own_gap, size + own_size
+            nonfinite += jnp.minimum(count, ~nonfinite)  # It stops at 2**32 - 1.
+        info = _reading.ema_info(opt_state, name=name)
+        metrics |= {
+            f"{name}/step": info.step,
+            f"{name}/decay": info.decay,
+            f"{name}/distance": jnp.sqrt(gap / jnp.where(gap == 0, 1, size)),
+            f"{name}/nonfinite": nonfinite,
+        }
+    return metrics
+
+
+@jax.jit
+def _measure(average: jax.Array, live: jax.Array) -> tuple[jax.Array, ...]:
+    """The squared distance, the squared norm of `live`, and the non-finite count."""
+    average = _memory.move(average, host=False)
+    wide = jnp.promote_types(average.dtype, jnp.float32)
+    a, p = average.astype(wide), _memory.sharded_as(live, average).astype(wide)
+    a, p = jax.lax.stop_gradient((a, p))
+    counts = ~((a == p) & jnp.isinf(p))  # Not a constant such as an attention mask.
+    gap, size = (jnp.sum(abs(x) ** 2, where=counts) for x in (a - p, p))
+    return gap, size, jnp.sum(~jnp.isfinite(a), dtype=jnp.uint32)

@@ -1,0 +1,110 @@
+"""Pairs the leaves of two models that differ, by path."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeAlias
+
+from optax_ema_ext._tree import _boxes, _messages, _paths
+from optax_ema_ext._tree._paths import Key
+
+Rename: TypeAlias = Callable[[str], str | None] | Mapping[str, str | None] | None
+
+
+def _function(rename: Rename, names: Collection[str]) -> Callable[[str], str | None]:
+    """`rename` as a function. A dict's entry moves the whole subtree at its path."""
+    if callable(rename):
+        return rename
+    if not isinstance(rename, Mapping | None):
+        raise TypeError(
+            "`rename` must be a function or a dict, from a path such as 'head/kernel' "
+            f"to its new path or None; got {rename!r}."
+        )
+
+    def split(path: str) -> Key:
+        return tuple(filter(None, path.split("/")))
+
+    table = {split(old): new for old, new in (rename or {}).items()}
+    known = {key[:n] for key in map(split, names) for n in range(len(key) + 1)}
+    if unknown := sorted(table.keys() - known):
+        nearest = _messages.nearest(_paths.spell(unknown[0]), map(_paths.spell, known))
+        raise ValueError(
+            f"`rename` has {_messages.listing(unknown)}, which the source lacks. Did "
+            f"you mean {nearest!r}?"
+        )
+
+    def move(name: str) -> str | None:
+        old = _paths.covering(table, split(name))
+        if old is None:
+            return name
+        new = table[old]
+        return (
+            None if new is None else _paths.spell(split(new) + split(name)[len(old) :])
+        )
+
+    return move
+
+
+def match(
+    source: Mapping[Key, Any],
+    target: Mapping[Key, Any],
+    *,
+    rename: Rename,
+    strict: bool,
+    required: Collection[Key] = (),
+    spare: Callable[[Key, Key], bool] = lambda old, new: False,
+) -> dict[Key, Key]:
+    """Maps paths of `target` to the paths of `source` that fill them.
+
+    Args:
+      source: Arrays by path.
+      target: Likewise.
+      rename: See `set_ema`.
+      strict: Whether a leaf of `source` that fills none is an error.
+      required: With `strict`, the leaves of `target` that must be filled.
+      spare: Whether a leaf of `source`, by its old and new path, may fill none anyway.
+    """
+    # A checkpoint that was read without a target shows its boxes, on either side.
+    is_boxed = all(_boxes.bare(key) != key for key in source)
+    names = {key: _paths.spell(_boxes.bare(key) if is_boxed else key) for key in source}
+    places = {_paths.spell(_boxes.bare(key)): key for key in target}
+    places |= {_paths.spell(key): key for key in target}
+    move = _function(rename, names.values())
+
+    found: dict[Key, Key] = {}
+    extra, resized = [], {}
+    for key, name in names.items():
+        if (moved := move(name)) is None:
+            continue
+        if not isinstance(moved, str):
+            raise TypeError(f"`rename` must give a path or None; got {moved!r}.")
+        new = tuple(moved.split("/"))
+        place = places.get(moved, places.get(_paths.spell(_boxes.bare(new))))
+        if place is None:
+            extra += [] if spare(key, new) else [new]
+        elif source[key].shape != target[place].shape:
+            resized[place] = (
+                f"{moved!r} is {source[key].shape}, not {target[place].shape}"
+            )
+        elif (other := found.setdefault(place, key)) != key:
+            raise ValueError(
+                f"Both {_messages.listing([other, key])} would go to {moved!r}. Rename "
+                "one, or drop it with None."
+            )
+
+    missing = [key for key in required if key not in found and key not in resized]
+    faults = [
+        f"Only the source has {_messages.listing(extra)}." if extra else "",
+        f"Only the target has {_messages.listing(missing)}." if missing else "",
+        f"In the source, {'; '.join(list(resized.values())[:6])}." if resized else "",
+    ]
+    report = "".join(f"{fault} " for fault in faults if fault)
+    if not found:
+        raise ValueError(
+            f"No leaf matches. {report}Pass rename= to map the source's paths to the "
+            f"target's, such as {_messages.listing(list(target)[:1])}."
+        )
+    if strict and report:
+        raise ValueError(
+            f"The models differ. {report}Pass rename= to move or drop leaves, or "
+            "strict=False to leave these as they are."
+        )
+    return found
