@@ -3,7 +3,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint notebooks bench bench-posthoc peers
+SITE ?= out/site
+
+.PHONY: demo test lint docs notebooks bench bench-gpu bench-posthoc bench-checkpoints \
+	evidence peers producers
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/train_mnist.py
@@ -16,6 +19,9 @@ lint: $(VENV)/has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright --pythonpath $(BIN)/python
 
+docs: $(VENV)/has-docs
+	$(BIN)/mkdocs build --strict --site-dir $(SITE)
+
 notebooks: $(VENV)/has-dev
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pytest -q --nbmake --durations=0 colabs
 
@@ -23,11 +29,30 @@ bench: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.accuracy
 
+# Without a GPU, XLA's CUDA plugin (0.5 GB) compiles for an H100. JAX must not load it.
+bench-gpu: $(VENV)/has-test
+	version=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)'); \
+	plugin=$(VENV)/cuda-$$version; \
+	{ test -d $$plugin || $(BIN)/python -m pip install -q --no-deps --target $$plugin \
+		jax-cuda12-pjrt==$$version nvidia-cuda-nvcc-cu12; } && \
+	$(BIN)/python -m benchmarks.gpu --plugin=$$plugin
+
+bench-checkpoints: $(VENV)/has-posthoc
+	$(BIN)/python -m pip install -q huggingface-hub
+	$(PYTHON) -m venv .venv-mergekit
+	.venv-mergekit/bin/pip install -q torch==2.13.0 mergekit==0.1.5
+	$(BIN)/python -m benchmarks.checkpoints --mergekit=.venv-mergekit/bin/mergekit-yaml
+
+evidence: $(VENV)/has-examples
+	$(BIN)/python -m benchmarks.evidence
+	$(BIN)/python docs/plot_evidence.py
+
 bench-posthoc: $(VENV)/has-examples
 	$(BIN)/python -m benchmarks.posthoc
 	$(BIN)/python -m benchmarks.posthoc_scale
 
-# Records other libraries' outputs for tests/peers_test.py. Their pins need Python 3.11.
+# Records other libraries' outputs for tests/peers_test.py. Their pins need Python 3.11,
+# and Kauldron needs 3.12.
 peers:
 	for name in objax tensorflow torch; do $(PYTHON) -m venv .venv-$$name; done
 	.venv-objax/bin/pip install -q objax==1.8.0 jax==0.4.23 jaxlib==0.4.23 numpy==1.26.4 scipy==1.12.0 six
@@ -35,7 +60,17 @@ peers:
 	.venv-tensorflow/bin/pip install -q --no-deps tf-models-official==2.20.0
 	.venv-torch/bin/pip install -q torch==2.13.0 diffusers==0.43.0
 	.venv-torch/bin/pip install -q --no-deps timm==1.0.32 ema-pytorch==0.8.3 torch-ema==0.3
-	for name in objax tensorflow torch; do .venv-$$name/bin/python tests/record_peers.py $$name || exit; done
+	python3.12 -m venv .venv-keras
+	.venv-keras/bin/pip install -q keras==3.16.0 kauldron==1.4.4 jax==0.10.2
+	for name in objax tensorflow torch keras; do .venv-$$name/bin/python tests/record_peers.py $$name || exit; done
+
+# Real transformers, diffusers, PEFT, timm and ema-pytorch on either side of this library.
+producers:
+	$(PYTHON) -m venv .venv-producers
+	.venv-producers/bin/pip install -q -e ".[posthoc]" torch==2.13.0 transformers==5.27.1 \
+		diffusers==0.43.0 peft==0.22.0 accelerate ema-pytorch==0.8.3
+	.venv-producers/bin/pip install -q --no-deps timm==1.0.32
+	.venv-producers/bin/python -m tests.producers
 
 $(VENV)/has-%: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -1,8 +1,10 @@
 """How far each averager ends from the float64 average of the same weights.
 
-The weights take a random walk from 1.3. An error is a share of the true average's
-distance to the live weights: at 100% the average is no better than the live weights.
+The weights take a random walk. An error is a share of the true average's distance to
+the live weights: at 100% the average is no better than the live weights.
 """
+
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -15,42 +17,44 @@ import optax_ema_ext as oe
 from benchmarks import contenders
 
 STEPS = flags.DEFINE_integer("steps", 100_000, "Length of the walk.", lower_bound=16)
-DECAYS = (0.999, 0.9999, 0.99999, None)  # None is the plain mean.
+DECAY = flags.DEFINE_float("decay", 0.9999, "The decay.", 0, 1)
+WALKS = (  # The weights' dtype, where they start, and the size of their steps.
+    (jnp.float32, 0.02, 1e-4),
+    (jnp.float32, 1.3, 1e-4),
+    (jnp.float32, 1.3, 1e-5),
+    (jnp.bfloat16, 1.3, 1e-3),
+)
 
 
 def ours(decay, **options):
-    tx = oe.ema_params(decay, debias=False, **options) if decay else oe.swa(**options)
-    return contenders.ours(tx)
+    return contenders.ours(oe.ema_params(decay, debias=False, **options))
 
 
-def by_hand(decay):
-    def mean(state, params):
-        return state[0] + 1, optax.incremental_update(params, state[1], 1 / state[0])
-
-    if decay:
-        return contenders.by_hand(decay)
-    return contenders.Contender(lambda params: (1.0, params), mean, lambda s: s[1])
+def one_line(decay):
+    """The best simple alternative: a float32 average, moved by the difference."""
+    return contenders.Contender(
+        lambda params: optax.tree.cast(params, jnp.float32),
+        functools.partial(jax.tree.map, lambda a, p: a + (1 - decay) * (p - a)),
+    )
 
 
 FIELD = {
     "ours": ours,
-    "ours, every=16": lambda decay: ours(decay, every=16),
-    "ours, bfloat16 storage": lambda decay: ours(decay, accumulator_dtype=jnp.bfloat16),
-    "optax.incremental_update": by_hand,
-    "nnx.EMA": lambda decay: decay and contenders.flax_nnx(decay),
-    "Haiku": lambda decay: decay and contenders.haiku(decay),
+    "a + (1 - d) * (p - a)": one_line,
+    "ours, every=16": functools.partial(ours, every=16),
+    "ours, bfloat16 storage": functools.partial(ours, accumulator_dtype=jnp.bfloat16),
+    "optax.incremental_update": contenders.by_hand,
+    "nnx.EMA": contenders.flax_nnx,
+    "Haiku": contenders.haiku,
     "torch swa_utils": contenders.torch_swa_utils,
-    "ema-pytorch": lambda decay: decay and contenders.torch_ema_pytorch(decay),
+    "ema-pytorch": contenders.torch_ema_pytorch,
 }
 
 
 def exact(walk, decay, debias):
-    walk = np.asarray(walk, np.float64)
-    if decay is None:
-        return walk[1:].mean(0)
     weights = (1 - decay) * decay ** np.arange(len(walk))[::-1]
     weights[0] = 0 if debias else decay ** (len(walk) - 1)
-    return np.average(walk, 0, weights)
+    return np.average(np.asarray(walk, np.float64), 0, weights)
 
 
 def final_average(contender, walk):
@@ -72,21 +76,17 @@ def final_average(contender, walk):
 
 def main(_):
     steps = np.random.default_rng(0).normal(size=(STEPS.value + 1, 64))
-    for dtype, size in ((jnp.float32, 1e-5), (jnp.bfloat16, 1e-3)):
-        walk = jnp.asarray(1.3 + size * steps.cumsum(0), dtype)
-        title = f"{walk.dtype}, steps of {size:g}"
-        print(f"\n{title:<28}" + "".join(f"{d or 'mean':>10}" for d in DECAYS))
-        for name, make in FIELD.items():
-            print(f"{name:<28}", end="")
-            for decay in DECAYS:
-                cell = "-"
-                if contender := make(decay):
-                    true = exact(walk, decay, debias=name == "Haiku")
-                    error = np.linalg.norm(final_average(contender, walk) - true)
-                    share = error / np.linalg.norm(np.float64(walk[-1]) - true)
-                    cell = f"{100 * share:.3g}%"
-                print(f"{cell:>10}", end="", flush=True)
-            print()
+    walks = [jnp.asarray(a + b * steps.cumsum(0), dtype) for dtype, a, b in WALKS]
+    titles = (f"{jnp.dtype(dtype)} {a:g} {b:g}" for dtype, a, b in WALKS)
+    print(f"{'dtype, start, step':<26}" + "".join(f"{x:>21}" for x in titles))
+    for name, make in FIELD.items():
+        print(f"{name:<26}", end="")
+        for walk in walks:
+            true = exact(walk, DECAY.value, debias=name == "Haiku")
+            error = np.linalg.norm(final_average(make(DECAY.value), walk) - true)
+            share = error / np.linalg.norm(np.float64(walk[-1]) - true)
+            print(f"{100 * share:>20.3g}%", end="", flush=True)
+        print()
 
 
 if __name__ == "__main__":

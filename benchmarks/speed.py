@@ -188,33 +188,24 @@ def with_adam(params, grads):
         )
 
 
-def compile_time():
-    params = jax.eval_shape(lambda: jax.tree.map(jnp.zeros_like, fill(TREES["2000"])))
+def compile_time(shapes):
+    params = {k: jax.ShapeDtypeStruct(v, jnp.float32) for k, v in shapes.items()}
     adam = jax.eval_shape(ADAM.init, params)
-    alone = {
-        "by hand": contenders.by_hand(DECAY),
-        "ema_params": contenders.ours(oe.ema_params(DECAY)),
-    }
 
     def cold(fn, donated, *arguments):
         jax.clear_caches()
         jax.jit(fn, donate_argnums=donated).lower(*arguments).compile()
 
-    jobs = {
-        name: functools.partial(
-            cold, x.update, 0, jax.eval_shape(x.init, params), params
-        )
-        for name, x in alone.items()
-    }
-    for name, (init, step) in list(train_steps().items())[1:]:
+    jobs = {}
+    for name, (init, step) in list(train_steps().items())[1:3]:
         average = jax.eval_shape(init, params)
         jobs[name] = functools.partial(
             cold, step, (0, 1, 2), params, adam, average, params
         )
     times = race(jobs, block=1, samples=3, warm_up=0)
-    row("Trace and compile, 2,000 leaves", "s", "over by hand")
+    row(f"Trace and compile, {len(params):,} leaves", "s", "over by hand")
     for name, samples in times.items():
-        base = times["Adam + by hand" if "Adam" in name else "by hand"]
+        base = times["Adam + by hand"]
         row(name, f"{np.median(samples):.2f}", ratio(samples, base))
 
 
@@ -230,7 +221,9 @@ def scaling():
         return {
             "update": step,
             "get_ema": lambda: oe.get_ema(state[0], params),
-            "label_tree": lambda: oe.label_tree(params, {"*1": "a", "**": "b"}),
+            "label_tree": lambda: oe.label_tree(
+                params, {name: name for name in params}
+            ),
         }
 
     row("Ten times the size", "small, ms", "large, ms", "ratio")
@@ -263,8 +256,11 @@ def main(_):
             if part == "25M":
                 narrow = optax.tree.cast(params, jnp.bfloat16)
                 with_adam(narrow, narrow)
+        elif part == "compile":
+            compile_time(transformer(30, 1024))
+            compile_time(TREES["2000"])
         else:
-            {"compile": compile_time, "scaling": scaling}[part]()
+            {"scaling": scaling}[part]()
 
 
 if __name__ == "__main__":

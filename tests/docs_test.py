@@ -7,7 +7,6 @@ import pathlib
 import pkgutil
 import re
 import shlex
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +15,7 @@ from absl.testing import absltest, parameterized
 from flax import nnx
 
 import optax_ema_ext as oe
-from tests import common
+from tests import common, stored
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = ["README.md", *sorted(f"docs/{x.name}" for x in ROOT.glob("docs/*.md"))]
@@ -59,7 +58,9 @@ class DocsTest(common.TestCase):
     def test_page(self, page):
         """A page's blocks run in order, in one namespace and an empty folder."""
         text, names = (ROOT / page).read_text(), {"__name__": __name__}
-        self.enter_context(contextlib.chdir(self.folder()))
+        self.enter_context(contextlib.chdir(folder := self.folder()))
+        if page == "README.md":  # Its reader has a run already.
+            stored.manager(folder / "ckpts", {n: stored.level(n) for n in range(5)})
         for block in re.finditer(r"(?ms)^```(\w*)\n(.*?)^```", text):
             (language, code), line = block.groups(), text.count("\n", 0, block.start(2))
             if language == "python":
@@ -74,8 +75,8 @@ class DocsTest(common.TestCase):
                 self.assertEqual(language, "sh")
                 for arguments in re.findall("(?m)^optax-ema (.*)", code):
                     words = shlex.split(arguments, comments=True)
-                    result = common.run(sys.executable, "-m", "optax_ema_ext", *words)
-                    self.assertEqual(result.returncode, 0, result.stderr)
+                    status, _, err = common.command(*words)
+                    self.assertEqual((status, err), (0, ""))
 
 
 if __name__ == "__main__":

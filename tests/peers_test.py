@@ -83,11 +83,17 @@ class PeersTest(common.TestCase):
             self.skipTest("This Flax release has no nnx.EMA.")
         model = nnx.Dict(w=nnx.Param(VALUES[0]))
         peer, expected = nnx.EMA(model, 0.9), []
-        for value in VALUES[1:]:
+        moved = oe.ModelEMA(model, tx := oe.ema_params(0.9, debias=False))
+        for n, value in enumerate(VALUES[1:], 1):
             model.w[...] = value
             peer.update(model)
             expected.append(peer.apply_to(model).w[...])
-        self.assert_follows(oe.ema_params(0.9, debias=False), expected)
+            if n == 10:
+                oe.set_ema(moved, peer.apply_to(model), step=n)
+            elif n > 10:
+                moved.update(model)
+        self.assert_follows(tx, expected)
+        np.testing.assert_allclose(oe.get_ema(moved, model).w[...], expected[-1], 1e-5)
 
     def test_haiku(self):
         peer = hk.transform_with_state(lambda tree: hk.EMAParamsTree(0.9)(tree))

@@ -1,4 +1,4 @@
-"""Averages what transformers, diffusers and PEFT save, and has them load the results.
+"""Real libraries on either side: their checkpoints and averages in, our results out.
 
 Run it with `make producers`; it needs torch, and downloads nothing.
 """
@@ -9,9 +9,15 @@ import sys
 import tempfile
 
 import diffusers
+import diffusers.training_utils
+import ema_pytorch
+import numpy as np
 import peft
 import torch
 import transformers
+
+import optax_ema_ext as oe
+from tests import record_peers
 
 
 def average(*words):
@@ -99,7 +105,46 @@ def check_diffusers(folder):
     assert_mean(load(type(unet), folder / "unet"), inputs)
 
 
+def check_moving():
+    """The rows of docs/moving.md: each peer's second half, from its own first."""
+    model = torch.nn.Linear(3, 2)
+    timm = record_peers.load("timm", "timm/utils/model_ema.py")
+    a = timm.ModelEmaV3(model, use_warmup=True)
+    b = diffusers.training_utils.EMAModel(model.parameters())
+    c = ema_pytorch.EMA(model)
+    txs = (
+        oe.compat.timm(use_warmup=True),
+        oe.compat.diffusers(),
+        oe.compat.ema_pytorch(),
+    )
+
+    def arrays(tensors):
+        return {k: v.detach().float().cpu().numpy().copy() for k, v in tensors.items()}
+
+    for n in range(1, 411):
+        for weight in model.parameters():
+            weight.data += 0.01 * torch.randn_like(weight)
+        a.update(model, step=n), b.step(model.parameters()), c.update()
+        live = arrays(dict(model.named_parameters()))
+        shadows = dict(zip(live, b.shadow_params, strict=True))
+        theirs = [
+            *map(arrays, (a.module.state_dict(), shadows, c.ema_model.state_dict()))
+        ]
+        if n == 205:
+            rows = zip(txs, theirs, (n, b.optimization_step, int(c.step)), strict=True)
+            states = [oe.set_ema(tx.init(live), x, step=step) for tx, x, step in rows]
+        elif n > 205:
+            states = [
+                tx.update(None, x, live)[1] for tx, x in zip(txs, states, strict=True)
+            ]
+            for state, expected in zip(states, theirs, strict=True):
+                for key, x in oe.get_ema(state).items():
+                    np.testing.assert_allclose(x, expected[key], atol=1e-5, rtol=0)
+    print("timm, diffusers and ema-pytorch match their own second halves.")
+
+
 if __name__ == "__main__":
+    check_moving()
     for check in (check_transformers, check_peft, check_diffusers):
         with tempfile.TemporaryDirectory() as name:
             check(pathlib.Path(name))

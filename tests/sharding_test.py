@@ -198,6 +198,18 @@ class OffloadTest(common.TestCase):
         )
         self.assert_in("device", stored(off.update(None, on.init(params), params)[1]))
 
+    @parameterized.product(every=[1, 2], offload=[True, False])
+    def test_a_donated_state_in_the_other_memory_stays_there(self, every, offload):
+        params = jnp.ones((2, 2))
+        tx, other = (half(every=every, offload=x) for x in (offload, not offload))
+        kinds = {True: "pinned_host", False: "device"}
+        update = jax.jit(tx.update, donate_argnums=1)
+        with self.assertWarnsRegex(UserWarning, "stays there.*set_ema"):
+            state = update(None, other.init(params), params)[1]
+        self.assert_in(kinds[not offload], stored(state))
+        state = update(None, oe.set_ema(tx.init(params), state), params)[1]
+        self.assert_in(kinds[offload], stored(state))
+
     def test_data_moves_only_on_sampled_steps(self):
         def moves(jaxpr, branch):
             for equation in jaxpr.eqns:

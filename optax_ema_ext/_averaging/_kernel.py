@@ -67,14 +67,31 @@ def averager(
         tree = _own_tree(state, slot)
         averages, values = _pair(tree, params, updates, mask)
         state, rate, number = _counters.advance(state, decay, debias, start_step, every)
-        blended = _blend_all(
-            list(averages.values()), values, rate, number, sparse, may_hold, offload
-        )
+        arrays = list(averages.values())
+        host = _goes_to_host(arrays, offload)
+        blended = _blend_all(arrays, values, rate, number, sparse, may_hold, host)
         new = dict(zip(averages, blended, strict=True))
         tree = _paths.map_leaves(lambda leaf: new.get(leaf.key, leaf.value), tree)
         return updates, state._replace(ema_average={slot: tree})
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _goes_to_host(averages: list[jax.Array], offload: bool) -> bool:
+    """A compiled step leaves the averages in the memory where it finds them.
+
+    JAX would reuse a donated buffer for a result in the other memory, and XLA then
+    fails to compile, or ends the process.
+    """
+    first = averages[0] if averages else None
+    if not _arrays.is_traced(first) or _memory.on_host(first) == offload:
+        return offload
+    _messages.warn(
+        f"This averager has offload={offload}, but its state is in the other memory, "
+        "and stays there. Restore it with tx.init(params) as the target, or move it "
+        "outside jit with oe.set_ema(tx.init(params), state)."
+    )
+    return not offload
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5, 6))

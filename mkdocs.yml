@@ -1,0 +1,70 @@
+site_name: optax_ema_ext
+site_description: Weight averaging for JAX
+use_directory_urls: false # So that the site also opens from disk.
+exclude_docs: |
+  *.py
+  __pycache__/
+hooks: [docs/build_site.py]
+
+theme:
+  name: material
+  font: false
+  features: [navigation.sections, navigation.footer, content.code.copy, search.highlight]
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            docstring_section_style: list
+            filters: ["!^_"]
+
+markdown_extensions:
+  - admonition
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: { permalink: true }
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+nav:
+  - Home: index.md
+  - Start:
+      - guide.md
+      - existing.md
+      - labels.md
+      - evidence.md
+  - While training:
+      - decay.md
+      - nnx.md
+      - recipes.md
+      - checkpoints.md
+      - sharding.md
+      - moving.md
+      - porting.md
+  - After training:
+      - posthoc.md
+      - large.md
+  - Notebooks:
+      - colabs/1_quick_start.md
+      - colabs/2_parameter_groups.md
+      - colabs/3_posthoc_averaging.md
+      - colabs/4_many_devices.md
+      - colabs/5_existing_checkpoints.md
+  - Reference:
+      - api.md
+      - precision.md
+      - performance.md
+      - contributing.md
