@@ -86,8 +86,6 @@ def _bar() -> Iterator[_streaming.Progress]:
 
 def _info(paths: Sequence[str]) -> None:
     series = _open(paths)
-    with warnings.catch_warnings(action="ignore"):  # The table says as much.
-        errors = {x: _fitting.fit(series, x, step=_STEP.value).error for x in _WIDTHS}
     last, specs = series.points[-1].weights, series.model(-1).specs
     count = sum(math.prod(x.shape) for x in specs.values() if _arrays.is_weight(x))
     print(f"{_locations.locate(paths[-1])}: {count:,} weights in {len(specs):,} arrays")
@@ -109,15 +107,17 @@ def _info(paths: Sequence[str]) -> None:
     for shown, key in _roots.within(last.keys(), series.root or "").items():
         note = "" if _roots.below(key, series.root) is not None else "  (left out)"
         parts = _roots.parts(shown)
-        groups[_paths.spell(parts[:-1][:2] or parts) + note].append(last.specs[key])
+        groups[_paths.spell(parts[:2]) + note].append(last.specs[key])
     print(f"\n{'MB':>10}  {'arrays':>6}  path")
     for name, group in sorted(groups.items()):
         size = sum(math.prod(x.shape) * x.dtype.itemsize for x in group)
         print(f"{size / 1e6:>10,.1f}  {len(group):>6}  {name}")
 
-    print(f"\n{'sigma_rel':>10}  expected error, over the distance to the live weights")
-    for width, error in errors.items():
-        print(f"{width:>10}  {error:.2g}")
+    if series.sigma_rels:
+        print(f"\n{'sigma_rel':>10}  expected error, over the distance to live weights")
+        for width in _WIDTHS:
+            error = _fitting.fit(series, width, step=_STEP.value).error
+            print(f"{width:>10}  {error:.2g}")
 
 
 def _schedule(series: Series) -> optax.Schedule | None:
@@ -127,7 +127,8 @@ def _schedule(series: Series) -> optax.Schedule | None:
     end = series.steps[-1] if _STEP.value is None else _STEP.value
     if shape is None or start is None or start >= end:
         raise ValueError(
-            f"Give both --anneal and --anneal_from, a step before the last, {end}."
+            "--anneal needs a shape, and --anneal_from a step before the last. The "
+            f"steps here run from {series.steps[0]} to {end}."
         )
     return lambda n: _ANNEALS[shape](
         jnp.clip((n - float(start)) / float(end - start), 0, 1)
@@ -158,10 +159,12 @@ def _weights(paths: Sequence[str], series: Series) -> list[float] | None:
 def _average(paths: Sequence[str]) -> None:
     _refuse("average", _NAME)
     targets = sum(flag.value is not None for flag in _TARGETS)
-    if not _OUTPUT.value or targets > 1 or (targets == 0 and len(paths) == 1):
+    if not _OUTPUT.value:
+        raise ValueError("average needs --output, the folder or file to write.")
+    if targets > 1 or (targets == 0 and len(paths) == 1):
         raise ValueError(
-            "average needs --output, and a target: --last, --anneal, --weights, or one "
-            "of --sigma_rel and --decay."
+            "average needs one target: --last, --anneal, --weights, or one of "
+            "--sigma_rel and --decay."
         )
     series = _open(paths)
     fit = _fitting.fit(

@@ -162,7 +162,7 @@ class FoldersTest(common.TestCase):
 
     @parameterized.parameters(
         ("run --last=5", "there are 3 checkpoints"),
-        ("run --last=2 --output=run/checkpoint-3 --overwrite", "overlaps the input"),
+        ("run --last=2 --output=run/checkpoint-3 --overwrite", "Choose anot"),
         ("run --last=2 --output=run/checkpoint-1/x --overwrite", "overlaps the input"),
         ("run/checkpoint-1 run/checkpoint-2 --output=run --overwrite", "Choose anot"),
         ("run --last=2 --root=v", "no arrays under the root 'v'"),
@@ -176,6 +176,28 @@ class FoldersTest(common.TestCase):
     def test_bad_requests(self, line, message):
         trainer_run()
         self.assert_fails(message, *line.split())
+
+    @parameterized.parameters("train.py", "other.safetensors", "old/model.safetensors")
+    def test_overwrite_spares_a_folder_that_holds_other_things(self, name):
+        trainer_run()
+        P("run/checkpoint-3/modeling.py").touch()
+        self.average("run", "--last=1")
+        found = self.average("run", "--last=3", "--overwrite")
+        np.testing.assert_equal(found, stored.level(3))
+        stored.file(P("out", name), stored.level(9))
+        self.assert_fails(
+            "other things", "run", "--last=2", "--output=out", "--overwrite"
+        )
+
+    def test_a_save_that_is_under_way(self):
+        trainer_run()
+        os.mkdir("run/checkpoint-4")
+        self.assert_fails("checkpoint-4 has no weights.*move it", "run", "--last=2")
+
+    def test_a_list_does_not_go_by_the_steps_in_its_names(self):
+        trainer_run()
+        inputs = "run/checkpoint-1", "run/checkpoint-3"
+        self.average(*inputs, "--decay=0.5", warning=r"steps 1, 2, \.\.\..*\[1, 3\]")
 
     def test_too_narrow_a_dtype(self):
         trainer_run(stored.level(1e6))

@@ -89,6 +89,10 @@ class ImportTest(common.TestCase):
             "No leaf matches.*'params/body'.*rename=",
         ),
         twice=(lambda x: oe.set_ema(x, x, rename={"body": "head/w"}), "Both 'body'"),
+        target_typo=(
+            lambda x: oe.set_ema(x, x, rename={"head": "hed"}, strict=False),
+            "the target has no 'hed'",
+        ),
         typo=(lambda x: oe.set_ema(x, x, rename={"haed": None}), "Did you mean 'head'"),
     )
     def test_refusals(self, call, message):

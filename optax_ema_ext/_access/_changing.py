@@ -182,6 +182,7 @@ def _imported(step: Any) -> dict[str, Any]:
             "With weights, pass step=, the number of updates that they have seen. "
             "Without it a ramp would start again, and soon forget them."
         )
+    step = step[...] if isinstance(step, nnx.Variable) else step
     _checks.integer("step", step, 0)
     return _counters.complete_at(step)
 

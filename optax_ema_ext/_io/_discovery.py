@@ -120,5 +120,12 @@ def numbered(folder: epath.Path) -> dict[int, epath.Path]:
 
 def checkpoints_in(path: epath.Path) -> dict[int, _sources.Checkpoint]:
     """The numbered checkpoints in a folder; or else the one that `path` is."""
-    paths = numbered(path) or {(steps_of([path]) or [1])[0]: path}
+    paths = numbered(path)
+    for x in paths.values():
+        if x.is_dir() and not is_checkpoint(x) and not _pickles(x):
+            raise ValueError(
+                f"{x} has no weights, as if its save were unfinished. Wait for that, "
+                "or move it out of the folder."
+            )
+    paths = paths or {(steps_of([path]) or [1])[0]: path}
     return {step: open_checkpoint(x) for step, x in paths.items()}

@@ -5,7 +5,7 @@ import functools
 import json
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -21,6 +21,10 @@ SHARD = re.compile(r"-(\d+)-of-(\d+)")
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 _INDEX = f"*{SUFFIX}.index*.json"  # A variant goes after "index".
 _PICKLED_MODELS = ("*pytorch_model*.bin", "adapter_model.bin")
+_USUAL = (
+    f"*model{SUFFIX}*", f"*model-*-of-*{SUFFIX}", f"*model.*{SUFFIX}", "*config.json",
+    "tokenizer*", "special_tokens_map.json", "vocab.*", "merges.txt", "chat_template.*",
+)  # fmt: skip
 # What the trainer keeps, and the same weights in other formats, which would be stale.
 _LEFT_OUT = (
     ".*", "trainer_state.json", "optimizer*", "latest", "zero_to_fp32.py",
@@ -66,6 +70,15 @@ def has_own_weights(path: epath.Path) -> bool:
         f"model{SUFFIX}",
     )
     return is_checkpoint(path) and bool(_listed(path, *patterns))
+
+
+def holds_only_a_model(path: epath.Path, others: Iterable[epath.Path]) -> bool:
+    """Whether all in a folder is a model's, or is in one of the `others` as well."""
+    usual = _listed(path, *_USUAL)
+    shared = {x.name for other in others if is_checkpoint(other) for x in _kept(other)}
+    return is_checkpoint(path) and all(
+        x in usual or x.name in shared or x.name == ".DS_Store" for x in path.iterdir()
+    )
 
 
 def _read_json(path: epath.Path) -> Any:

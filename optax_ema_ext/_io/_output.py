@@ -8,14 +8,16 @@ from collections.abc import Iterable, Iterator
 import jax
 from etils import epath
 
-from optax_ema_ext._io import _discovery, _locations, _safetensors
+from optax_ema_ext._io import _hugging_face, _locations, _safetensors
 
 
-def _holds_a_run(folder: epath.Path) -> bool:
-    try:
-        return bool(_discovery.numbered(folder))
-    except ValueError:  # It does, though with unclear steps.
+def _is_replaceable(output: epath.Path, inputs: list[epath.Path]) -> bool:
+    """Whether `output` is one checkpoint, with nothing else that would go with it."""
+    if not output.is_dir():
+        return output.suffix == _safetensors.SUFFIX
+    if any((output / name).exists() for name in ("_METADATA", "_CHECKPOINT_METADATA")):
         return True
+    return _hugging_face.holds_only_a_model(output, inputs)
 
 
 def check(
@@ -33,12 +35,14 @@ def check(
             f"{output} is remote, so it must be a new Orbax folder. Choose another "
             "output, or write to a local disk and copy it."
         )
+    paths = list(map(_locations.locate, inputs))
     taken = output.exists() and (not output.is_dir() or any(output.iterdir()))
-    if taken and not (_discovery.is_checkpoint(output) and not _holds_a_run(output)):
+    if taken and not _is_replaceable(output, paths):
         raise ValueError(
-            f"{output} exists and is not a checkpoint. Choose another output."
+            f"{output} exists and is not a checkpoint, or holds other things too. "
+            "Choose another output."
         )
-    for path in map(_locations.locate, inputs):
+    for path in paths:
         if output == path or path in output.parents or output in path.parents:
             raise ValueError(
                 f"The output {output} overlaps the input {path}, and inputs are only "

@@ -9,7 +9,9 @@ from optax_ema_ext._tree._paths import Key
 Rename: TypeAlias = Callable[[str], str | None] | Mapping[str, str | None] | None
 
 
-def _function(rename: Rename, names: Collection[str]) -> Callable[[str], str | None]:
+def _function(
+    rename: Rename, names: Collection[str], targets: Collection[str]
+) -> Callable[[str], str | None]:
     """`rename` as a function. A dict's entry moves the whole subtree at its path."""
     if callable(rename):
         return rename
@@ -23,13 +25,15 @@ def _function(rename: Rename, names: Collection[str]) -> Callable[[str], str | N
         return tuple(filter(None, path.split("/")))
 
     table = {split(old): new for old, new in (rename or {}).items()}
-    known = {key[:n] for key in map(split, names) for n in range(len(key) + 1)}
-    if unknown := sorted(table.keys() - known):
-        nearest = _messages.nearest(_paths.spell(unknown[0]), map(_paths.spell, known))
-        raise ValueError(
-            f"`rename` has {_messages.listing(unknown)}, which the source lacks. Did "
-            f"you mean {nearest!r}?"
-        )
+    wanted = {split(new) for new in table.values() if new is not None}
+    for side, used, paths in (("source", table, names), ("target", wanted, targets)):
+        known = {key[:n] for key in map(split, paths) for n in range(len(key) + 1)}
+        if unknown := sorted(set(used) - known):
+            near = _messages.nearest(_paths.spell(unknown[0]), map(_paths.spell, known))
+            raise ValueError(
+                f"`rename` maps the source's paths to the target's, and the {side} has "
+                f"no {_messages.listing(unknown)}. Did you mean {near!r}?"
+            )
 
     def move(name: str) -> str | None:
         old = _paths.covering(table, split(name))
@@ -67,7 +71,7 @@ def match(
     names = {key: _paths.spell(_boxes.bare(key) if is_boxed else key) for key in source}
     places = {_paths.spell(_boxes.bare(key)): key for key in target}
     places |= {_paths.spell(key): key for key in target}
-    move = _function(rename, names.values())
+    move = _function(rename, names.values(), places)
 
     found: dict[Key, Key] = {}
     extra, resized = [], {}

@@ -66,6 +66,12 @@ def fit(
         target = _targets.explicit(shares)
     if series.sigma_rels:
         return _with_averages(series, times, target)
+    named = series.ignored_steps
+    if named and named != series.steps and names[0] in ("sigma_rel", "decay"):
+        _messages.warn(
+            f"Checkpoints in a list have the steps 1, 2, ..., and not the {named} in "
+            "their names. Pass their folder, or a dict from step to checkpoint."
+        )
     _warn_if_early(times, target)
     return _solver.interpolate(times, target)
 

@@ -32,7 +32,9 @@ def open_series(inputs: Inputs, root: str | None) -> Series:
         points = [
             Point(int(n), _single(_locations.locate(steps[n]))) for n in sorted(steps)
         ]
-        series = Series(points, root, [point.weights.path for point in points])
+        paths = [point.weights.path for point in points]
+        named = None if isinstance(inputs, Mapping) else _discovery.steps_of(paths)
+        series = Series(points, root, paths, ignored_steps=named)
         series = _embedded.with_tracker(series, is_one_run=isinstance(inputs, Mapping))
     series.model(-1)  # A wrong root fails now.
     return series

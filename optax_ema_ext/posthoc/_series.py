@@ -42,6 +42,7 @@ class Series:
       every: Their sampling interval.
       is_snapshots: Whether a `SnapshotWriter` wrote them. They hold nothing but tracked
         weights, in a dtype that need not be the model's.
+      ignored_steps: The steps in the names of a list's checkpoints, which count from 1.
     """
 
     points: Sequence[Point]
@@ -50,6 +51,7 @@ class Series:
     sigma_rels: Sequence[float] = ()
     every: int = 1
     is_snapshots: bool = False
+    ignored_steps: Sequence[int] | None = None
 
     @property
     def steps(self) -> list[int]:
