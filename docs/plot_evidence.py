@@ -27,6 +27,7 @@ for panel, (task, seeds) in zip(panels, results.items(), strict=True):
     panel.set(title=TITLES[task], ylim=(4.5, -0.7))
     panel.set_yticks(range(len(METHODS)), [label for label, _ in METHODS.values()])
     panel.margins(x=0.1)
+    panel.locator_params(axis="x", nbins=6)
     panel.grid(axis="y", color="0.92")
     panel.spines[["top", "right"]].set_visible(False)
 figure.supxlabel("Test loss (lower is better): three seeds and their mean", size=10)

@@ -38,8 +38,9 @@ def ema_metrics(opt_state: Any, params: Tree) -> dict[str, jax.Array]:
         average = _view.Average(opt_state, name)
         _placement.warn(average)
         gap, size, nonfinite = 0.0, 0.0, jnp.uint32(0)
-        for key, array in average.arrays(live).items():
-            own_gap, own_size, count = _measure(array, live[key])
+        arrays = average.arrays(live)
+        rows = _memory.one_by_one(_measure, arrays.values(), map(live.get, arrays))
+        for own_gap, own_size, count in rows:
             gap, size = gap + own_gap, size + own_size
             nonfinite += jnp.minimum(count, ~nonfinite)  # It stops at 2**32 - 1.
         info = _reading.ema_info(opt_state, name=name)

@@ -45,7 +45,7 @@ def blend(average: jax.Array, value: jax.Array, sample: Sample) -> jax.Array:
     work, stored = jnp.promote_types(average.dtype, jnp.float32), average.dtype
     a, p = average.astype(work), value.astype(work)
     if value.dtype == jnp.bfloat16:  # XLA may not have rounded it yet.
-        p = _rounded(p, jnp.bfloat16)
+        p = lax.reduce_precision(p, exponent_bits=8, mantissa_bits=7)
 
     step = sample.rate.astype(work) * (p - a)
     nearest = _rounded(a + step, stored)
@@ -60,17 +60,26 @@ def blend(average: jax.Array, value: jax.Array, sample: Sample) -> jax.Array:
 
     # `new` is NaN if either input is not finite. The copy then follows a weight that
     # is not, and restarts an average at the first weight that is.
-    return lax.select((p == a) | sample.is_copy | (new != new), p, new).astype(stored)
+    new = lax.select((p == a) | sample.is_copy | (new != new), p, new)
+    if stored == jnp.bfloat16:
+        return lax.bitcast_convert_type(_top_half(new).astype(jnp.uint16), stored)
+    return new.astype(stored)
+
+
+def _top_half(x: jax.Array) -> jax.Array:
+    """The bits of the bfloat16 nearest a float32. On CPU, a cast is far slower."""
+    bits = lax.bitcast_convert_type(x, jnp.uint32)
+    return jnp.where(x != x, 0x7FC0, (bits + 0x8000) >> 16)
 
 
 def _rounded(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     """The nearest number of `dtype`. XLA would remove a cast there and back."""
     if x.dtype == dtype:
         return x
-    info = jnp.finfo(dtype)
-    normal = lax.reduce_precision(x, exponent_bits=8, mantissa_bits=info.nmant)
     if dtype == jnp.bfloat16:
-        return normal
+        return lax.bitcast_convert_type(_top_half(x) << 16, jnp.float32)
+    info = jnp.finfo(jnp.float16)
+    normal = lax.reduce_precision(x, exponent_bits=8, mantissa_bits=info.nmant)
     unit = float(info.smallest_subnormal)
     return jnp.where(jnp.abs(x) < float(info.tiny), jnp.rint(x / unit) * unit, normal)
 

@@ -6,7 +6,7 @@ import platform
 import numpy as np
 import psutil
 
-_SLACK = 2**26  # The bytes by which resident memory may grow before it is trimmed.
+_SLACK = 2**24  # The bytes by which resident memory may grow before it is trimmed.
 
 
 class Heap:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ema_ext._io import _sources
+from optax_ema_ext._io import _heap, _sources
 from optax_ema_ext._io._sources import Box, Spec
 from optax_ema_ext._io._streaming import Shards
 from optax_ema_ext._tree import _arrays, _boxes, _messages, _overlay
@@ -84,12 +84,14 @@ class Like:
         self, result: dict[Key, dict[Box, np.ndarray]], texts: Mapping[Key, str]
     ) -> Tree:
         """A copy of the tree with these values. It empties `result` as it goes."""
-        values = {
-            place: self._value(result.pop(key, {}), self._live[place])
-            for key, place in self._places.items()
-        }
+        heap, values = _heap.Heap(), {}
+        for key, place in self._places.items():
+            value = self._value(result.pop(key, {}), self._live[place])
+            # Each is copied to its devices now, so that its host memory can go.
+            values[place] = jax.block_until_ready(value)
+            heap.trim()
         values.update(texts)
-        return _overlay.overlay(values, self._like)
+        return _overlay.overlay(values, self._like, after_each=heap.trim)
 
     def _value(self, shards: dict[Box, np.ndarray], leaf: Any) -> Any:
         if sharding := _spread(leaf):

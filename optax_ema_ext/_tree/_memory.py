@@ -1,6 +1,7 @@
 """Where arrays live: host or device memory, and copies placed like another array."""
 
 import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -28,6 +29,14 @@ def sharded_as(array: jax.Array, like: jax.Array) -> jax.Array:
     if own.spec == wanted.spec:
         return array
     return jax.sharding.reshard(array, wanted.spec if wanted.mesh.empty else wanted)
+
+
+def one_by_one(fn: Callable[..., Any], *arrays: Iterable[Any]) -> list[Any]:
+    """`map` that waits for each result, for a compiled `fn` that sums over devices.
+
+    XLA on CPU can deadlock when many such sums are under way at once.
+    """
+    return list(map(jax.block_until_ready, map(fn, *arrays)))
 
 
 @functools.cache

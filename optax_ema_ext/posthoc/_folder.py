@@ -9,6 +9,7 @@ lists the names that it continues, and a resume leaves an empty marker file.
 import dataclasses
 import itertools
 import json
+import os
 import re
 from collections.abc import Container, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple
 import orbax.checkpoint as ocp
 from etils import epath
 
-from optax_ema_ext._io import _discovery
+from optax_ema_ext._io import _discovery, _locations
 from optax_ema_ext._tree import _paths
 from optax_ema_ext.posthoc import _tracker
 
@@ -60,19 +61,21 @@ class Listing(NamedTuple):
 def listing(folder: epath.Path, *, trusted: Container[Name] = ()) -> Listing:
     """Lists a folder. A name that is `trusted` is known to be a finished snapshot."""
     found = Listing(set(), set(), {})
-    for path in folder.iterdir():
-        stem, dot, suffix = path.name.partition(".")
+    # On a local disk, making a Path of each of 1,000 names takes as long as a save.
+    is_local = not _locations.is_remote(folder)
+    for text in os.listdir(folder) if is_local else [x.name for x in folder.iterdir()]:
+        stem, dot, suffix = text.partition(".")
         if not (name := parse(stem)):
             continue
         if dot + suffix == MARKER:
             found.markers.add(name)
         elif suffix.startswith(("orbax-checkpoint-tmp", "deleted")):
-            found.unfinished[path.name] = name
-        elif not dot and (name in trusted or path.is_dir()):
-            if name in trusted or _discovery.is_finished(path):
+            found.unfinished[text] = name
+        elif not dot and (name in trusted or (folder / text).is_dir()):
+            if name in trusted or _discovery.is_finished(folder / text):
                 found.snapshots.add(name)
             else:
-                found.unfinished[path.name] = name
+                found.unfinished[text] = name
     return found
 
 

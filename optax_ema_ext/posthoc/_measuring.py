@@ -23,7 +23,10 @@ def snapshot(
     tables = [average.arrays(live) for average in tracked.averages.values()]
     # Orbax refuses empty arrays, and there is nothing in them to rebuild.
     paths = sorted(key for key, array in tables[0].items() if array.size)
-    measures = jax.device_get([_measure(tables[0][key], live[key]) for key in paths])
+    measures = _memory.one_by_one(
+        lambda key: _measure(tables[0][key], live[key]), paths
+    )
+    measures = jax.device_get(measures)
     lag, square, _ = np.array(measures, np.float64).sum(0).tolist()
     if broken := [key for key, x in zip(paths, measures, strict=True) if x[2]]:
         _messages.warn(
@@ -86,4 +89,4 @@ def _measure(average: jax.Array, live: jax.Array) -> jax.Array:
 
 
 def _checksum(arrays: list[Any]) -> int:
-    return sum(map(int, jax.device_get(list(map(_tracker.checksum, arrays))))) % 2**32
+    return sum(map(int, _memory.one_by_one(_tracker.checksum, arrays))) % 2**32

@@ -88,7 +88,7 @@ def track(
     def init(params: optax.Params) -> TrackerState:
         state: Any = inner.init(params)
         start = jax.tree.leaves(state[0].ema_average)
-        origin = sum(map(checksum, start), jnp.zeros([], jnp.uint32))
+        origin = sum(_memory.one_by_one(checksum, start), jnp.zeros([], jnp.uint32))
         step = jnp.zeros([], jnp.uint32)
         return TrackerState(step, jnp.array(every, jnp.int32), origin, state)
 
