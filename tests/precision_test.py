@@ -116,8 +116,13 @@ class PrecisionTest(common.TestCase):
     @parameterized.parameters(jnp.bfloat16, jnp.float16)
     def test_half_width_storage_uses_every_sample(self, dtype):
         noise = np.random.default_rng(0).standard_normal((50_001, 512), np.float32)
-        found = common.follow(oe.swa(accumulator_dtype=dtype), jnp.asarray(noise))[-1]
-        left = np.linalg.norm(np.float64(found))
+        tx = oe.swa(accumulator_dtype=dtype)
+        state, _ = jax.lax.scan(  # Not `follow`: XLA stacks bfloat16 in quadratic time.
+            lambda state, x: tx.update(None, state, x)[::-1],
+            tx.init(noise[0]),
+            noise[1:],
+        )
+        left = np.linalg.norm(np.float64(oe.get_ema(state)))
         self.assertLess(left / np.linalg.norm(noise[1:].mean(0, np.float64)), 1.2)
 
     @parameterized.parameters(10_000, 5001)
