@@ -63,7 +63,7 @@ class SummationTest(common.TestCase):
         before, weights = common.files(folder), rng.uniform(0.1, 1, len(steps))
         expected = trees[-1] | {
             key: np.array(
-                np.average([np.float64(x[key]) for x in trees], 0, weights)
+                np.average([x[key].astype(float) for x in trees], 0, weights)
             ).astype(dtype)
             for key, (_, dtype) in start.items()
             if jnp.issubdtype(dtype, jnp.floating)

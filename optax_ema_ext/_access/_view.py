@@ -22,7 +22,9 @@ def fields(node: Any) -> Mapping[Any, Any]:
     """The fields of a NamedTuple, or of the dict that a checkpoint made of one."""
     if isinstance(node, tuple) and hasattr(node, "_fields"):
         return node._asdict()  # pyright: ignore[reportAttributeAccessIssue]
-    return node if isinstance(node, Mapping) else {}
+    # An nnx.Dict is a Mapping too, but in Flax 0.12.0 a missing key breaks its `get`.
+    is_dict = isinstance(node, Mapping) and not isinstance(node, nnx.Module)
+    return node if is_dict else {}
 
 
 def is_averager(node: Any) -> bool:
