@@ -23,8 +23,9 @@ def fields(node: Any) -> Mapping[Any, Any]:
     if isinstance(node, tuple) and hasattr(node, "_fields"):
         return node._asdict()  # pyright: ignore[reportAttributeAccessIssue]
     # An nnx.Dict is a Mapping too, but in Flax 0.12.0 a missing key breaks its `get`.
-    is_dict = isinstance(node, Mapping) and not isinstance(node, nnx.Module)
-    return node if is_dict else {}
+    if isinstance(node, Mapping) and not isinstance(node, nnx.Module):
+        return node
+    return {}
 
 
 def is_averager(node: Any) -> bool:
