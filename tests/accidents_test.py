@@ -1,11 +1,13 @@
 """Kills, full disks, moved snapshots and second writers lose nothing."""
 
+import contextlib
 import errno
 import itertools
 import json
 import os
 import shutil
 import sys
+import threading
 from unittest import mock
 
 import jax
@@ -23,7 +25,7 @@ TX, START = oe.posthoc.track(), {"b": jnp.zeros(3), "w": jnp.zeros(3)}
 FULL = OSError(errno.ENOSPC, "No space left on device")
 WATCHERS = []
 CHANGES = {"os.rename", "os.remove", "os.rmdir", "os.mkdir"}
-sys.addaudithook(lambda event, _: WATCHERS and event in CHANGES and WATCHERS[0]())
+sys.addaudithook(lambda event, _: event in CHANGES and [watch() for watch in WATCHERS])
 
 NEVER_CLOSED = """
 import sys, jax.numpy as jnp, optax_ema_ext as oe
@@ -59,23 +61,21 @@ def steps(folder):
 class KillTest(common.TestCase):
     def moments(self, folder, action):
         """Copies of `folder`, as a kill before each change to it would leave it."""
-        copies, root = [], self.folder()
+        copies, root, numbers = [], self.folder(), itertools.count()
+        lock, copying = threading.RLock(), False
 
         def copy():
-            WATCHERS.clear()
-            copies.append(root / str(len(copies)))
-            shutil.copytree(folder, copies[-1], ignore_dangling_symlinks=True)
-            WATCHERS.append(copy)
+            nonlocal copying
+            with lock:  # Other threads wait with their changes.
+                if copying:  # The copy's own changes come here too.
+                    return
+                copying, path = True, root / str(next(numbers))
+                # TensorStore moves its files unseen, and may tear a copy.
+                with contextlib.suppress(OSError):
+                    copies.append(shutil.copytree(folder, path, symlinks=True))
+                copying = False
 
-        def tolerant():
-            try:
-                copy()
-            except OSError:  # Another thread moved a file; the next copy sees that.
-                copies.pop().rename(root / f"torn{next(torn)}")
-                WATCHERS.append(copy)
-
-        torn = itertools.count()
-        WATCHERS.append(tolerant)
+        WATCHERS.append(copy)
         try:
             action()
         finally:
