@@ -255,8 +255,15 @@ def _main(argv: Sequence[str]) -> int:
     return 0
 
 
+def _unraisable(event: "sys.UnraisableHookArgs") -> None:
+    """When one of Orbax's reads fails, the others may end after its event loop."""
+    if str(event.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(event)
+
+
 def run() -> None:
     """The `optax-ema` command."""
     jax.config.update("jax_platforms", "cpu")  # Leave accelerators to the training job.
     gc.freeze()  # Or Python spends half a second at exit on what the imports made.
+    sys.unraisablehook = _unraisable  # A failure stays one line.
     app.run(_main, flags_parser=_parse)

@@ -12,6 +12,16 @@ from absl.testing import absltest, parameterized
 import optax_ema_ext as oe
 from tests import common
 
+LATE_READS = """
+import atexit
+from optax_ema_ext import _cli
+class Late(str):
+    def __del__(self):
+        raise RuntimeError(str(self))
+atexit.register(lambda: [Late("Event loop is closed"), Late("Another fault")].clear())
+_cli.run()
+"""
+
 
 class CliTest(common.TestCase):
     def setUp(self):
@@ -32,6 +42,12 @@ class CliTest(common.TestCase):
         self.assertRegex(result.stdout, r"4 +snapshot_0001_step_4 +\(set aside\)\n")
         self.assertRegex(result.stdout, r"6 +snapshot_0003_step_6\n")
         self.assertRegex(result.stdout, r"\n +0.15 +\d")
+
+    def test_reads_that_end_after_a_failure_add_no_traceback(self):
+        result = common.run(sys.executable, "-c", LATE_READS, "info", "missing")
+        self.assertEqual(result.returncode, 1)
+        self.assertNotIn("Event loop", result.stderr)
+        self.assertIn("Another fault", result.stderr)
 
     def test_reconstruct_overwrites_only_when_asked(self):
         self.assertEqual(
