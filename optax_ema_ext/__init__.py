@@ -25,6 +25,7 @@ from optax_ema_ext._transforms import (
     swa,
 )
 from optax_ema_ext._tree._labels import label_fn, label_table, label_tree, mask_tree
+from optax_ema_ext._tree._messages import UnfilledWarning
 
 if TYPE_CHECKING:
     from optax_ema_ext import posthoc
@@ -45,6 +46,7 @@ __all__ = [
     "EmaState",
     "ModelEMA",
     "PlacementWarning",
+    "UnfilledWarning",
     "assign_ema",
     "compat",
     "dynamic_ema",

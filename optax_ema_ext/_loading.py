@@ -1,54 +1,43 @@
 """The average in a training checkpoint on disk."""
 
-from collections.abc import Mapping
-
-import numpy as np
 from etils import epath
 
 from optax_ema_ext._access import _placement, _view
-from optax_ema_ext._io import (
-    _discovery,
-    _like,
-    _locations,
-    _orbax,
-    _orbax_writing,
-    _output,
-    _pieces,
-    _safetensors,
-    _streaming,
-)
-from optax_ema_ext._io._locations import Location
-from optax_ema_ext._io._orbax import Stored
-from optax_ema_ext._io._sources import Selection
-from optax_ema_ext._tree import _overlay, _paths
-from optax_ema_ext._tree._paths import Key, Tree
+from optax_ema_ext._io import _discovery, _like, _names, _provenance, _storage
+from optax_ema_ext._io._checkpoint import Checkpoint, Contents
+from optax_ema_ext._io._export import Export
+from optax_ema_ext._io._storage import Location
+from optax_ema_ext._io.engine import _executor, _plan
+from optax_ema_ext._io.formats import _hugging_face
+from optax_ema_ext._tree import _messages, _overlay, _paths
+from optax_ema_ext._tree._matching import Rename
+from optax_ema_ext._tree._paths import Tree
 
 
-def _find(path: Location, name: str | None) -> tuple[_orbax.Checkpoint, _view.Average]:
-    *_, checkpoint = _discovery.checkpoints_in(_locations.locate(path)).values()
-    if not isinstance(checkpoint, _orbax.Checkpoint) or not _view.averagers(
-        checkpoint.outline()
+def _find(
+    location: Location, name: str | None
+) -> tuple[int, Checkpoint, _view.Average]:
+    """The latest step, its checkpoint, and the average in that."""
+    step, checkpoint = _discovery.checkpoints_in(_storage.locate(location)).popitem()
+    if isinstance(checkpoint, _hugging_face.Folder) or not _view.averagers(
+        checkpoint.tree
     ):
         raise ValueError(
-            f"{checkpoint.path} holds no averager's state. Pass an Orbax checkpoint "
+            f"{checkpoint.path} holds no averager's state. Pass a training checkpoint "
             "that has the optimizer's state; to average plain checkpoints, use "
             "posthoc.load or `optax-ema average`."
         )
-    average = _view.Average(checkpoint.outline(), name)
+    average = _view.Average(checkpoint.tree, name)
     _placement.warn(average)
-    return checkpoint, average
-
-
-def _select(checkpoint: _orbax.Checkpoint, leaves: Mapping[Key, Stored]) -> Selection:
-    return Selection(checkpoint, {key: leaf.key for key, leaf in leaves.items()})
-
-
-def _copy(source: Selection) -> _streaming.Mix:
-    return _streaming.Mix([source], np.ones((1, 1)), bases=[0], summed=())
+    return step, checkpoint, average
 
 
 def load_ema(
-    checkpoint: Location, params: Tree = None, *, name: str | None = None
+    checkpoint: Location,
+    params: Tree = None,
+    *,
+    name: str | None = None,
+    rename: Rename = None,
 ) -> Tree:
     """Returns the averaged weights in an Orbax training checkpoint, as `get_ema` would.
 
@@ -60,9 +49,13 @@ def load_ema(
       params: A pytree or an NNX Module, real or abstract. It gives the result its
         structure, dtypes and sharding, and the leaves that have no average.
       name: The average to read; see `get_ema`.
+      rename: Maps the average's paths to those of `params`, as in `set_ema`.
 
     Returns:
       A copy of `params`; without it, the stored averages as NumPy arrays.
+
+    Warns:
+      UnfilledWarning: If a weight of `params` has no average.
 
     Examples:
       >>> import tempfile, orbax.checkpoint as ocp
@@ -72,16 +65,31 @@ def load_ema(
       ...     oe.load_ema(f"{folder}/run")
       {'w': array([1., 1.], dtype=float32)}
     """
-    stored, average = _find(checkpoint, name)
+    _, stored, average = _find(checkpoint, name)
+    tree = average.tree()
+    paths = _like.renamed(_paths.present(tree), rename)
+    view = stored.view(_paths.present(tree)).renamed(paths)
     if params is None:
-        tree = average.tree()
-        source = _select(stored, _paths.present(tree))
-        pieces = _streaming.Pass(_copy(source), source.specs).only()
-        arrays = {piece.key: array for piece, array in _pieces.join(pieces)}
+        result = _like.Memory(view.specs, {})
+        _executor.execute(_plan.copying(view, view.specs), [result], memory=None)
+        arrays = result.whole()
+        if rename is not None:
+            return _paths.nest(arrays)
         return _paths.map_leaves(lambda leaf: arrays.get(leaf.key), tree)
-    source = _select(stored, average.arrays(_overlay.values(params)))
-    form = _like.Like(params, source.specs, {key: key for key in source.keys()})
-    (result,) = _streaming.Pass(_copy(source), form.specs, form.shards).collect()
+    live = _paths.present(_overlay.state(params))
+    places = _names.match(view.specs, live)
+    if unplaced := [key for key in view.specs if key not in places]:
+        raise ValueError(
+            f"The stored average has {_messages.listing(unplaced)}, and `params` has no "
+            f"such leaf; it has {_messages.listing(live)}. Pass a tree like the one "
+            "that was trained, or use `rename` to move or drop leaves."
+        )
+    form = _like.Like(params, view.specs, places, "params")
+    result, plan = (
+        _like.Memory(form.specs, form.shards),
+        _plan.copying(view, form.specs),
+    )
+    _executor.execute(plan, [result], memory=None, shards=form.shards)
     return form.build(result, {})
 
 
@@ -91,17 +99,25 @@ def extract(
     *,
     name: str | None,
     overwrite: bool,
-    progress: _streaming.Progress | None,
+    memory: int | None,
+    progress: _executor.Progress | None,
 ) -> tuple[str, epath.Path]:
     """Writes what `load_ema` returns. Gives the average's name and the full path."""
-    stored, average = _find(checkpoint, name)
-    path, tree = _locations.locate(output), average.tree()
-    _output.check(path, [checkpoint, stored.path], overwrite)
-    source = _select(stored, _paths.present(tree))
-    pieces = _streaming.Pass(_copy(source), source.specs, progress=progress).only()
-    with _output.replacing(path) as work:
-        if path.suffix == _safetensors.SUFFIX:
-            _safetensors.write_one(work, stored.metadata(), source.specs, pieces)
-        else:
-            _orbax_writing.write(work, _paths.nest(source.specs), pieces)
+    step, stored, average = _find(checkpoint, name)
+    # A leaf with no average is left out of a dict, and is None in a list.
+    leaves = {
+        leaf.path: leaf.value
+        for leaf in _paths.leaves(average.tree())
+        if leaf.value is not None or isinstance(leaf.path[-1], int)
+    }
+    tree, path = _names.build_tree(leaves), _storage.locate(output)
+    view = stored.view(_paths.present(tree))
+    plan = _plan.copying(view, view.specs)
+    made = _provenance.record(
+        [(stored.path, step, 1)], f"the stored average {average.name!r}", None
+    )
+    contents = Contents(tree, view.specs, (), made, _executor.budget(plan, memory))
+    Export(plan, stored, contents, [_storage.locate(checkpoint)]).write(
+        path, overwrite, progress
+    )
     return average.name, path

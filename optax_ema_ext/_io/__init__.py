@@ -1,1 +1,5 @@
-"""Stored weights: a source and a sink for each format, and one sum between them."""
+"""Checkpoint files. Data flows one way: path, checkpoint, plan, sink.
+
+`formats` describes checkpoints and writes them, and `engine` computes sums. Neither
+imports the other; they share the types in `_checkpoint.py`.
+"""

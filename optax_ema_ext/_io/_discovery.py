@@ -1,131 +1,175 @@
-"""Finds the checkpoints in a folder, their steps and their formats."""
+"""Finds the checkpoints in a folder, and their steps. It reads no weights."""
 
 import collections
 import re
 from collections.abc import Sequence
 
-import orbax.checkpoint as ocp
 from etils import epath
 
-from optax_ema_ext._io import _hugging_face, _locations, _orbax, _safetensors, _sources
+from optax_ema_ext._io import _concurrency, _steps, _storage, formats
+from optax_ema_ext._io._checkpoint import Checkpoint, Unreadable
+from optax_ema_ext._io._storage import Entry
+from optax_ema_ext._io.formats import _hub, _hugging_face, _orbax, _unsupported
+from optax_ema_ext._io.formats._unsupported import Unsupported
 
-_IGNORED = re.compile(
-    r"^(\.|(best|latest|last|final|tmp)(\b|_))|\.orbax-checkpoint-tmp"
-    r"|\.(tmp|partial|unfinished|replaced)\b",
+UNFINISHED = ".unfinished"  # This file is in a remote output until that is complete.
+
+_TEMPORARY = re.compile(
+    r"^(\.|tmp(\b|_))|\.orbax-checkpoint-tmp|\.(tmp|partial|unfinished|replaced|candidate)\b",
     re.IGNORECASE,
 )
-_NUMBER = re.compile(r"(?<!\d)(?<!\bfp)(?<!\bbf)(?<!_fp)(?<!_bf)\d+")  # Not "fp16".
-_LABELLED = re.compile(r"(?:steps?|iter|iteration)[-_=]?(\d+)", re.IGNORECASE)
-_PIPELINES = ("model_index.json", "modules.json")  # They have folders like "2_Dense".
-
-
-def _pickles(path: epath.Path) -> list[epath.Path]:
-    files = sorted(path.iterdir()) if path.is_dir() else [path]
-    found = [x for x in files if x.suffix in _hugging_face.PICKLES]
-    return sorted(found, key=lambda x: "model" not in x.name)
-
-
-def is_checkpoint(path: epath.Path) -> bool:
-    if not path.is_dir():
-        return path.suffix == _safetensors.SUFFIX
-    return _orbax.is_checkpoint(path) or _hugging_face.is_checkpoint(path)
-
-
-def is_finished(path: epath.Path) -> bool:
-    """In a bucket, Orbax writes under the final name, and adds a file at the end."""
-    return not _locations.is_remote(path) or ocp.path.step.is_path_finalized(path)
-
-
-def open_checkpoint(path: epath.Path) -> _sources.Checkpoint:
-    """One checkpoint of any format. Nothing but names is read."""
-    if not path.exists():
-        raise FileNotFoundError(f"There is no folder or file {path}. Check the path.")
-    if _orbax.is_checkpoint(path):
-        return _orbax.Checkpoint(path)
-    if _hugging_face.is_checkpoint(path):
-        return _hugging_face.Folder(path)
-    if pickles := _pickles(path):
-        raise _hugging_face.pickle_error(pickles[0])
-    if not path.is_dir():  # The hub's cache keeps its files under names with no suffix.
-        return _safetensors.File(path)
-    raise ValueError(
-        f"{path} holds no finished snapshot or checkpoint. Expected an Orbax "
-        "checkpoint, safetensors files, or a folder of those with step numbers in "
-        "their names."
-    )
+_ALIAS = re.compile(r"(best|latest|last|final)(\b|_)", re.IGNORECASE)
 
 
 def _stem(path: epath.Path) -> str:
-    suffixes = (_safetensors.SUFFIX, *_hugging_face.PICKLES)
-    return path.stem if path.suffix in suffixes else path.name
+    has_suffix = formats.by_suffix(path) or path.suffix.lower() in _unsupported.SUFFIXES
+    return path.stem if has_suffix else path.name
 
 
-def _unclear(paths: Sequence[epath.Path], cause: str) -> ValueError:
-    a, b = paths[0], paths[-1]
+def steps_of(paths: Sequence[epath.Path]) -> list[int] | None:
+    """The step in each name, or None if that is unclear."""
+    return _steps.of(list(map(_stem, paths)))
+
+
+def require(path: epath.Path) -> Entry:
+    """What is at `path`. It is an error if nothing is, or if it is still being written."""
+    if not (entry := _storage.look_up(path)):
+        raise FileNotFoundError(f"There is no folder or file {path}. Check the path.")
+    if UNFINISHED in entry.children:
+        raise Unreadable(
+            path,
+            "is an output that is not finished. Wait for its export; if that was "
+            "killed, delete the folder and export again.",
+        )
+    return entry
+
+
+def _unclear(a: Checkpoint, b: Checkpoint, cause: str) -> ValueError:
     return ValueError(
-        f"The steps of {a.name!r} and {b.name!r} in {a.parent} are unclear: {cause}. "
-        "Name the checkpoints that you want, in order; in Python, "
+        f"The steps of {a.path.name!r} and {b.path.name!r} in {a.path.parent} are "
+        f"unclear: {cause}. Name the checkpoints that you want, in order; in Python, "
         "load({step: checkpoint, ...}) gives each its step."
     )
 
 
-def steps_of(paths: Sequence[epath.Path]) -> list[int] | None:
-    """The step in each name, if they are alike and it is clear which number it is."""
-    names = list(map(_stem, paths))
-    labelled = [_LABELLED.findall(name) for name in names]
-    if len({_NUMBER.sub("#", name) for name in names}) > 1:
-        return None
-    if all(len(found) == 1 for found in labelled):
-        return [int(found[0]) for found in labelled]
-    columns = list(zip(*(map(int, _NUMBER.findall(x)) for x in names), strict=True))
-    if len(columns) > 1:
-        columns = [column for column in columns if len(set(column)) > 1]
-    return list(columns[0]) if len(columns) == 1 else None
-
-
-def numbered(folder: epath.Path) -> dict[int, epath.Path]:
-    """The checkpoints in a folder, in order of step; none if it holds no such."""
-    if not folder.is_dir():
-        return {}
-    paths = sorted(folder.iterdir())
-    is_model = any(
-        path.name in (*_PIPELINES, "_METADATA", "_CHECKPOINT_METADATA")
-        for path in paths
-    )
+def _families(folder: Entry) -> list[list[Checkpoint]]:
+    """What has a number in its name, in groups that are named alike."""
+    # A model's own subfolders may be numbered too, as "2_Dense" is.
+    markers = {
+        *_hugging_face.PIPELINES,
+        _orbax.INDEX,
+        _orbax.STEP_METADATA,
+        "manifest.ocdbt",
+    }
+    is_model = not markers.isdisjoint(folder.children)
+    entries = [
+        entry
+        for name, entry in folder.children.items()
+        if _steps.pattern(_stem(entry.path))
+        and not (_TEMPORARY.search(name) or _hugging_face.SHARD.search(name))
+        and (not is_model or name.startswith("checkpoint-"))
+    ]
     families = collections.defaultdict(list)
-    for path in paths:
-        name = _stem(path)
-        if _IGNORED.search(path.name) or _hugging_face.SHARD.search(name):
+    for found in _concurrency.each(formats.identify, entries):
+        stem = _stem(found.path)
+        families[_steps.pattern(stem), found.path.name[len(stem) :].lower()].append(
+            found
+        )
+    return list(families.values())
+
+
+def _rank(family: Sequence[Checkpoint]) -> int | None:
+    """How likely these are a run's steps: 0 is the most, and None is not at all."""
+    known = [x for x in family if not isinstance(x, Unsupported)]
+    if not all(x.is_weak_match for x in known):
+        return 1 if _ALIAS.match(family[0].path.name) else 0
+    if known:
+        return 2
+    return 3 if any(Unsupported.recognises(x.entry) for x in family) else None
+
+
+def _is_one_checkpoint(folder: Entry, family: Sequence[Checkpoint], rank: int) -> bool:
+    """Whether a folder is a checkpoint itself, in spite of these numbered things in it."""
+    if rank == 0 or isinstance(own := formats.identify(folder), Unsupported):
+        return False
+    is_named = isinstance(own, _hugging_face.Folder) and own.is_named_as_a_model()
+    if rank == 1:  # Such as "best_2" beside a final model.
+        return is_named and len(family) == 1
+    return not own.is_weak_match or (rank == 3 and is_named)
+
+
+def _finished(by_step: dict[int, Checkpoint]) -> dict[int, Checkpoint]:
+    """Leaves out the steps that Orbax's own manager would take for unfinished.
+
+    Orbax ends a save with a commit file. On a local disk, its early releases did not.
+    """
+    found, commits = {}, False
+    for step, x in by_step.items():
+        names = x.entry.children
+        is_orbax = isinstance(x, _orbax.Orbax) or _orbax.STEP_METADATA in names
+        if _orbax.COMMIT in names:
+            commits = True
+        elif UNFINISHED in names or (
+            is_orbax and (commits or _storage.is_remote(x.path) or _is_under_way(x))
+        ):
             continue
-        if _NUMBER.search(name) and (not is_model or name.startswith("checkpoint-")):
-            families[_NUMBER.sub("#", name), path.name[len(name) :]].append(path)
-    # A family's member that is no checkpoint stays in it, so that it fails by name.
-    found = [x for x in families.values() if any(map(is_checkpoint, x))]
-    if not found and not is_checkpoint(folder):
-        found = [x for x in families.values() if any(map(_pickles, x))][:1]
-    if len(found) > 1:
-        raise _unclear([found[0][0], found[1][0]], "they are named differently")
-    if not found:
+        found[step] = x
+    return found
+
+
+def _is_under_way(checkpoint: Checkpoint) -> bool:
+    try:
+        return _orbax.Orbax(checkpoint.entry).is_under_way()
+    except (Unreadable, FileNotFoundError):  # It fails by name if it is used.
+        return False
+
+
+def numbered(folder: Entry) -> dict[int, Checkpoint]:
+    """The finished checkpoints in a folder, in order of step; none if it is no run."""
+    ranked = [(rank, x) for x in _families(folder) if (rank := _rank(x)) is not None]
+    if not ranked:
         return {}
-    paths = [path for path in found[0] if is_finished(path)]
-    steps = steps_of(paths) if paths else []
+    best = min(rank for rank, _ in ranked)
+    family, *others = (x for rank, x in ranked if rank == best)
+    if _is_one_checkpoint(folder, family, best):
+        return {}
+    if others and best < 3:
+        raise _unclear(family[0], others[0][0], "they are named differently")
+    steps = steps_of([x.path for x in family])
     if steps is None:
-        raise _unclear(paths, "their names hold several numbers")
-    by_step: dict[int, epath.Path] = {}
-    for step, path in sorted(zip(steps, paths, strict=True)):
-        if by_step.setdefault(step, path) != path:
-            raise _unclear([by_step[step], path], f"both are {step}")
-    return by_step
+        raise _unclear(
+            family[0], family[-1], "no whole number in their names counts them"
+        )
+    by_step: dict[int, Checkpoint] = {}
+    for step, found in sorted(zip(steps, family, strict=True), key=lambda x: x[0]):
+        if by_step.setdefault(step, found) is not found:
+            raise _unclear(by_step[step], found, f"both are {step}")
+    if not (finished := _finished(by_step)):
+        raise Unreadable(
+            folder.path, "holds no finished checkpoint. Wait for the first save."
+        )
+    return finished
 
 
-def checkpoints_in(path: epath.Path) -> dict[int, _sources.Checkpoint]:
+def checkpoints_in(
+    path: epath.Path, entry: Entry | None = None
+) -> dict[int, Checkpoint]:
     """The numbered checkpoints in a folder; or else the one that `path` is."""
-    paths = numbered(path)
-    for x in paths.values():
-        if x.is_dir() and not is_checkpoint(x) and not _pickles(x):
-            raise ValueError(
-                f"{x} has no weights, as if its save were unfinished. Wait for that, "
-                "or move it out of the folder."
-            )
-    paths = paths or {(steps_of([path]) or [1])[0]: path}
-    return {step: open_checkpoint(x) for step, x in paths.items()}
+    if _storage.is_on_hub(path):
+        return {1: _hub.Hub(path)}
+    entry = entry or require(path)
+    return numbered(entry) or {(steps_of([path]) or [1])[0]: formats.identify(entry)}
+
+
+def single(path: epath.Path, entry: Entry | None = None) -> Checkpoint:
+    """The one checkpoint at `path`. It is an error if that is a whole run."""
+    if _storage.is_on_hub(path):
+        return _hub.Hub(path)
+    found = formats.identify(entry := entry or require(path))
+    is_model = isinstance(found, _hugging_face.Folder) and found.is_named_as_a_model()
+    if not is_model and (steps := numbered(entry)):
+        raise ValueError(
+            f"{path} is a whole run. Pass it alone, or name one of its checkpoints, "
+            f"such as {steps[max(steps)].path}."
+        )
+    return found

@@ -15,6 +15,12 @@ def gather(numbers: Sequence[int]) -> np.ndarray:
     return np.asarray(multihost_utils.process_allgather(row), np.int64)
 
 
+def from_first(number: float) -> float:
+    """The number that process 0 has, bit for bit."""
+    words = gather(np.array([number]).view(np.uint32).tolist())[0]
+    return float(words.astype(np.uint32).view(np.float64)[0])
+
+
 def decided_by_first(decide: Callable[[], str]) -> str:
     """Calls `decide` in process 0 alone. All get its short text, or all fail."""
     if jax.process_count() == 1:

@@ -1,30 +1,76 @@
-"""Results with the structure, dtypes and sharding of a user's tree."""
+"""Results in memory, with the structure, dtypes and sharding of a user's tree."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
-from optax_ema_ext._io import _heap, _sources
-from optax_ema_ext._io._sources import Box, Spec
-from optax_ema_ext._io._streaming import Shards
-from optax_ema_ext._tree import _arrays, _boxes, _messages, _overlay
+from optax_ema_ext._io import _names, _regions
+from optax_ema_ext._io._checkpoint import Spec
+from optax_ema_ext._io._regions import Box
+from optax_ema_ext._io.engine import _heap
+from optax_ema_ext._io.engine._tasks import Shards
+from optax_ema_ext._tree import _arrays, _boxes, _matching, _messages, _overlay, _paths
+from optax_ema_ext._tree._matching import Rename
 from optax_ema_ext._tree._paths import Key, Tree
 
 
-def match(keys: Collection[Key], live: Mapping[Key, Any]) -> dict[Key, Key]:
-    """The leaf of `live` that each stored path stands for, where there is one."""
-    by_name = {_sources.dotted(key): key for key in live}
-    known = {tuple(name.split(".")): key for name, key in by_name.items()}
-    found = {}
-    for key in keys:
-        parts = tuple(_sources.dotted(key).split("."))
-        place = key if key in live else known.get(_boxes.unboxed(parts, known))
-        if place is not None and not _arrays.is_gap(live[place]):
-            found[key] = place
-    return found
+class Memory:
+    """The sink that keeps a result in host memory.
+
+    Attributes:
+      arrays: For each leaf, this process's shards of it.
+    """
+
+    def __init__(self, specs: Mapping[Key, Spec], shards: Mapping[Key, Shards]) -> None:
+        self.wanted = list(specs)
+        self.arrays = {
+            key: {
+                box: np.empty(_regions.extent(box), spec.dtype)
+                for box in shards.get(key, [_regions.whole(spec.shape)])
+            }
+            for key, spec in specs.items()
+        }
+
+    def write(self, key: Key, box: Box, array: np.ndarray) -> None:
+        for shard, target in self.arrays[key].items():
+            if _regions.contains(shard, box):
+                target[_regions.slices(box, shard)] = array
+
+    def commit(self) -> None:
+        pass
+
+    def whole(self) -> dict[Key, np.ndarray]:
+        """The leaves of a result that has no shards."""
+        return {key: next(iter(x.values())) for key, x in sorted(self.arrays.items())}
+
+
+def renamed(keys: Iterable[Key], rename: Rename) -> dict[Key, Key]:
+    """Maps stored paths to new ones, as `set_ema` does. It leaves out the dropped."""
+    keys = list(keys)
+    if rename is None:
+        return {key: key for key in keys}
+    # A checkpoint shows NNX's boxes as "value", and a user's paths do not have that.
+    is_boxed = all(_boxes.bare(key) != key for key in keys)
+    names = {key: _boxes.bare(key) if is_boxed else key for key in keys}
+    if isinstance(rename, Mapping):  # Its entries may have dots where the names do.
+        names = {key: _names.parts(name) for key, name in names.items()}
+        rename = {k.replace(".", "/"): x for k, x in rename.items()}
+    move = _matching.renamer(rename, list(map(_paths.spell, names.values())))
+    found: dict[Key, Key] = {}
+    for key, name in names.items():
+        if (moved := move(_paths.spell(name))) is not None:
+            new = (*moved.split("/"), *key[-1:] * is_boxed)
+            new = key if moved == _paths.spell(name) else new
+            if found.setdefault(new, key) != key:
+                raise ValueError(
+                    f"Both {_messages.listing([found[new], key])} would go to {moved!r}. "
+                    "Rename one, or drop it with None."
+                )
+    return {key: new for new, key in found.items()}
 
 
 def _box(index: tuple[slice, ...] | None, shape: tuple[int, ...]) -> Box:
@@ -54,43 +100,89 @@ def _own_shards(sharding: jax.sharding.Sharding, shape: tuple[int, ...]) -> Shar
 class Like:
     """Lays stored arrays over a pytree or an NNX Module.
 
+    Args:
+      like: The user's tree.
+      stored: The shape and dtype of each stored array.
+      places: The leaf of `like` that each stored path fills.
+      argument: The name under which the user passed `like`.
+
     Attributes:
       specs: What to compute for each stored path.
       shards: This process's parts of the leaves that are spread over several.
     """
 
     def __init__(
-        self, like: Tree, stored: Mapping[Key, Spec], places: Mapping[Key, Key]
+        self,
+        like: Tree,
+        stored: Mapping[Key, Spec],
+        places: Mapping[Key, Key],
+        argument: str = "like",
     ) -> None:
         self._like, self._live, self._places = like, _overlay.values(like), places
+        self._argument = argument
         self.specs: dict[Key, Spec] = {}
         self.shards: dict[Key, Shards] = {}
-        for key, place in places.items():
-            spec, leaf = stored[key], self._live[place]
-            if _is_prng_key(leaf) or not _arrays.is_array(leaf):
-                self.specs[key] = spec
-                continue
-            _messages.require_match(place, spec, self._live)
-            if _arrays.is_weight(spec) and not _arrays.is_weight(leaf):
-                raise ValueError(
-                    f"{_messages.listing([place])} is stored as {spec.dtype}, and "
-                    f"`like` has {leaf.dtype}. Give it a floating-point dtype."
-                )
-            self.specs[key] = Spec(spec.shape, leaf.dtype)
-            if sharding := _spread(leaf):
-                self.shards[key] = _own_shards(sharding, spec.shape)
+        for key in places.keys() & stored.keys():
+            self._check(places[key], stored[key])
+        for key, spec in stored.items():
+            if key in places:
+                leaf = self._live[places[key]]
+                is_plain = _arrays.is_array(leaf) and not _is_prng_key(leaf)
+                self.specs[key] = Spec(spec.shape, leaf.dtype) if is_plain else spec
+                if sharding := _spread(leaf):
+                    self.shards[key] = _own_shards(sharding, spec.shape)
+        self._warn_of_unfilled()
 
-    def build(
-        self, result: dict[Key, dict[Box, np.ndarray]], texts: Mapping[Key, str]
-    ) -> Tree:
+    def _check(self, place: Key, spec: Spec) -> None:
+        leaf = self._live[place]
+        shape = spec.shape[:-1] if _is_prng_key(leaf) else spec.shape
+        is_array = _arrays.is_array(leaf)
+        if shape != (leaf.shape if is_array else ()):
+            has = f"the shape {leaf.shape}" if is_array else f"a {type(leaf).__name__}"
+            raise ValueError(
+                f"{_messages.listing([place])} is stored with the shape {shape}, and "
+                f"`{self._argument}` has {has} there. Pass a tree like the one that was "
+                "saved, or drop that leaf with `rename`."
+            )
+        if is_array and _arrays.is_weight(spec) and not _arrays.is_weight(leaf):
+            raise ValueError(
+                f"{_messages.listing([place])} is stored as {spec.dtype}, and "
+                f"`{self._argument}` has {leaf.dtype}. Give it a floating-point dtype."
+            )
+
+    def _warn_of_unfilled(self) -> None:
+        filled = set(self._places.values())
+        unfilled = [
+            leaf.key
+            for leaf in _paths.leaves(_overlay.state(self._like))
+            if _arrays.is_weight(leaf.value)
+            and leaf.value.size
+            and leaf.key not in filled
+            # NNX says which are statistics, and those are meant to come from the model.
+            and (
+                isinstance(leaf.node, nnx.Param)
+                or not _boxes.is_variable(leaf.node)
+                or isinstance(leaf.value, Spec)
+            )
+        ]
+        if unfilled:
+            _messages.warn(
+                f"No stored value fills {len(unfilled)} of the weights in "
+                f"`{self._argument}`, so they stay as they are, even if that is random or "
+                f"abstract: {_messages.listing(unfilled)}. If that is meant, as with "
+                "LoRA or a mask, ignore oe.UnfilledWarning.",
+                _messages.UnfilledWarning,
+            )
+
+    def build(self, result: Memory, texts: Mapping[Key, str]) -> Tree:
         """A copy of the tree with these values. It empties `result` as it goes."""
-        heap, values = _heap.Heap(), {}
-        for key, place in self._places.items():
-            value = self._value(result.pop(key, {}), self._live[place])
+        heap = _heap.Heap()
+        values = {self._places[k]: x for k, x in texts.items() if k in self._places}
+        for key in self.specs:
+            value = self._value(result.arrays.pop(key), self._live[self._places[key]])
             # Each is copied to its devices now, so that its host memory can go.
-            values[place] = jax.block_until_ready(value)
+            values[self._places[key]] = jax.block_until_ready(value)
             heap.trim()
-        values.update(texts)
         return _overlay.overlay(values, self._like, after_each=heap.trim)
 
     def _value(self, shards: dict[Box, np.ndarray], leaf: Any) -> Any:
@@ -106,4 +198,4 @@ class Like:
             kinds = []  # Only tracing shows the kind of an abstract key.
             jax.eval_shape(lambda key: kinds.append(jax.random.key_impl(key)), leaf)
             return jax.random.wrap_key_data(jnp.asarray(array), impl=kinds[0])
-        return array if _arrays.is_array(leaf) or array.ndim else array.item()
+        return array if _arrays.is_array(leaf) else array.item()

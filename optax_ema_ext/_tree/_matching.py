@@ -9,12 +9,19 @@ from optax_ema_ext._tree._paths import Key
 Rename: TypeAlias = Callable[[str], str | None] | Mapping[str, str | None] | None
 
 
-def _function(
-    rename: Rename, names: Collection[str], targets: Collection[str]
+def renamer(
+    rename: Rename, names: Collection[str], targets: Collection[str] | None = None
 ) -> Callable[[str], str | None]:
     """`rename` as a function. A dict's entry moves the whole subtree at its path."""
+
+    def checked(name: str) -> str | None:
+        assert callable(rename)
+        if not isinstance(moved := rename(name), str | None):
+            raise TypeError(f"`rename` must give a path or None; got {moved!r}.")
+        return moved
+
     if callable(rename):
-        return rename
+        return checked
     if not isinstance(rename, Mapping | None):
         raise TypeError(
             "`rename` must be a function or a dict, from a path such as 'head/kernel' "
@@ -27,6 +34,8 @@ def _function(
     table = {split(old): new for old, new in (rename or {}).items()}
     wanted = {split(new) for new in table.values() if new is not None}
     for side, used, paths in (("source", table, names), ("target", wanted, targets)):
+        if paths is None:
+            continue
         known = {key[:n] for key in map(split, paths) for n in range(len(key) + 1)}
         if unknown := sorted(set(used) - known):
             near = _messages.nearest(_paths.spell(unknown[0]), map(_paths.spell, known))
@@ -71,15 +80,13 @@ def match(
     names = {key: _paths.spell(_boxes.bare(key) if is_boxed else key) for key in source}
     places = {_paths.spell(_boxes.bare(key)): key for key in target}
     places |= {_paths.spell(key): key for key in target}
-    move = _function(rename, names.values(), places)
+    move = renamer(rename, names.values(), places)
 
     found: dict[Key, Key] = {}
     extra, resized = [], {}
     for key, name in names.items():
         if (moved := move(name)) is None:
             continue
-        if not isinstance(moved, str):
-            raise TypeError(f"`rename` must give a path or None; got {moved!r}.")
         new = tuple(moved.split("/"))
         place = places.get(moved, places.get(_paths.spell(_boxes.bare(new))))
         if place is None:

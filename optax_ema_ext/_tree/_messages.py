@@ -16,6 +16,18 @@ _CHANGED = (
 )
 
 
+class UnfilledWarning(UserWarning):
+    """Some weights of `like` or `params` got no stored value, and kept their own.
+
+    That is expected if only a part of the model was saved or averaged, as with LoRA.
+
+    Examples:
+      >>> import warnings
+      >>> with warnings.catch_warnings():
+      ...     warnings.simplefilter("ignore", oe.UnfilledWarning)
+    """
+
+
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Issues a warning from the line that called this package."""
     frame, level = inspect.currentframe(), 1

@@ -6,8 +6,9 @@ averages; `SnapshotWriter` saves those without the rest of a checkpoint.
 """
 
 from optax_ema_ext.posthoc._run import Run, Sweep, load
+from optax_ema_ext.posthoc._search import Search
+from optax_ema_ext.posthoc._snapshots._writer import SnapshotWriter
 from optax_ema_ext.posthoc._solver import Fit
 from optax_ema_ext.posthoc._tracker import track
-from optax_ema_ext.posthoc._writer import SnapshotWriter
 
-__all__ = ["Fit", "Run", "SnapshotWriter", "Sweep", "load", "track"]
+__all__ = ["Fit", "Run", "Search", "SnapshotWriter", "Sweep", "load", "track"]

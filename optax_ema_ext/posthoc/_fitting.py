@@ -1,7 +1,8 @@
 """From what the user asks for, to coefficients."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,12 +12,16 @@ from jax.typing import ArrayLike
 from optax_ema_ext import schedules
 from optax_ema_ext._tree import _messages
 from optax_ema_ext.posthoc import _solver, _targets
-from optax_ema_ext.posthoc._series import Series
+from optax_ema_ext.posthoc._series._types import Series
 from optax_ema_ext.posthoc._solver import Fit
 from optax_ema_ext.posthoc._targets import Profile
 
 _TOO_EARLY = 0.1  # The share of a window before the first checkpoint that is a warning.
 _TRAVEL = 0.01  # Where no lag was recorded: how far the weights went, over their norm.
+
+
+class OutOfOrder(UserWarning):
+    """A list is not in order of step, as when a shell's * sorts 1000 before 500."""
 
 
 def fit(
@@ -37,10 +42,47 @@ def fit(
         "last": last,
         "anneal": anneal,
     }
-    names = [name for name, value in given.items() if value is not None]
-    if len(names) != 1:
-        raise ValueError(f"Give exactly one of {list(given)}; got {names}.")
-    times = _times(series, step)
+    given = {name: value for name, value in given.items() if value is not None}
+    if len(given) > 1 or not (given or series.is_chosen):
+        raise ValueError(
+            "Give exactly one of sigma_rel, decay, weights, last and anneal; got "
+            f"{list(given)}. Only a selection, a list or a dict needs none."
+        )
+    times = series.steps if step is None else series.steps[: series.index(step) + 1]
+    _warn_of_named_steps(series, given)
+    found = _solve(series, times, **given or {"last": len(times)})
+    found.steps, found._sigma_rels = tuple(times), tuple(series.sigma_rels)
+    found._target = "the plain mean"
+    for name, value in given.items():
+        found._target = f"{name}={value}" if isinstance(value, numbers.Real) else name
+    return found
+
+
+def _warn_of_named_steps(series: Series, target: Mapping[str, Any]) -> None:
+    """A list's steps are 1, 2, ..., whatever the names of its checkpoints say."""
+    named = [x.named_step for x in series.points if x.named_step is not None]
+    if named != sorted(named) and target.keys() - {"weights"}:
+        _messages.warn(
+            f"The checkpoints are given out of order, with the steps {named}. Pass "
+            "their folder, or name them in order.",
+            OutOfOrder,
+        )
+    elif named and named != series.steps and target.keys() & {"sigma_rel", "decay"}:
+        _messages.warn(
+            f"Checkpoints in a list have the steps 1, 2, ..., and not the {named} in "
+            "their names. Pass their folder, or a dict from step to checkpoint."
+        )
+
+
+def _solve(
+    series: Series,
+    times: Sequence[int],
+    sigma_rel: float | None = None,
+    decay: optax.ScalarOrSchedule | None = None,
+    weights: ArrayLike | Sequence[float] | None = None,
+    last: int | None = None,
+    anneal: optax.Schedule | None = None,
+) -> Fit:
     if last is not None:
         return _of_live_weights(series, _last(last, times))
     if sigma_rel is not None:
@@ -58,7 +100,7 @@ def fit(
         if not by_update:
             raise ValueError(
                 f"`weights` needs one entry for each of the {len(times)} "
-                f"{_noun(series)}s"
+                f"{series.noun}s"
                 + f", or for each of the {times[-1]} updates"
                 * (times[-1] != len(times))
                 + f"; got the shape {shares.shape}."
@@ -66,32 +108,8 @@ def fit(
         target = _targets.explicit(shares)
     if series.sigma_rels:
         return _with_averages(series, times, target)
-    named = series.ignored_steps
-    if named and named != series.steps and names[0] in ("sigma_rel", "decay"):
-        _messages.warn(
-            f"Checkpoints in a list have the steps 1, 2, ..., and not the {named} in "
-            "their names. Pass their folder, or a dict from step to checkpoint."
-        )
     _warn_if_early(times, target)
     return _solver.interpolate(times, target)
-
-
-def _noun(series: Series) -> str:
-    return "snapshot" if series.is_snapshots else "checkpoint"
-
-
-def _times(series: Series, step: int | None) -> list[int]:
-    steps = series.steps
-    if step is None:
-        return steps
-    if step not in steps:
-        shown = (
-            steps
-            if len(steps) <= 40
-            else f"the {len(steps)} from {steps[0]} to {steps[-1]}"
-        )
-        raise ValueError(f"Step {step!r} has no {_noun(series)}. Pick one of {shown}.")
-    return steps[: steps.index(step) + 1]
 
 
 def _last(count: int, times: Sequence[int]) -> np.ndarray:
@@ -125,13 +143,13 @@ def _with_averages(series: Series, times: Sequence[int], target: Profile) -> Fit
     exponents = np.array(
         [schedules.sigma_rel_to_gamma(x) + 1 for x in series.sigma_rels]
     )
-    if series.is_snapshots:
+    if points[-1].lag is not None:
         lags = [point.lag or 0 for point in points]
         variances = _solver.step_variances(times, lags, exponents[0], series.every)
         roundings = np.nan_to_num([point.rounding or 0 for point in points], posinf=0)
     else:  # In units of the weights' norm. To measure would read every checkpoint.
         variances = np.full(len(times), _TRAVEL**2 / max(times[-1], 1))
-        specs = points[-1].averages[0].specs.values()
+        specs = series.source(len(times) - 1, 0).specs.values()
         eps = max(float(jnp.finfo(spec.dtype).eps) for spec in specs)
         roundings = np.full(len(times), _solver.rounding_error(eps))
     return _solver.solve(

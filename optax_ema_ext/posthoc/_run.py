@@ -1,16 +1,31 @@
 """The public face of a run."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import copy
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from optax_ema_ext._io._locations import Location
+from optax_ema_ext._io import _hosts
+from optax_ema_ext._io._storage import Location
+from optax_ema_ext._io.engine._executor import NotFinite, Progress
+from optax_ema_ext._tree._matching import Rename
 from optax_ema_ext._tree._paths import Tree
-from optax_ema_ext.posthoc import _exporting, _fitting, _opening, _rebuilding
-from optax_ema_ext.posthoc._opening import Inputs
+from optax_ema_ext.posthoc import (
+    _exporting,
+    _fitting,
+    _planning,
+    _rebuilding,
+    _report,
+    _search,
+)
+from optax_ema_ext.posthoc._exporting import Form
+from optax_ema_ext.posthoc._search import Search
+from optax_ema_ext.posthoc._series import _opening
+from optax_ema_ext.posthoc._series._opening import Inputs
+from optax_ema_ext.posthoc._series._types import Series
 from optax_ema_ext.posthoc._solver import Fit
 
 
@@ -32,16 +47,27 @@ class Sweep(NamedTuple):
     best: float
 
 
-def load(directory: Inputs, *, root: str | None = None) -> "Run":
+def load(
+    directory: Inputs,
+    *,
+    root: str | None = None,
+    strict: bool = True,
+    memory: int | None = None,
+) -> "Run":
     """Opens a series of checkpoints or snapshots. It reads no weights.
 
     Args:
-      directory: A folder of Orbax checkpoints, safetensors files or Hugging Face
-        folders, with step numbers in their names; a list of such checkpoints, whose
-        steps are then 1, 2, ...; or a dict from step to checkpoint. Or the folder of
-        a `SnapshotWriter`, or one snapshot in it for the run that ends there.
+      directory: A folder of checkpoints with steps in their names; a list of
+        checkpoints, whose steps are then 1, 2, ...; or a dict from step to checkpoint.
+        Or the folder of a `SnapshotWriter`, or one snapshot in it for the run that
+        ends there. Each may be local or `gs://`, and a checkpoint may also be
+        `hf://ORG/NAME[@REVISION]`.
       root: The subtree to average, such as "state/params". By default it is
-        everything but subtrees named "opt_state" or "optimizer".
+        everything but subtrees with a name like "opt_state" or "optimizer".
+      strict: Whether all checkpoints must have the same leaves and LoRA scales. If
+        not, a leaf that one of them lacks comes from the last, with a warning.
+      memory: The budget for data in flight, in bytes. By default it is 256 MiB, or
+        1 GiB for a run in a bucket.
 
     Returns:
       A `Run`. If the checkpoints hold the state of `track`, it uses those averages
@@ -65,7 +91,7 @@ def load(directory: Inputs, *, root: str | None = None) -> "Run":
       4.50
       >>> folder.cleanup()
     """
-    return Run(directory, root=root)
+    return Run(directory, root=root, strict=strict, memory=memory)
 
 
 class Run:
@@ -82,11 +108,55 @@ class Run:
       FileNotFoundError: There is no folder ...
     """
 
-    def __init__(self, directory: Inputs, *, root: str | None = None) -> None:
-        self._series = _opening.open_series(directory, root)
+    def __init__(
+        self,
+        directory: Inputs,
+        *,
+        root: str | None = None,
+        strict: bool = True,
+        memory: int | None = None,
+    ) -> None:
+        self._series = _opening.open_series(directory, root, strict, memory)
         self.steps: list[int] = self._series.steps
         self.sigma_rels: list[float] = list(self._series.sigma_rels)
         self.every: int = self._series.every
+
+    @property
+    def metrics(self) -> dict[int, dict[str, float]]:
+        """What the trainer stored for each step, as `{step: {name: number}}`.
+
+        They come from Orbax's metrics, or from the log in `trainer_state.json`.
+        """
+        return copy.deepcopy(self._series.metrics)
+
+    def select(self, steps: Iterable[int]) -> "Run":
+        """Returns a run of these checkpoints alone, with their real steps.
+
+        Args:
+          steps: Some of this run's `steps`.
+        """
+        return self._with(self._series.select(steps))
+
+    def best(
+        self, k: int, metric: str, *, mode: Literal["min", "max"] | None = None
+    ) -> "Run":
+        """Returns a run of the k checkpoints with the best stored metric.
+
+        It skips checkpoints that lack the metric or have NaN for it. Of two equal
+        ones, it prefers the later.
+
+        Args:
+          k: How many to pick. It is an error if there are fewer.
+          metric: A name in `metrics`.
+          mode: Whether the best is the lowest or the highest. It may be left out if the
+            name has "loss" in it.
+        """
+        return self._with(self._series.best(k, metric, mode))
+
+    def _with(self, series: Series) -> "Run":
+        run = copy.copy(self)
+        run._series, run.steps = series, series.steps
+        return run
 
     def fit(
         self,
@@ -100,8 +170,9 @@ class Run:
     ) -> Fit:
         """Works out how to build an average, and how well. It reads no weights.
 
-        Give exactly one of the first five arguments. Without a tracker, it warns if
-        much of the window lies before the first checkpoint.
+        Give one of the first five arguments. With none, a selection, a list or a dict
+        gives its plain mean. Without a tracker, it warns if much of the window lies
+        before the first checkpoint.
 
         Args:
           sigma_rel: Aim at `power_ema(sigma_rel)`, with the tracker's `every`.
@@ -136,6 +207,7 @@ class Run:
         anneal: optax.Schedule | None = None,
         step: int | None = None,
         like: Tree = None,
+        rename: Rename = None,
     ) -> Tree:
         """Builds an average, and holds little more than that in memory.
 
@@ -147,30 +219,40 @@ class Run:
             the result its structure, dtypes and sharding, and every leaf that was not
             stored. If it spans several processes, all must call, and each reads only
             its own shards.
+          rename: Maps stored paths to those of `like`, as in `set_ema`.
 
         Returns:
           A copy of `like`; without it, nested dicts of NumPy arrays.
+
+        Warns:
+          UnfilledWarning: If a weight of `like` gets no stored value.
         """
         fit = self.fit(
             sigma_rel, decay=decay, weights=weights, last=last, anneal=anneal, step=step
         )
-        return next(self.reconstruct_all([fit], like=like, at_once=1))
+        return next(self.reconstruct_all([fit], like=like, rename=rename, at_once=1))
 
     def reconstruct_all(
-        self, fits: Iterable[Fit], *, like: Tree = None, at_once: int | None = None
+        self,
+        fits: Iterable[Fit],
+        *,
+        like: Tree = None,
+        rename: Rename = None,
+        at_once: int | None = None,
     ) -> Iterator[Tree]:
         """Builds several averages, and reads each stored array once for `at_once`.
 
         Args:
           fits: Results of `fit`.
           like: As in `reconstruct`.
+          rename: As in `reconstruct`.
           at_once: How many results to hold in host memory. By default, as many as fit
             in half of what is free.
 
         Returns:
           An iterator over the averages, in the order of `fits`.
         """
-        return _rebuilding.rebuild_all(self._series, fits, like, at_once)
+        return _rebuilding.rebuild_all(self._series, fits, like, rename, at_once)
 
     def export(
         self,
@@ -179,19 +261,73 @@ class Run:
         *,
         dtype: DTypeLike | None = None,
         overwrite: bool = False,
+        drop_in: bool = False,
+        optimizer: bool = True,
     ) -> None:
-        """Writes an average to disk, a few arrays at a time, whole or not at all.
+        """Writes an average, whole or not at all, under the run's budget of memory.
 
         Args:
           fit: A result of `fit`.
-          output: If it ends in ".safetensors", that one file. Or else a folder in the
-            inputs' own format, which their loader opens.
-          dtype: The dtype of the floating-point leaves. By default the last input's;
-            from snapshots, float32.
-          overwrite: Whether to replace a checkpoint at `output`. The old one stays
-            until the new one is complete.
+          output: A local or `gs://` path. If it ends in ".safetensors", ".npz" or
+            ".msgpack", it is that one file. Otherwise it is a folder in the inputs' own
+            format.
+          dtype: The dtype of the weights. By default it is the last input's, or float32
+            from snapshots.
+          overwrite: Whether to replace a checkpoint at a local `output`. The old one
+            stays until the new one is complete.
+          drop_in: Whether to write a run that the trainer can open and resume. It holds
+            one checkpoint: a copy of the last input in which only the weights differ.
+            Otherwise the output is the averaged subtree alone.
+          optimizer: If false, the output never has the optimizer's state.
         """
-        _exporting.export(self._series, fit, output, dtype=dtype, overwrite=overwrite)
+        self._export(fit, output, Form(dtype, overwrite, drop_in, optimizer))
+
+    def search(
+        self,
+        evaluate: Callable[[Tree], Any],
+        *,
+        like: Tree = None,
+        rename: Rename = None,
+        mode: Literal["min", "max"] = "min",
+        fits: Mapping[str, Fit] | None = None,
+        budget: int = 12,
+        at_once: int | None = None,
+    ) -> Search:
+        """Finds the average with the best score.
+
+        It tries the last checkpoint first, and a tie goes to that, so the result never
+        scores worse. Then it tries means of the last k checkpoints from short to long,
+        until they get worse, and a few more around the best. With a tracker, it tries
+        widths in the same way. It skips averages that hold NaN, with a warning.
+
+        Args:
+          evaluate: Takes what `reconstruct` returns, and gives one number. If `like`
+            spans several processes, the score of process 0 counts.
+          like: As in `reconstruct`.
+          rename: As in `reconstruct`.
+          mode: Whether the best score is the lowest or the highest. NaN never wins.
+          fits: Your own candidates by name, to try after the last checkpoint.
+          budget: The most calls of `evaluate`.
+          at_once: As in `reconstruct_all`.
+
+        Returns:
+          A `Search`.
+        """
+        builder = _rebuilding.Builder(
+            self._series, len(self.steps) - 1, like, rename, at_once
+        )
+
+        def score(average: Tree) -> float | NotFinite:
+            if isinstance(average, NotFinite):
+                return average
+            found = _search.score(evaluate, average)
+            # All processes must take the same turns, even if their scores differ.
+            return _hosts.from_first(found) if builder.is_shared else found
+
+        def scorer(fits: Sequence[Fit]) -> Iterator[float | NotFinite]:
+            return map(score, builder.build(fits))
+
+        return _search.search(self._series, scorer, mode=mode, fits=fits, budget=budget)
 
     def sweep(
         self,
@@ -216,15 +352,63 @@ class Run:
         Returns:
           A `Sweep`.
         """
-        if mode not in ("min", "max"):
-            raise ValueError(f"`mode` must be 'min' or 'max'; got {mode!r}.")
+        _search.check_mode(mode)
         widths = list(map(float, sigma_rels))
         if not widths:
             raise ValueError("`sigma_rels` is empty. Pass widths such as [0.05, 0.15].")
         fits = [self.fit(width, step=step) for width in widths]
         averages = self.reconstruct_all(fits, like=like, at_once=at_once)
-        scores = list(map(float, map(evaluate, averages)))
-        if np.isnan(scores).all():
+        scores = list(map(functools.partial(_search.score, evaluate), averages))
+        if (best := _search.best_of(scores, mode)) is None:
             raise ValueError("`evaluate` returned NaN for every width.")
-        best = np.nanargmin(scores) if mode == "min" else np.nanargmax(scores)
         return Sweep(widths, scores, widths[best])
+
+    # The command needs more than the public methods give: progress, and reports.
+
+    def _describe(self, step: int | None) -> str:
+        return _report.describe(self._series, step)
+
+    def _describe_inputs(self, fit: Fit) -> str:
+        return _report.inputs(self._series, fit)
+
+    def _export(
+        self, fit: Fit, output: Location, form: Form, progress: Progress | None = None
+    ) -> tuple[Location, list[str]]:
+        """Gives the output's full path, and the names of what it does not get."""
+        path = _exporting.locate(output)
+        try:
+            return path, _exporting.export(self._series, fit, path, form, progress)
+        except NotFinite as error:
+            raise _planning.with_advice(self._series, error) from None
+
+    def _search_files(
+        self,
+        evaluate: Callable[[str, Location], float],
+        output: Location | None,
+        form: Form,
+        *,
+        mode: str,
+        budget: int,
+        progress: Progress | None = None,
+    ) -> Search:
+        """Like `search`, but `evaluate` takes the name and the path of a written average."""
+        series, path = (
+            self._series,
+            None if output is None else _exporting.locate(output),
+        )
+        if path:  # A bad output fails now, and not after hours of evaluation.
+            _exporting.prepare(series, self.fit(last=1), form).output(
+                path, form.overwrite
+            ).check()
+
+        def score(fit: Fit) -> float | NotFinite:
+            with _exporting.scratch_output(path) as candidate:
+                try:
+                    _exporting.export(series, fit, candidate, form, progress)
+                except NotFinite as error:
+                    return error
+                return evaluate(fit._target, candidate)
+
+        return _search.search(
+            series, lambda fits: map(score, fits), mode=mode, fits=None, budget=budget
+        )

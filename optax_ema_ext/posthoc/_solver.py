@@ -13,7 +13,7 @@ squares the condition number.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,22 +23,36 @@ from optax_ema_ext.posthoc._targets import Profile
 _POINTS = 2**21  # The steps at which `interpolate` reads a profile, at most.
 
 
-class Fit(NamedTuple):
-    """What `Run.fit` returns.
+class _Fields(NamedTuple):
+    coefficients: np.ndarray
+    error: float
+
+
+class Fit(_Fields):
+    """What `Run.fit` returns. It unpacks as `coefficients, error`.
 
     Attributes:
       coefficients: One row for each of `run.steps` up to the target's; one column for
         each of `run.sigma_rels`, then one for the live weights. They sum to 1.
       error: The estimated distance to the true average, over that average's
         distance to the live weights.
+      steps: The step of each row. Another run applies the fit by these steps. A fit
+        that is built by hand has None, and its rows go by position.
 
     Examples:
       >>> oe.posthoc.Fit._fields
       ('coefficients', 'error')
     """
 
-    coefficients: np.ndarray
-    error: float
+    steps: tuple[int, ...] | None = None
+    _sigma_rels: tuple[float, ...] = ()
+    _target: str = "coefficients given by hand"
+
+    def _replace(self, **fields: Any) -> "Fit":  # pyright: ignore[reportIncompatibleMethodOverride]
+        new = super()._replace(**fields)
+        if np.shape(new.coefficients) == np.shape(self.coefficients):
+            new.steps, new._sigma_rels = self.steps, self._sigma_rels
+        return new
 
 
 def interpolate(times: Sequence[int], target: Profile) -> Fit:

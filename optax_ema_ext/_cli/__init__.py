@@ -1,0 +1,55 @@
+"""The `optax-ema` command. It is a client of `posthoc.Run`, and reads no file itself."""
+
+import gc
+import logging
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+
+import jax
+from absl import flags
+
+from optax_ema_ext._cli import _commands, _flags
+from optax_ema_ext.posthoc._fitting import OutOfOrder
+
+
+def _report(message: object, *_: object) -> None:
+    print(f"optax-ema: {' '.join(str(message).splitlines())}", file=sys.stderr)
+
+
+def _main(argv: Sequence[str]) -> int:
+    """Runs a command line, and returns the exit status."""
+    if {"-h", "--help"} & set(argv):
+        print(_flags.help_text(next((x for x in argv if x in _flags.COMMANDS), None)))
+        return 0
+    try:
+        command, paths, options = _flags.parse(argv)
+    except flags.Error as error:
+        _report(error)
+        return 2
+    logging.disable(logging.CRITICAL)  # gcsfs logs each error, with a traceback.
+    # A scheduler's SIGTERM then clears an unfinished output, as Ctrl-C does.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with warnings.catch_warnings(action="default", category=UserWarning):
+            warnings.simplefilter("error", OutOfOrder)
+            warnings.showwarning = _report
+            getattr(_commands, command)(paths, options)
+    except (OSError, ValueError, ImportError, MemoryError, OutOfOrder) as error:
+        _report(error)
+        return 1
+    except KeyboardInterrupt:
+        _report("Interrupted.")
+        return 130
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+        logging.disable(logging.NOTSET)
+    return 0
+
+
+def run() -> None:
+    """The entry point."""
+    jax.config.update("jax_platforms", "cpu")  # Leave accelerators to the training job.
+    gc.freeze()  # Or Python spends half a second at exit on what the imports made.
+    sys.exit(_main(sys.argv))

@@ -1,0 +1,211 @@
+"""The subcommands."""
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+
+import jax.numpy as jnp
+import optax
+from absl.flags import FlagValues
+from rich import console, progress
+
+from optax_ema_ext import _loading, posthoc
+from optax_ema_ext._cli import _evaluation, _flags
+from optax_ema_ext.posthoc._exporting import Form, listed
+from optax_ema_ext.posthoc._search import table
+
+_ANNEALS = {
+    "linear": lambda x: 1 - x,
+    "cosine": lambda x: (1 + jnp.cos(jnp.pi * x)) / 2,
+    "sqrt": lambda x: 1 - jnp.sqrt(x),
+}
+
+
+@contextlib.contextmanager
+def _bar() -> Iterator[Callable[[int, int], object]]:
+    """A progress bar on a terminal. It shows only while something is being read."""
+    stderr = console.Console(stderr=True)
+    columns = *progress.Progress.get_default_columns(), progress.DownloadColumn()
+    bar = progress.Progress(
+        *columns, console=stderr, transient=True, disable=not stderr.is_terminal
+    )
+    task = bar.add_task("Reading", total=None)
+
+    def update(done: int, total: int) -> None:
+        bar.update(task, completed=done, total=total)
+        if not bar.disable:
+            bar.start() if done < total else bar.stop()
+
+    try:
+        yield update
+    finally:
+        if not bar.disable:
+            bar.stop()
+
+
+def _selected(text: str, steps: Sequence[int]) -> list[int]:
+    if re.fullmatch(r"\d+(,\d+)*", text):
+        return list(map(int, text.split(",")))
+    if not (found := re.fullmatch(r"(\d*):(\d*)(?::(\d*))?", text)):
+        raise ValueError(
+            "--select takes steps, as 100,400,700, or a range, as 20000:30000 or "
+            f"20000:30000:2000; got {text!r}."
+        )
+    first, last, gap = (
+        int(found[1] or 0),
+        int(found[2] or steps[-1]),
+        int(found[3] or 0),
+    )
+    chosen: list[int] = []
+    for step in reversed(
+        steps
+    ):  # From the end, so that the newest is always among them.
+        if first <= step <= last and (not chosen or chosen[-1] - step >= gap):
+            chosen.append(step)
+    return chosen
+
+
+def _open(paths: Sequence[str], options: FlagValues) -> posthoc.Run:
+    if (options.best is None) != (options.metric is None):
+        raise ValueError(
+            "--best and --metric go together, as --best=3 --metric=eval_loss."
+        )
+    run = posthoc.load(
+        paths if len(paths) > 1 else paths[0],
+        root=options.root,
+        strict=options.strict,
+        memory=options.memory,
+    )
+    if options.select is not None:
+        run = run.select(_selected(options.select, run.steps))
+    if options.best is not None:
+        # In a search, --mode is about the score, and a loss is still best when lowest.
+        is_own = options.evaluate is None or "loss" not in options.metric.lower()
+        run = run.best(
+            options.best, options.metric, mode=options.mode if is_own else None
+        )
+    return run
+
+
+def _form(options: FlagValues) -> Form:
+    return Form(options.dtype, options.overwrite, options.drop_in, options.optimizer)
+
+
+def _schedule(run: posthoc.Run, options: FlagValues) -> optax.Schedule | None:
+    shape, start = options.anneal, options.anneal_from
+    if shape is None and start is None:
+        return None
+    end = run.steps[-1] if options.step is None else options.step
+    if shape is None or start is None or start >= end:
+        raise ValueError(
+            "--anneal needs a shape, and --anneal_from a step before the last. The "
+            f"steps here run from {run.steps[0]} to {end}."
+        )
+    return lambda n: _ANNEALS[shape](
+        jnp.clip((n - float(start)) / float(end - start), 0, 1)
+    )
+
+
+def _weights(words: list[str] | None) -> list[float] | None:
+    try:
+        return None if words is None else list(map(float, words))
+    except ValueError:
+        raise ValueError(f"--weights takes numbers, as 1,2,1; got {words}.") from None
+
+
+def _write(run: posthoc.Run, fit: posthoc.Fit, options: FlagValues) -> None:
+    with _bar() as bar:
+        path, left_behind = run._export(fit, options.output, _form(options), bar)
+    print(run._describe_inputs(fit))
+    if left_behind and options.drop_in:
+        print(f"Left out: {listed(left_behind)}.")
+    elif left_behind:
+        print(
+            f"Left out: {listed(left_behind)}. For an output that the trainer can open "
+            "and resume, pass --drop_in."
+        )
+    print(f"Wrote {path}{f' (expected error {fit.error:.2g})' if fit.error else ''}.")
+
+
+def info(paths: Sequence[str], options: FlagValues) -> None:
+    print(_open(paths, options)._describe(options.step))
+
+
+def average(paths: Sequence[str], options: FlagValues) -> None:
+    targets = sum(options[name].value is not None for name in _flags.TARGETS)
+    is_chosen = len(paths) > 1 or options.select is not None or options.best is not None
+    if not options.output:
+        raise ValueError("average needs --output, the folder or file to write.")
+    if targets > 1 or not (targets or is_chosen):
+        raise ValueError(
+            "average needs one target: --last, --anneal, --weights, or one of "
+            "--sigma_rel and --decay. For a plain mean, --select or --best is enough."
+        )
+    if options.mode and options.best is None:
+        raise ValueError("average takes --mode only with --best and --metric.")
+    run = _open(paths, options)
+    fit = run.fit(
+        options.sigma_rel,
+        decay=options.decay,
+        anneal=_schedule(run, options),
+        weights=_weights(options.weights),
+        last=options.last,
+        step=options.step,
+    )
+    if options.anneal:
+        fit._target = f"anneal={options.anneal} from step {options.anneal_from}"
+    elif options.best and not targets:
+        fit._target = f"the mean of the best {options.best} by {options.metric}"
+    _write(run, fit, options)
+
+
+def search(paths: Sequence[str], options: FlagValues) -> None:
+    if options.evaluate is None:
+        raise ValueError('search needs a command, as --evaluate="python eval.py {}".')
+    words, run = _evaluation.split(options.evaluate), _open(paths, options)
+    if options.step is not None:
+        run = run.select([options.step, *(x for x in run.steps if x < options.step)])
+    scores = {}
+
+    def evaluate(name: str, path: str | os.PathLike[str]) -> float:
+        scores[name] = _evaluation.score(words, path)
+        print(f"{name}: {scores[name]:.7g}", flush=True)
+        return scores[name]
+
+    try:
+        with _bar() as bar:
+            found = run._search_files(
+                evaluate,
+                options.output,
+                _form(options),
+                mode=options.mode or "min",
+                budget=options.budget,
+                progress=bar,
+            )
+    except BaseException:
+        if scores:
+            print(
+                f"\nThe search stopped. The scores so far:\n{table(scores)}", flush=True
+            )
+        raise
+    print(f"\n{found}\n", flush=True)
+    if options.output:
+        _write(run, found.fit, options)
+    else:
+        print(f"To write the best, run `average` with --{found.name} and --output.")
+
+
+def extract(paths: Sequence[str], options: FlagValues) -> None:
+    if not options.output or len(paths) > 1:
+        raise ValueError("extract needs one checkpoint, and --output.")
+    with _bar() as bar:
+        name, output = _loading.extract(
+            paths[0],
+            options.output,
+            name=options.name,
+            overwrite=options.overwrite,
+            memory=options.memory,
+            progress=bar,
+        )
+    print(f"Wrote the average {name!r} to {output}.")

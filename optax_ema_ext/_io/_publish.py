@@ -1,0 +1,197 @@
+"""An output appears whole or not at all, and costs no input and no foreign file."""
+
+import contextlib
+import dataclasses
+import os
+import uuid
+from collections.abc import Collection, Iterator
+
+import jax
+from etils import epath
+
+from optax_ema_ext._io import _discovery, _storage, formats
+from optax_ema_ext._io._checkpoint import Checkpoint
+from optax_ema_ext._io._storage import Entry
+from optax_ema_ext._io.formats._file import File
+
+
+def real(path: epath.Path) -> epath.Path:
+    """The path with every link followed."""
+    return path if "://" in str(path) else epath.Path(os.path.realpath(path))
+
+
+def _identity(path: epath.Path) -> object:
+    """The same for any two names of one file or folder."""
+    with contextlib.suppress(OSError):
+        found = os.stat(path)
+        return found.st_dev, found.st_ino
+    return str(path)
+
+
+def _strays(old: Entry, files: Collection[str]) -> list[str]:
+    """The files in a folder that do not belong to one checkpoint.
+
+    `files` are those that the new checkpoint brings, which replace their namesakes.
+    """
+    own = {*formats.identify(old).own_files(), *files}
+    # A drop-in output has its checkpoint one level down. Provenance tells it from a run.
+    with contextlib.suppress(ValueError):
+        (inner,) = (x for name, x in old.children.items() if _is_step(name))
+        checkpoint = formats.identify(inner)
+        if not own.intersection(old.children) and _is_ours(checkpoint, inner):
+            name = inner.path.name
+            own = {name, *(f"{name}/{x}" for x in (*checkpoint.own_files(), *files))}
+            own |= checkpoint.run_files().keys()
+    return [x for x in old.files() if x not in own and not x.endswith(".DS_Store")]
+
+
+def _is_step(name: str) -> bool:
+    return name not in ("metadata", ".DS_Store")
+
+
+def _is_ours(checkpoint: Checkpoint, entry: Entry) -> bool:
+    provenance = checkpoint.provenance()
+    return isinstance(provenance, dict) and provenance.get("drop_in") == entry.path.name
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+    """A place to write to.
+
+    Attributes:
+      path: The path as the user gave it. If it is a link, its target is written.
+      is_file: Whether it is to be one file.
+      inputs: The paths that it must keep clear of.
+      files: The files of the new checkpoint that come from its template.
+      overwrite: Whether it may replace a checkpoint.
+    """
+
+    path: epath.Path
+    is_file: bool
+    inputs: Collection[epath.Path]
+    files: Collection[str]
+    overwrite: bool
+
+    def check(self) -> None:
+        """Raises unless it is safe to write here now."""
+        if jax.process_index() != 0:
+            raise ValueError(
+                "One process writes an output: call this under `if jax.process_index() "
+                "== 0`."
+            )
+        old = _storage.look_up(real(self.path))
+        is_taken = old is not None and (not old.is_dir or bool(old.children))
+        if old and is_taken:
+            self._check_replaceable(old)
+        self._check_apart()
+        if is_taken and not self.overwrite:
+            raise FileExistsError(
+                f"{self.path} exists. Pass --overwrite, or overwrite=True, to replace it."
+            )
+
+    def _check_apart(self) -> None:
+        """Raises if the output is an input, lies inside one, or holds one."""
+        target = real(self.path)
+        own, around = _identity(target), set(map(_identity, target.parents))
+        for path in self.inputs:
+            # A link counts both where it leads and where it stands.
+            above = (
+                real(path),
+                *real(path).parents,
+                real(path.parent),
+                *real(path.parent).parents,
+            )
+            if _identity(real(path)) in around or own in map(_identity, above):
+                raise ValueError(
+                    f"The output {self.path} overlaps the input {path}, and inputs are "
+                    "only ever read. Choose another output."
+                )
+
+    def _check_replaceable(self, old: Entry) -> None:
+        if _storage.is_remote(old.path):
+            raise FileExistsError(
+                f"{self.path} exists, and a bucket cannot replace an output in one step. "
+                "Choose another output, or delete that one first."
+            )
+        if not old.is_dir and not (
+            self.is_file and isinstance(formats.identify(old), File)
+        ):
+            raise ValueError(
+                f"{self.path} exists and is not a checkpoint. Choose another output."
+            )
+        if old.is_dir and (strays := _strays(old, self.files)):
+            raise ValueError(
+                f"{self.path} exists and is not a checkpoint, or holds other things too, "
+                f"such as {strays[0]}. Choose another output, or move those away."
+            )
+
+    @contextlib.contextmanager
+    def publishing(self) -> Iterator[epath.Path]:
+        """Gives a path to write to, which is the output if the block succeeds."""
+        self.check()
+        publish = self._in_place if _storage.is_remote(self.path) else self._by_renaming
+        yield from publish()
+
+    def _by_renaming(self) -> Iterator[epath.Path]:
+        target = real(self.path)
+        work = target.with_name(f"{target.name}.unfinished-{uuid.uuid4().hex[:8]}")
+        old = target.with_name(f"{target.name}.replaced-{work.name[-8:]}")
+        with making_parents(work):
+            try:
+                work.mkdir()
+                yield work / self.path.name
+                self.check()  # Much may have happened there since the first check.
+                if target.is_dir() and any(target.iterdir()):
+                    os.rename(target, old)  # One rename cannot replace a full folder.
+                elif target.is_dir():
+                    os.rmdir(target)
+                if self.is_file and not self.overwrite:
+                    _storage.write(target, b"", exclusive=True)
+                os.replace(work / self.path.name, target)
+            finally:
+                if old.exists() and not target.exists():
+                    os.rename(old, target)
+                _storage.remove(old)
+                _storage.remove(work)
+
+    def _in_place(self) -> Iterator[epath.Path]:
+        """A bucket cannot rename. A file appears whole; a folder is marked until it is."""
+        if self.is_file:
+            yield self.path
+            return
+        marker = self.path / _discovery.UNFINISHED
+        try:
+            _storage.write(marker, b"", exclusive=True)
+        except FileExistsError:
+            raise FileExistsError(
+                f"Another export is writing {self.path}. Choose another output."
+            ) from None
+        if _storage.listing(self.path).keys() != {marker.name}:
+            _storage.remove(marker)
+            raise FileExistsError(f"{self.path} exists. Choose another output.")
+        try:
+            yield self.path
+        except BaseException:
+            with contextlib.suppress(OSError):  # The first error says more.
+                for entry in _storage.listing(self.path).values():
+                    if entry.path != marker:
+                        _storage.remove(entry.path)
+                _storage.remove(marker)
+            raise
+        _storage.remove(marker)
+
+
+@contextlib.contextmanager
+def making_parents(path: epath.Path) -> Iterator[None]:
+    """Makes the local folders above `path`, and removes those that end up empty."""
+    missing = (
+        [] if _storage.is_remote(path) else [x for x in path.parents if not x.exists()]
+    )
+    try:
+        if missing:
+            os.makedirs(path.parent, exist_ok=True)
+        yield
+    finally:
+        for folder in missing:
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)

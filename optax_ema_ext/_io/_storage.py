@@ -1,0 +1,265 @@
+"""Files and folders, on a local disk or in a Google Cloud Storage bucket.
+
+In a bucket, gcsfs lists, uploads and deletes, and TensorStore reads.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import re
+import shutil
+import stat
+import urllib.request
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import tensorstore as ts
+from etils import epath
+
+from optax_ema_ext._io import _concurrency
+from optax_ema_ext._io._concurrency import once
+
+Location = str | os.PathLike[str]
+Pending = Callable[[], np.ndarray]  # Waits for a read that has been started.
+
+_URL = re.compile(r"([A-Za-z][\w+.-]*)://(.*)", re.DOTALL)
+
+
+def locate(location: Location, *, hub: bool = False) -> epath.Path:
+    """Turns what a user typed into an absolute path or a URL."""
+    text, schemes = os.fspath(location), ["gs", *["hf"] * hub]
+    if url := _URL.fullmatch(text):
+        if url[1] in schemes:
+            return epath.Path(text)
+        if url[1] != "file":
+            raise ValueError(
+                f"{url[1]}:// is not supported, in {text}. Use a local path, file:// "
+                "or gs://, or hf:// for a checkpoint that is read. Other storage works "
+                "if it is mounted as a folder."
+            )
+        text = urllib.request.url2pathname(url[2].removeprefix("localhost"))
+    text = os.path.expanduser(text)
+    # Links keep their names, which may hold the step. Only ".." needs them followed.
+    resolve = os.path.realpath if ".." in text.split(os.sep) else os.path.abspath
+    return epath.Path(resolve(text))
+
+
+def is_remote(path: Location) -> bool:
+    return os.fspath(path).startswith("gs://")
+
+
+def is_on_hub(path: Location) -> bool:
+    return os.fspath(path).startswith("hf://")
+
+
+@contextlib.contextmanager
+def _bucket(path: Location) -> Iterator[Any]:
+    """Gives a gcsfs file system, and turns its errors into ones that name `path`."""
+    try:
+        import gcsfs
+    except ImportError as error:
+        raise ImportError(
+            f"{path} is in a bucket, which needs gcsfs. Run `pip install gcsfs`, or "
+            "install this package with its `gcs` extra."
+        ) from error
+    try:  # With cached listings, a run's new steps would never show.
+        yield gcsfs.GCSFileSystem(use_listings_cache=False)
+    except (FileNotFoundError, FileExistsError):
+        raise
+    except Exception as error:  # Its HTTP and credential errors share no base class.
+        raise OSError(
+            f"The bucket refused or failed a request for {path}. Check your "
+            f"credentials, permissions and connection. {error}"
+        ) from error
+
+
+@functools.cache
+def shared_context() -> ts.Context:
+    return ts.Context(
+        {
+            "file_io_concurrency": {"limit": 16},
+            "gcs_request_concurrency": {"limit": _concurrency.REQUESTS},
+            "gcs_request_retries": {"initial_delay": "0.2s", "max_retries": 12},
+        }
+    )
+
+
+def new_context() -> ts.Context:
+    """A context with shared threads and empty caches, so that it reads fresh data."""
+    own = {"cache_pool#index": {"total_bytes_limit": 10**8}}
+    return ts.Context(own | {"memory_key_value_store": {}}, parent=shared_context())
+
+
+def kvstore_spec(folder: epath.Path) -> dict[str, Any]:
+    if not is_remote(folder):
+        return {"driver": "file", "path": f"{folder}/"}
+    bucket, _, prefix = f"{folder}/".removeprefix("gs://").partition("/")
+    return {"driver": "gcs", "bucket": bucket, "path": prefix}
+
+
+def buffer(size: int) -> np.ndarray:
+    """Uninitialised bytes, aligned so that XLA can use them without a copy."""
+    raw = np.empty(size + 64, np.uint8)
+    return raw[-raw.ctypes.data % 64 :][:size]
+
+
+@dataclasses.dataclass(eq=False)
+class Entry:
+    """A file or a folder, as it was when it was listed.
+
+    Attributes:
+      path: Where it is.
+      is_dir: Whether it is a folder.
+      size: A file's size in bytes.
+      version: A value that changes when the file is written again.
+      was_read: Whether any of the file has been read through this object.
+    """
+
+    path: epath.Path
+    is_dir: bool
+    size: int = 0
+    version: object = None
+    was_read: bool = False
+
+    @once
+    def children(self) -> dict[str, "Entry"]:
+        """What a folder holds, by name. Each folder is listed once."""
+        return listing(self.path) if self.is_dir else {}
+
+    def find(self, relative: str) -> "Entry | None":
+        name, _, rest = relative.partition("/")
+        child = self.children.get(name)
+        return child.find(rest) if child and rest else child
+
+    def files(self, enter: Callable[["Entry"], bool] = bool) -> dict[str, "Entry"]:
+        """The files at any depth, by relative path, in the folders that pass `enter`."""
+        found = {}
+        for name, child in self.children.items():
+            if not child.is_dir:
+                found[name] = child
+            elif enter(child) and not _links_to_ancestor(child.path):
+                found |= {f"{name}/{k}": x for k, x in child.files(enter).items()}
+        return found
+
+    def listed(self) -> Iterator["Entry"]:
+        """This entry, and those below it that have been listed so far."""
+        yield self
+        for child in vars(self).get("children", {}).values():
+            yield from child.listed()
+
+    def read(self, offset: int, size: int) -> Pending:
+        """Starts to read a range of bytes."""
+        self.was_read = True
+        if is_remote(self.path) and size:
+            span = slice(offset, offset + size)
+            future = self._store.read(self.path.name, byte_range=span)
+            return lambda: self._whole(np.frombuffer(future.result().value, "B"), size)
+        data, count = buffer(size), 0
+        if size:
+            with open(self.path, "rb") as file:
+                file.seek(offset)
+                count = file.readinto(data.data)
+        return lambda: self._whole(data[:count], size)
+
+    def _whole(self, data: np.ndarray, size: int) -> np.ndarray:
+        if data.size != size:
+            raise EOFError(f"{self.path} ends too early.")
+        return data
+
+    @once
+    def _store(self) -> ts.KvStore:
+        spec = kvstore_spec(self.path.parent)
+        return ts.KvStore.open(spec, context=shared_context()).result()
+
+    def head(self, size: int) -> bytes:
+        return self.read(0, min(size, self.size))().tobytes()
+
+    def read_bytes(self) -> bytes:
+        return self.head(self.size)
+
+    def copy_to(self, target: epath.Path) -> None:
+        self.was_read = True
+        copy(self.path, target)
+
+
+def _links_to_ancestor(path: epath.Path) -> bool:
+    return os.path.islink(path) and any(os.path.samefile(path, x) for x in path.parents)
+
+
+def _remote_entry(path: epath.Path, info: dict[str, Any]) -> Entry:
+    return Entry(path, info["type"] != "file", info["size"], info.get("generation"))
+
+
+def look_up(path: epath.Path) -> Entry | None:
+    """What is at `path` now, or None if nothing is."""
+    try:
+        if is_remote(path):
+            with _bucket(path) as bucket:
+                return _remote_entry(path, bucket.info(os.fspath(path)))
+        found = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    version = found.st_ino, found.st_size, found.st_mtime_ns
+    return Entry(path, stat.S_ISDIR(found.st_mode), found.st_size, version)
+
+
+def listing(folder: epath.Path) -> dict[str, Entry]:
+    """What a folder holds now, in order of name. A missing folder holds nothing."""
+    try:
+        if not is_remote(folder):
+            paths = {name: folder / name for name in sorted(os.listdir(folder))}
+            # A broken link stays in the listing, so that reading it fails by name.
+            return {k: look_up(x) or Entry(x, False, 1) for k, x in paths.items()}
+        with _bucket(folder) as bucket:
+            infos = bucket.ls(os.fspath(folder), detail=True)
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    found = {}
+    for info in sorted(infos, key=lambda info: info["name"]):
+        path = epath.Path(f"gs://{info['name']}")
+        if path != folder:  # Some tools store an empty object under a folder's name.
+            found[path.name] = _remote_entry(path, info)
+    return found
+
+
+def write(path: epath.Path, data: bytes, *, exclusive: bool = False) -> None:
+    """Writes a small file. With `exclusive`, it raises if the file exists."""
+    if is_remote(path):
+        with _bucket(path) as bucket:
+            mode = "create" if exclusive else "overwrite"
+            bucket.pipe_file(os.fspath(path), data, mode=mode)
+        return
+    os.makedirs(path.parent, exist_ok=True)
+    with open(path, "xb" if exclusive else "wb") as file:
+        file.write(data)
+
+
+def copy(source: epath.Path, target: epath.Path) -> None:
+    """Copies a file of any size to a new path. A link is copied as what it names."""
+    a, b = os.fspath(source), os.fspath(target)
+    if not is_remote(b):
+        os.makedirs(target.parent, exist_ok=True)
+    if not is_remote(a) and not is_remote(b):
+        shutil.copyfile(a, b)
+        return
+    with _bucket(b if is_remote(b) else a) as bucket:
+        if not is_remote(b):
+            bucket.get_file(a, b)
+        elif is_remote(a):
+            bucket.cp_file(a, b)
+        else:
+            bucket.put_file(a, b, chunksize=2**23, mode="create")
+
+
+def remove(path: epath.Path) -> None:
+    """Removes a file, or a folder with all that it holds, if it is there."""
+    with contextlib.suppress(FileNotFoundError):
+        if not is_remote(path):
+            shutil.rmtree(path) if os.path.isdir(path) else os.remove(path)
+        elif entry := look_up(path):
+            # One by one, since gcsfs would take brackets in a name for a pattern.
+            files = entry.files().values() if entry.is_dir else [entry]
+            with _bucket(path) as bucket:
+                _concurrency.each(bucket.rm_file, [os.fspath(x.path) for x in files])

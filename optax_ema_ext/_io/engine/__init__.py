@@ -1,0 +1,1 @@
+"""Computes weighted sums of stored arrays, piece by piece. It knows no format."""

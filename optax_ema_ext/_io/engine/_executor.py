@@ -1,0 +1,256 @@
+"""Runs a plan in threads, under one budget of memory."""
+
+import concurrent.futures
+import os
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_ema_ext._io import _concurrency, _hosts, _regions, _storage
+from optax_ema_ext._io._checkpoint import Checkpoint, Reader, Sink
+from optax_ema_ext._io._regions import Box
+from optax_ema_ext._io.engine import _heap, _inspection, _summation, _tasks
+from optax_ema_ext._io.engine._plan import Plan
+from optax_ema_ext._io.engine._tasks import Shards, Task
+from optax_ema_ext._tree import _paths
+from optax_ema_ext._tree._paths import Key
+
+Progress = Callable[[int, int], object]  # Takes the bytes read, and the bytes to read.
+
+_LOCAL_MEMORY, _REMOTE_MEMORY = 2**28, 2**30
+
+
+class NotFinite(ValueError):
+    """An input holds NaN, or an infinity that the others lack.
+
+    Attributes:
+      checkpoint: That input, or None if another process found it.
+    """
+
+    def __init__(self, message: str, checkpoint: Checkpoint | None = None) -> None:
+        super().__init__(message)
+        self.checkpoint = checkpoint
+
+
+def _is_remote(plan: Plan) -> bool:
+    return any(_storage.is_remote(view.checkpoint.path) for view in plan.inputs)
+
+
+def budget(plan: Plan, memory: int | None) -> int:
+    """The bytes for the tasks, and as many for a sink. A bucket needs more in flight."""
+    return (memory or (_REMOTE_MEMORY if _is_remote(plan) else _LOCAL_MEMORY)) // 2
+
+
+def execute(
+    plan: Plan,
+    sinks: Sequence[Sink],
+    *,
+    memory: int | None,
+    shards: Mapping[Key, Shards] | None = None,
+    progress: Progress | None = None,
+) -> dict[int, NotFinite]:
+    """Writes each result of `plan` to its sink, but does not commit it.
+
+    It verifies checksums, checks that no input changed, and issues the warnings that
+    the inputs call for.
+
+    Args:
+      plan: What to compute.
+      sinks: One for each result.
+      memory: The budget in bytes, or None for the default.
+      shards: For the leaves that are spread over several processes, this one's parts.
+        If there are any, every process must run the same plan.
+      progress: Called now and then.
+
+    Returns:
+      The results that are not finite, by index, each with the error that says why.
+    """
+    run = _Run(plan, sinks, progress)
+    error = None
+    try:
+        is_first = not shards or jax.process_index() == 0
+        room = budget(plan, memory)
+        keys = sinks[0].wanted
+        run.all(
+            [*_tasks.cut(plan, keys, shards or {}, budget=room, is_first=is_first)],
+            room,
+        )
+        checkpoints = {view.checkpoint: None for view in plan.inputs}
+        _concurrency.each(lambda x: x.verify(), checkpoints)
+    except Exception as caught:  # The other processes must hear of it, or they hang.
+        error = caught
+    word_sums, failed = run.inspection.word_sums, run.failed
+    if shards:
+        word_sums, failed = _share(error, word_sums, failed, len(sinks))
+    if error:
+        raise error
+    if len(failed) < len(sinks):  # Otherwise the pass ended early.
+        run.inspection.conclude(word_sums)
+    return failed
+
+
+def _share(
+    error: Exception | None,
+    word_sums: list[int],
+    failed: dict[int, NotFinite],
+    count: int,
+) -> tuple[list[int], dict[int, NotFinite]]:
+    """The word sums and the failed results of all processes together."""
+    rows = _hosts.gather(
+        [bool(error), *(n in failed for n in range(count)), *word_sums]
+    )
+    if rows[:, 0].any() and not error:
+        raise ValueError(
+            f"Process {rows[:, 0].argmax()} could not sum its shards; see its error."
+        )
+    elsewhere = {
+        n: NotFinite(f"Process {flags.argmax()} found NaN or infinity in its shards.")
+        for n, flags in enumerate(rows[:, 1 : count + 1].T)
+        if flags.any()
+    }
+    return rows[:, count + 1 :].sum(0).tolist(), elsewhere | failed
+
+
+class _Run:
+    """The state that the threads of one pass share."""
+
+    def __init__(
+        self, plan: Plan, sinks: Sequence[Sink], progress: Progress | None
+    ) -> None:
+        self._plan, self._sinks, self._progress = plan, sinks, progress
+        self.inspection = _inspection.Inspection(plan)
+        self.failed: dict[int, NotFinite] = {}
+        self._stop, self._lock = threading.Event(), threading.Lock()
+        self._done = self._total = 0
+        self._heap = _heap.Heap()
+
+    def all(self, tasks: Sequence[Task], room: int) -> None:
+        """Starts each task when there is room. One that is too large runs alone."""
+        self._total = sum(task.bytes_read(task.region) for task in tasks)
+        threads = min((os.cpu_count() or 1) + 1, 32)
+        threads = _concurrency.REQUESTS // 2 if _is_remote(self._plan) else threads
+        running: dict[concurrent.futures.Future[None], int] = {}
+
+        def finish_one() -> None:
+            future = next(concurrent.futures.as_completed(running))
+            running.pop(future)
+            future.result()
+
+        with concurrent.futures.ThreadPoolExecutor(threads) as pool:
+            try:
+                for task in tasks:
+                    while running and (
+                        len(running) > 2 * threads
+                        or sum(running.values()) + task.memory > room
+                    ):
+                        finish_one()
+                    running[pool.submit(self._task, task)] = task.memory
+                while running:
+                    finish_one()
+            finally:
+                self._stop.set()
+
+    def _task(self, task: Task) -> None:
+        readers: Mapping[int, Reader] = task.arrays
+        boxes: Iterable[Box] = [task.region]
+        if task.piece and not self._stop.is_set():
+            boxes = _regions.tiles(task.region, task.piece)
+            readers = {
+                n: x.stream(task.region, task.request_size)
+                for n, x in task.arrays.items()
+            }
+        for box in boxes:
+            if self._stop.is_set():
+                return
+            if task.key is None:
+                self._read(task, readers, box, list(readers))
+            else:
+                self._piece(task, task.key, readers, box)
+            self._heap.trim()
+            with self._lock:
+                self._done += task.bytes_read(box)
+                if self._progress:
+                    self._progress(self._done, self._total)
+
+    def _read(
+        self, task: Task, readers: Mapping[int, Reader], box: Box, indices: list[int]
+    ) -> dict[int, np.ndarray]:
+        """Reads a piece from these inputs, all at once."""
+        what = repr(_paths.spell(task.key)) if task.key else "an array"
+        pending, arrays = {}, {}
+        for index in indices:
+            with self._plan.inputs[index].checkpoint.reading(what):
+                pending[index] = readers[index].read(box)
+        for index in indices:
+            with self._plan.inputs[index].checkpoint.reading(what):
+                arrays[index] = pending.pop(index)()
+            if task.is_counted:
+                self.inspection.count(index, arrays[index])
+        return arrays
+
+    def _piece(
+        self, task: Task, key: Key, readers: Mapping[int, Reader], box: Box
+    ) -> None:
+        """Computes one piece of every result, and reads each input's part once."""
+        mixes, dtype = [x[key] for x in self._plan.results], self._plan.specs[key].dtype
+        bases = self._read(task, readers, box, sorted({mix.base for mix in mixes}))
+        totals = {
+            n: _summation.Total(mix, bases[mix.base], dtype)
+            for n, mix in enumerate(mixes)
+            if mix.weights
+        }
+        others = [index for index in readers if index not in bases]
+        groups = [others[n : n + task.group] for n in range(0, len(others), task.group)]
+
+        def add(arrays: Mapping[int, np.ndarray]) -> None:
+            is_first = not any(start for start, _ in box)
+            self.inspection.compare(key, arrays, bases[max(bases)], is_first)
+            for n, total in totals.items():
+                self._attempt(n, key, lambda total=total: total.add(arrays))
+
+        for group in groups:
+            add(self._read(task, readers, box, group))
+        add(bases)
+        for n, mix in enumerate(mixes):
+            if n in totals:
+                array = self._attempt(n, key, totals.pop(n).finish)
+            else:
+                array = _cast(key, bases[mix.base], dtype)
+            if array is not None:
+                self._sinks[n].write(key, box, array)
+
+    def _attempt(
+        self, result: int, key: Key, step: Callable[[], np.ndarray | None]
+    ) -> np.ndarray | None:
+        """Takes a step in a sum. If that is not finite, the other results go on."""
+        try:
+            return None if result in self.failed else step()
+        except _summation.NotFinite as error:
+            culprit = self._plan.inputs[error.index].checkpoint
+            message = f"{culprit.path} has NaN or infinity in {_paths.spell(key)!r}."
+            self.failed.setdefault(result, NotFinite(message, culprit))
+            if len(self.failed) == len(self._sinks):
+                self._stop.set()
+        except OverflowError:
+            raise _too_large(key, self._plan.specs[key].dtype) from None
+
+
+def _cast(key: Key, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """A copied leaf in the result's dtype. It may be rounded, but may not overflow."""
+    if array.dtype == dtype:
+        return array
+    with np.errstate(over="ignore"):
+        cast = array.astype(dtype)
+    is_float = jnp.issubdtype(dtype, jnp.inexact)
+    if (np.isfinite(array) > np.isfinite(cast) if is_float else cast != array).any():
+        raise _too_large(key, dtype)
+    return cast
+
+
+def _too_large(key: Key, dtype: np.dtype) -> ValueError:
+    return ValueError(
+        f"{_paths.spell(key)!r} has values too large for {dtype}. Ask for a wider dtype."
+    )

@@ -1,0 +1,122 @@
+"""Cuts a plan into tasks, and estimates the memory that each one needs.
+
+A task covers a region of one leaf that is made of whole stored chunks, so that each
+chunk is fetched and decoded once. A large chunk is decoded as a stream, piece by piece.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from optax_ema_ext._io import _regions
+from optax_ema_ext._io._checkpoint import Array
+from optax_ema_ext._io._regions import Box, Shape
+from optax_ema_ext._io.engine import _inspection
+from optax_ema_ext._io.engine._plan import Plan
+from optax_ema_ext._tree._paths import Key
+
+# The parts of a leaf that this process holds, and whether it is the first to hold each.
+Shards = Mapping[Box, bool]
+
+_GROUP = 8  # The most inputs that are read and added in one step.
+_WINDOW = 2**21  # The bytes that a decompressor holds.
+
+
+class Task(NamedTuple):
+    """Work for one thread.
+
+    Attributes:
+      key: The leaf; None if the arrays are read only for their checksums.
+      arrays: What is read, by the index of the input.
+      region: The part of the leaf.
+      piece: The shape of the parts that are streamed, or None to read it all at once.
+      group: How many inputs are read at once.
+      request_size: The bytes that a stream fetches at once.
+      memory: The most bytes that the task holds.
+      is_counted: Whether it adds to checksums. Only one process counts each shard.
+    """
+
+    key: Key | None
+    arrays: Mapping[int, Array]
+    region: Box
+    piece: Shape | None
+    group: int
+    request_size: int
+    memory: int
+    is_counted: bool
+
+    def bytes_read(self, box: Box) -> int:
+        itemsizes = sum(x.spec.dtype.itemsize for x in self.arrays.values())
+        return _regions.size(box) * itemsizes
+
+
+def _inputs(plan: Plan, key: Key) -> dict[int, Array]:
+    """The arrays that a leaf needs."""
+    needed = {n for x in plan.results for n in (x[key].base, *x[key].weights)}
+    if plan.compared and _inspection.may_be_quantized(plan.inputs[-1].specs[key]):
+        needed |= {n for n in plan.compared if key in plan.inputs[n].arrays}
+    return {n: plan.inputs[n].arrays[key] for n in sorted(needed)}
+
+
+def cut(
+    plan: Plan,
+    keys: Sequence[Key],
+    shards: Mapping[Key, Shards],
+    *,
+    budget: int,
+    is_first: bool,
+) -> Iterator[Task]:
+    """The tasks of one process. `is_first` says that it counts the unsharded leaves."""
+    read = set()
+    for key in keys:
+        arrays, spec = _inputs(plan, key), plan.specs[key]
+        read.update(arrays.values())
+        bases = len({result[key].base for result in plan.results})
+        per_element = len(plan.results) * (8 + spec.dtype.itemsize)
+        own = shards.get(key, {_regions.whole(spec.shape): is_first})
+        yield from _of_leaf(key, arrays, own, bases, per_element, budget)
+    # A checksum covers all of its checkpoint, and so the other arrays are read too.
+    for index, view in enumerate(plan.inputs):
+        if view.checkpoint.checksum is not None and is_first:
+            for array in view.checkpoint.view(view.checkpoint.leaves).arrays.values():
+                if array not in read:
+                    own = {_regions.whole(array.spec.shape): True}
+                    yield from _of_leaf(None, {index: array}, own, 0, 0, budget)
+
+
+def _of_leaf(
+    key: Key | None,
+    arrays: Mapping[int, Array],
+    shards: Shards,
+    bases: int,
+    per_element: int,
+    budget: int,
+) -> Iterator[Task]:
+    inputs = list(arrays.values())
+    itemsize = max(x.spec.dtype.itemsize for x in inputs)
+    chunk = tuple(map(max, zip(*(x.chunk for x in inputs), strict=True)))
+    piece = _regions.piece_shape(inputs[0].spec.shape, chunk)
+    chunked = sum(math.prod(x.chunk) > 1 for x in inputs)
+    request_size = min(max(budget // (16 * len(inputs)), 2**17), 2**23)
+
+    def estimate(elements: int, fixed: int, decoding: int) -> tuple[int, int]:
+        """The largest group that leaves room for a second task, and the memory."""
+        fixed += elements * (per_element + bases * itemsize)
+        each, others = elements * itemsize + decoding, max(len(inputs) - bases, 1)
+        most = min(max((budget // 2 - fixed) // each, 1), _GROUP)
+        group = math.ceil(others / math.ceil(others / most))  # Groups of equal size.
+        return group, fixed + group * each
+
+    for shard, is_counted in shards.items():
+        for region in _regions.tiles(shard, tuple(map(max, chunk, piece))):
+            size, streamed = _regions.size(region), None
+            decoding = 2 * itemsize * max(math.prod(chunk), size) if chunked else 0
+            group, memory = estimate(size, 0, decoding)
+            if size > math.prod(piece) and all(x.can_stream(region) for x in inputs):
+                streams = chunked * (3 * request_size + _WINDOW)
+                other = estimate(math.prod(piece), streams, 0)
+                if other[1] < memory or other[1] <= budget // 2:
+                    (group, memory), streamed = other, piece
+            yield Task(
+                key, arrays, region, streamed, group, request_size, memory, is_counted
+            )

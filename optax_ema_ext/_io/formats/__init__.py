@@ -1,0 +1,27 @@
+"""The formats. Each is a `Checkpoint` that reads one, and writes one like itself."""
+
+from etils import epath
+
+from optax_ema_ext._io._checkpoint import Checkpoint
+from optax_ema_ext._io._storage import Entry
+from optax_ema_ext._io.formats import _hugging_face, _levanter, _orbax, _unsupported
+from optax_ema_ext._io.formats._file import File
+
+_FORMATS = (
+    _orbax.Orbax,
+    _levanter.Levanter,
+    _hugging_face.Folder,
+    *_hugging_face.FILE_FORMATS,
+)
+
+
+def identify(entry: Entry) -> Checkpoint:
+    """The checkpoint at `entry`. If it has no known format, it fails when it is read."""
+    kind = next((x for x in _FORMATS if x.recognises(entry)), _unsupported.Unsupported)
+    return kind(entry)
+
+
+def by_suffix(path: epath.Path) -> type[File] | None:
+    """The single-file format that a name asks for, if it asks for one."""
+    suffix = path.suffix.lower()
+    return next((x for x in _hugging_face.FILE_FORMATS if suffix == x.SUFFIX), None)

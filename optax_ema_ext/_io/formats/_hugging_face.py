@@ -1,0 +1,296 @@
+"""A folder of weight files and companions, as transformers, diffusers and PEFT save it."""
+
+import re
+import zlib
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from etils import epath
+
+from optax_ema_ext._io import _concurrency, _names
+from optax_ema_ext._io._checkpoint import Checkpoint, Contents, Sink, Stored, Unreadable
+from optax_ema_ext._io._concurrency import once
+from optax_ema_ext._io._storage import Entry
+from optax_ema_ext._io.formats import (
+    _hugging_face_writer,
+    _msgpack,
+    _npz,
+    _roles,
+    _safetensors,
+    _unsupported,
+)
+from optax_ema_ext._io.formats._hugging_face_writer import Part
+from optax_ema_ext._io.formats._roles import Role
+from optax_ema_ext._tree import _paths
+from optax_ema_ext._tree._paths import Tree
+
+SHARD = re.compile(r"-(\d+)-of-(\d+)")
+PIPELINES = {
+    "model_index.json",
+    "modules.json",
+}  # These have a folder for each component.
+FILE_FORMATS = (
+    _safetensors.Safetensors,
+    _msgpack.Msgpack,
+    _npz.Npz,
+)  # In order of choice.
+
+_CONFIGS = ("config.json", "adapter_config.json")
+_VOCABULARY = re.compile(r"tokenizer\.json|vocab\.\w+|merges\.txt|.*\.(model|tiktoken)")
+_PICKLED_MODEL = re.compile(r".*pytorch_model.*\.bin|adapter_model\.bin")
+_USUAL_WEIGHTS = re.compile(
+    r"(model|adapter_model|diffusion_pytorch_model|flax_model)(-\d+-of-\d+)?"
+    r"\.(safetensors|msgpack|npz)(\.index\.json)?"
+)
+_USUAL_COMPANIONS = re.compile(
+    r"((adapter|generation|tokenizer|(pre)?processor)_)?config\.json|tokenizer\.(json|model)"
+    r"|special_tokens_map\.json|added_tokens\.json|vocab\.(json|txt)|merges\.txt"
+    r"|chat_template\.(jinja|json)"
+)
+
+
+def _components(
+    entry: Entry, prefix: str = "", depth: int = 3
+) -> Iterator[tuple[str, Entry]]:
+    """The folder and its subfolders that may hold weights, each with its relative path."""
+    yield prefix, entry
+    for name, child in entry.children.items():
+        if depth and child.is_dir and _roles.of_folder(child) is Role.COMPANION:
+            yield from _components(child, f"{prefix}{name}/", depth - 1)
+
+
+def _weights(folder: Entry, suffix: str) -> list[str]:
+    """The names of the weight files and indexes of one format."""
+    return [
+        name
+        for name, x in folder.children.items()
+        if re.search(rf"\{suffix}(\.index.*\.json)?$", name, re.IGNORECASE)
+        and not x.is_dir
+        and _roles.of_file(name, x.size) is Role.WEIGHTS
+    ]
+
+
+def _file_format(entry: Entry) -> Any:
+    for kind in FILE_FORMATS:
+        if any(_weights(x, kind.SUFFIX) for _, x in _components(entry)):
+            return kind
+
+
+class Folder(Checkpoint):
+    """A model, an adapter, or a pipeline with a folder for each component.
+
+    A path is an array's name, after its component's folder if it has one, and after
+    its model's name if that folder holds several.
+    """
+
+    @classmethod
+    def recognises(cls, entry: Entry) -> bool:
+        return _file_format(entry) is not None
+
+    @once
+    def is_weak_match(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return _file_format(self.entry).is_weak_match
+
+    def is_named_as_a_model(self) -> bool:
+        """Whether it is a model itself, whatever checkpoints it also holds."""
+        names = {*_CONFIGS, "model_index.json", "model.safetensors"}
+        return not names.isdisjoint(self.entry.children)
+
+    def _config(self, relative: str) -> dict[str, Any]:
+        if not isinstance(content := self.read_json(relative), dict):
+            raise self.damaged(f"{relative} is not a JSON object")
+        return content
+
+    def _shards(self, index: str, folder: Entry) -> list[str]:
+        """The files that an index names."""
+        places = self._config(index).get("weight_map")
+        if not isinstance(places, dict) or not places:
+            raise self.damaged(f"{index} has no `weight_map`")
+        names = sorted(set(map(str, places.values())))
+        if outside := [name for name in names if re.search(r"[/\\]", name)]:
+            raise Unreadable(
+                self.path / index,
+                f"names {outside[0]!r}, which is not a file in its own folder. Put the "
+                "shards beside it.",
+            )
+        return names
+
+    def _models(
+        self, prefix: str, folder: Entry, suffix: str
+    ) -> dict[str, tuple[list[str], str | None]]:
+        """The files and the index of each model in one folder, by a name like "model.fp16"."""
+        found, models = _weights(folder, suffix), {}
+        files = {x: x[: -len(suffix)] for x in found if not x.endswith(".json")}
+        for index in set(found) - set(files):
+            name = index.replace(f"{suffix}.index", "").removesuffix(".json")
+            # As transformers has it, a single file wins over an index that was left over.
+            if name not in files.values():
+                models[name] = self._shards(prefix + index, folder), prefix + index
+        indexed = {file for shards, _ in models.values() for file in shards}
+        for file, stem in sorted(files.items(), key=lambda x: bool(SHARD.search(x[0]))):
+            if file not in indexed:  # A shard that no index names may be left over too.
+                models.setdefault(SHARD.sub("", stem), (_siblings(file), None))
+        if not models and (
+            pickles := [*filter(_PICKLED_MODEL.fullmatch, folder.children)]
+        ):
+            raise _unsupported.error(folder.path / pickles[0])
+        return dict(sorted(models.items()))
+
+    @once
+    def _parts(self) -> list[Part]:
+        kind, parts = _file_format(self.entry), []
+        for prefix, folder in _components(self.entry):
+            models = self._models(prefix, folder, kind.SUFFIX)
+            for name, (files, index) in models.items():
+                key = (*prefix.split("/")[:-1], *[name] * (len(models) > 1))
+                for file in files:
+                    if file not in folder.children:
+                        raise Unreadable(
+                            folder.path / file,
+                            "is missing. Copy that shard in, or leave its checkpoint out.",
+                        )
+                    parts.append(
+                        Part(prefix + file, kind(folder.children[file]), key, index)
+                    )
+        return parts
+
+    def _read_tree(self) -> Tree:
+        _concurrency.each(lambda part: part.file.tree, self._parts, 8)
+        leaves = {}
+        for part in self._parts:
+            for inner, x in part.file.leaves.items():
+                if (key := part.prefix + inner) in leaves:
+                    raise part.file.damaged(
+                        f"another shard holds {_paths.spell(inner)!r} too"
+                    )
+                leaves[key] = Stored(key, x.value, x.is_number)
+        held = {(x.index, _names.parts(k)) for x in self._parts for k in x.file.leaves}
+        for index in filter(None, {part.index for part in self._parts}):
+            for name, file in self._config(index)["weight_map"].items():
+                if (index, _names.parts([name])) not in held:
+                    raise self.damaged(f"{file} lacks {name!r}, which its index lists")
+        return _paths.nest(leaves)
+
+    @once
+    def _others(self) -> dict[str, tuple[Entry, Role]]:
+        """The files that are not averaged, apart from unrelated ones."""
+        used = {name for part in self._parts for name in (part.name, part.index)}
+        files = self.entry.files(lambda x: _roles.of_folder(x) is not Role.UNRELATED)
+        found = {}
+        for name, file in files.items():
+            folders = [
+                self.entry.find(name[: x.start()]) for x in re.finditer("/", name)
+            ]
+            roles = [_roles.of_folder(x) for x in folders if x]
+            roles.append(_roles.of_file(file.path.name, file.size))
+            role = next((x for x in roles if x is not Role.COMPANION), Role.COMPANION)
+            if name not in used and Role.UNRELATED not in roles:
+                found[name] = file, role
+        return found
+
+    def _component(self, contents: Contents) -> str:
+        """The subfolder that becomes the output."""
+        root = () if contents.drop_in else _names.parts([contents.root or ""])
+        for prefix, _ in _components(self.entry):
+            if _names.parts([prefix]) == root:
+                return prefix
+        raise ValueError(
+            f"The root {contents.root!r} takes part of a model, which its config would "
+            "not describe. Write a file that ends in .safetensors, or drop the root."
+        )
+
+    def _carried(self, contents: Contents) -> dict[str, Entry]:
+        """The other files that an output gets, by their names here."""
+        return {
+            name: file
+            for name, (file, role) in self._others.items()
+            if name.startswith(self._component(contents))
+            and (role is Role.COMPANION or (role is Role.TRAINER and contents.drop_in))
+            and (
+                contents.optimizer or role is Role.COMPANION or "optimizer" not in name
+            )
+        }
+
+    def companions(self, contents: Contents) -> Mapping[str, Entry | None]:
+        files: dict[str, Entry | None] = dict(self._carried(contents))
+        for part in self._parts:
+            if part.kept(contents):
+                files[part.name] = part.file.entry if part.is_same(contents) else None
+                files |= {part.index: None} if part.index else {}
+        files |= dict.fromkeys(
+            _hugging_face_writer.configs(self._parts, contents, files)
+        )
+        start = len(self._component(contents))
+        return {name[start:]: file for name, file in files.items()}
+
+    def left_behind(self, contents: Contents) -> list[str]:
+        return sorted(self._others.keys() - self._carried(contents).keys())
+
+    def sink(self, path: epath.Path, contents: Contents) -> Sink:
+        names = _hugging_face_writer.configs(
+            self._parts, contents, self._carried(contents)
+        )
+        names += [
+            part.index for part in self._parts if part.index and part.kept(contents)
+        ]
+        return _hugging_face_writer.Sink(
+            path,
+            contents,
+            [part for part in self._parts if part.kept(contents)],
+            self._component(contents),
+            {name: self._config(name) for name in names},
+        )
+
+    def own_files(self) -> Collection[str]:
+        is_pipeline, own = not PIPELINES.isdisjoint(self.entry.children), []
+        for prefix, folder in _components(self.entry, depth=is_pipeline):
+            weights = [*filter(None, map(_USUAL_WEIGHTS.fullmatch, folder.children))]
+            own += [prefix + x[0] for x in weights if x[1] == weights[0][1]]
+            own += [
+                prefix + x for x in folder.children if _USUAL_COMPANIONS.fullmatch(x)
+            ]
+        return own
+
+    def settings(self) -> Mapping[str, Any]:
+        return self._settings
+
+    @once
+    def _settings(self) -> dict[str, Any]:
+        """The configs, a checksum of each vocabulary, and None for other companions."""
+        found = {}
+        for name, (file, role) in self._others.items():
+            if role is Role.COMPANION:
+                found[name] = self._config(name) if file.path.name in _CONFIGS else None
+                if _VOCABULARY.fullmatch(file.path.name):
+                    with self.reading(name):
+                        found[name] = zlib.crc32(file.read_bytes())
+        return found
+
+    def metrics(self) -> Mapping[str, Any]:
+        """The rows of the Trainer's log for this step; training and evaluation are apart."""
+        state = self.read_json("trainer_state.json")
+        with self.reading("trainer_state.json"):
+            rows = (state or {}).get("log_history") or [{}]
+            step = (state or {}).get("global_step", rows[-1].get("step"))
+            own = [row for row in rows if row.get("step") == step]
+            return {k: x for row in own for k, x in row.items() if k != "step"}
+
+    def provenance(self) -> Any:
+        _ = self.tree
+        return next(
+            filter(None, (part.file.provenance() for part in self._parts)), None
+        )
+
+    def header(self) -> Mapping[str, str]:
+        return self._parts[0].file.header()
+
+
+def _siblings(name: str) -> list[str]:
+    """All the shards of the model that this file is a shard of."""
+    if not (shard := SHARD.search(name)):
+        return [name]
+    number, count = shard.groups()
+    return [
+        name.replace(shard[0], f"-{n:0{len(number)}}-of-{count}")
+        for n in range(1, int(count) + 1)
+    ]

@@ -1,0 +1,157 @@
+"""Writes the weight files of a model's folder, with their indexes and configs."""
+
+import collections
+import dataclasses
+import json
+import math
+import threading
+from collections.abc import Container, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from etils import epath
+
+from optax_ema_ext._io import _checkpoint, _names, _storage
+from optax_ema_ext._io._checkpoint import Contents
+from optax_ema_ext._io._regions import Box
+from optax_ema_ext._io.formats._file import File
+from optax_ema_ext._tree import _messages
+from optax_ema_ext._tree._paths import Key
+
+
+class Part(NamedTuple):
+    """One weight file of a folder.
+
+    Attributes:
+      name: Its path in the folder.
+      file: The file.
+      prefix: What the folder adds to the paths of its leaves.
+      index: The path of the index that lists it, if one does.
+    """
+
+    name: str
+    file: File
+    prefix: Key
+    index: str | None
+
+    def kept(self, contents: Contents) -> dict[Key, Key]:
+        """Maps the paths in this file to those in the output, where it has them."""
+        paths = {key: contents.paths.get(self.prefix + key) for key in self.file.leaves}
+        return {key: path for key, path in paths.items() if path is not None}
+
+    def is_same(self, contents: Contents) -> bool:
+        """Whether the output can have a plain copy of this file."""
+        kept = self.kept(contents).values()
+        is_whole = len(kept) == len(self.file.leaves)
+        return is_whole and all(key in contents.unchanged for key in kept)
+
+
+def configs(
+    parts: Sequence[Part], contents: Contents, files: Container[str]
+) -> list[str]:
+    """The configs that get a new dtype. transformers would round to the old one."""
+    changed = [x for x in parts if x.kept(contents) and not x.is_same(contents)]
+    names = {
+        part.name.removesuffix(part.file.path.name) + "config.json" for part in changed
+    }
+    return [x for x in sorted(names) if x in files and contents.dtype is not None]
+
+
+def _with_dtype(config: Any, dtype: np.dtype | None) -> Any:
+    if not isinstance(config, dict) or dtype is None:
+        return config
+    return {
+        name: dtype.name if name in ("dtype", "torch_dtype") else _with_dtype(x, dtype)
+        for name, x in config.items()
+    }
+
+
+class Sink:
+    """Passes each array to the sink of its file.
+
+    Args:
+      folder: The output.
+      contents: What it holds.
+      parts: The template's weight files that it has.
+      component: The template's subfolder that becomes the output.
+      documents: The template's indexes and configs to bring up to date, by path.
+    """
+
+    def __init__(
+        self,
+        folder: epath.Path,
+        contents: Contents,
+        parts: Sequence[Part],
+        component: str,
+        documents: Mapping[str, dict[str, Any]],
+    ) -> None:
+        self._contents, self._parts = contents, parts
+        self._documents = documents
+        self._place = lambda name: folder / name.removeprefix(component)
+        self._open: dict[str, _checkpoint.Sink] = {}
+        self._targets: dict[Key, tuple[str, Key]] = {}
+        self._left: collections.Counter[str] = collections.Counter()
+        self._lock = threading.Lock()
+        for part in parts:
+            if not part.is_same(contents):
+                self._start(part)
+        self.wanted = list(self._targets)
+        if loose := [x.name for x in parts if "-of-" in x.name and not x.index]:
+            _messages.warn(
+                f"The last input has shards such as {loose[0]}, but no index of them, as "
+                "if its save were unfinished. So the output has none either."
+            )
+
+    def _start(self, part: Part) -> None:
+        contents, kept = self._contents, part.kept(self._contents)
+        own = dataclasses.replace(
+            contents,
+            tree=_checkpoint.pruned(
+                part.file.tree, {part.file.leaves[k] for k in kept}
+            ),
+            specs={
+                k: contents.specs[x] for k, x in kept.items() if x in contents.specs
+            },
+        )
+        sink = self._open[part.name] = part.file.create(
+            self._place(part.name), own, part.file
+        )
+        self._targets |= {kept[key]: (part.name, key) for key in sink.wanted}
+        self._left[part.name] = sum(math.prod(x.shape) for x in own.specs.values())
+
+    def write(self, key: Key, box: Box, array: np.ndarray) -> None:
+        name, inner = self._targets[key]
+        self._open[name].write(inner, box, array)
+        # A finished file goes to its bucket now, which frees the local disk. The last
+        # one waits for `commit`, so that an unfinished output does not load.
+        with self._lock:
+            self._left[name] -= array.size
+            is_done = not self._left[name] and len(self._open) > 1
+            finished = self._open.pop(name) if is_done else None
+        if finished:
+            finished.commit()
+
+    def _index(self, name: str, index: dict[str, Any]) -> dict[str, Any]:
+        kept = {
+            _names.parts(inner): self._contents.specs[key]
+            for part in self._parts
+            if part.index == name
+            for inner, key in part.kept(self._contents).items()
+        }
+        size = sum(map(_checkpoint.nbytes, kept.values()))
+        places = index["weight_map"].items()
+        return index | {
+            "metadata": (index.get("metadata") or {}) | {"total_size": size},
+            "weight_map": {k: x for k, x in places if _names.parts([k]) in kept},
+        }
+
+    def commit(self) -> None:
+        indexes = {part.index for part in self._parts}
+        for name, old in self._documents.items():
+            if name in indexes:
+                new = self._index(name, old)
+            else:
+                new = _with_dtype(old, self._contents.dtype)
+            _storage.write(self._place(name), f"{json.dumps(new, indent=2)}\n".encode())
+        for sink in self._open.values():
+            sink.commit()

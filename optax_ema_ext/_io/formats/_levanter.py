@@ -1,0 +1,108 @@
+"""Levanter's checkpoints: zarr3 arrays in one OCDBT store, named by their paths.
+
+`metadata.json` is written last and marks a finished one. `manifest.json` lists the arrays.
+"""
+
+import json
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from etils import epath
+
+from optax_ema_ext._io import _names, _storage
+from optax_ema_ext._io._checkpoint import (
+    PROVENANCE,
+    Checkpoint,
+    Contents,
+    Stored,
+    Unreadable,
+)
+from optax_ema_ext._io._storage import Entry
+from optax_ema_ext._io.formats import _zarr, _zarr_writer
+from optax_ema_ext._tree import _paths
+from optax_ema_ext._tree._paths import Tree
+
+_METADATA, _MANIFEST = "metadata.json", "manifest.json"
+_OWN = re.compile(rf"{_METADATA}|{_MANIFEST}|{_zarr.FILES}")
+
+
+class Levanter(Checkpoint):
+    """One step, such as `step-300/`."""
+
+    @classmethod
+    def recognises(cls, entry: Entry) -> bool:
+        names = entry.children.keys()
+        return _zarr.MANIFEST in names and bool(names & {_METADATA, _MANIFEST})
+
+    def _read_tree(self) -> Tree:
+        if self.read_json(_METADATA) is None:
+            raise Unreadable(
+                self.path,
+                "has not been saved to the end. Wait for that, or leave it out.",
+            )
+        manifest = self.read_json(_MANIFEST) or {"format_version": 1, "arrays": ()}
+        if manifest["format_version"] != 1:
+            raise Unreadable(
+                self.path,
+                f"has Levanter's format {manifest['format_version']}, and this release "
+                "reads format 1. Upgrade optax_ema_ext.",
+            )
+        kvstore = _zarr.open_kvstore(self.path, _storage.new_context(), ocdbt=True)
+        names = [x["path"] for x in manifest["arrays"]] or [
+            key.decode().removesuffix("/zarr.json")
+            for key in kvstore.list().result()
+            if key.endswith(b"/zarr.json")
+        ]
+        store, leaves = _zarr.Store(kvstore, "zarr3", is_complete=False), {}
+        for name in names:
+            key = tuple(name.split("/"))
+            leaves[key] = Stored(key, _zarr.Array(store, name))
+        return _paths.nest(leaves)
+
+    def provenance(self) -> Any:
+        return (self.read_json(_METADATA) or {}).get(PROVENANCE)
+
+    def own_files(self) -> Collection[str]:
+        return [name for name in self.entry.files() if _OWN.fullmatch(name)]
+
+    def companions(self, contents: Contents) -> Mapping[str, Entry | None]:
+        return {k: x for k, x in self.entry.files().items() if not _OWN.fullmatch(k)}
+
+    def sink(self, path: epath.Path, contents: Contents) -> "_Sink":
+        return _Sink(path, contents, self.read_json(_METADATA))
+
+
+class _Sink(_zarr_writer.Writer):
+    def __init__(
+        self, folder: epath.Path, contents: Contents, metadata: dict[str, Any]
+    ) -> None:
+        names = _names.joined(contents.specs, "/")
+        super().__init__(folder, contents, names, driver="zarr3", ocdbt=True)
+        # Levanter deletes a temporary checkpoint once it has saved a later one.
+        self._metadata = metadata | {
+            "is_temporary": False,
+            PROVENANCE: contents.provenance,
+        }
+
+    def commit(self) -> None:
+        super().commit()
+        arrays = [
+            {
+                "path": self._names[key],
+                "shape": spec.shape,
+                "dtype": spec.dtype.name,
+                "chunk_shape": self.chunks[key],
+            }
+            for key, spec in self._contents.specs.items()
+        ]
+        manifest = {
+            "format_version": 1,
+            "array_driver": "zarr3",
+            "kvstore_driver": "ocdbt",
+            "arrays": arrays,
+        }
+        _storage.write(
+            self._folder / _MANIFEST, json.dumps(manifest, indent=2).encode()
+        )
+        _storage.write(self._folder / _METADATA, json.dumps(self._metadata).encode())

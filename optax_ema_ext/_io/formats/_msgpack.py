@@ -1,0 +1,84 @@
+"""Flax's msgpack files, such as `checkpoint_300` and `flax_model.msgpack`.
+
+The format has no index, so a file is read and written whole. Its arrays then wait in a
+scratch file, so that only one input is in memory at a time.
+"""
+
+import threading
+from typing import Any
+
+import numpy as np
+from etils import epath
+from flax import serialization
+
+from optax_ema_ext._io import _regions, _storage
+from optax_ema_ext._io._checkpoint import Checkpoint, Contents, Spec, Stored
+from optax_ema_ext._io._regions import Box
+from optax_ema_ext._io._storage import Entry
+from optax_ema_ext._io.formats import _file, _raw
+from optax_ema_ext._tree import _paths
+from optax_ema_ext._tree._paths import Key, Leaf, Tree
+
+_ONE_AT_A_TIME = threading.Lock()
+
+
+class Msgpack(_file.File):
+    """One file from `flax.serialization.to_bytes`."""
+
+    SUFFIX = ".msgpack"
+    is_weak_match = True
+
+    @staticmethod
+    def _starts_like_one(head: bytes) -> bool:
+        """Whether it starts with a map whose first key is a string."""
+        first_key = head[3:4] if head[:1] == b"\xde" else head[1:2]
+        is_map = b"\x81" <= head[:1] <= b"\x8f" or head[:1] == b"\xde"
+        return is_map and (b"\xa1" <= first_key <= b"\xbf" or first_key == b"\xd9")
+
+    def _read_tree(self) -> Tree:
+        self._scratch = _raw.Scratch()
+        copy = Entry(self._scratch.path, is_dir=False)
+        with _ONE_AT_A_TIME, open(copy.path, "wb") as file:
+
+            def set_aside(leaf: Leaf) -> Stored | None:
+                if leaf.value is None or isinstance(leaf.value, str):
+                    return None if leaf.value is None else Stored(leaf.key, leaf.value)
+                array, offset = np.asarray(leaf.value, order="C"), file.tell()
+                file.write(array.reshape(-1).view(np.uint8).data)
+                stored = _raw.Array(copy, offset, Spec(array.shape, array.dtype))
+                return Stored(leaf.key, stored, type(leaf.value) in (bool, int, float))
+
+            data: Any = self.entry.read(0, self.entry.size)().data
+            return _paths.map_leaves(set_aside, serialization.msgpack_restore(data))
+
+    @staticmethod
+    def create(path: epath.Path, contents: Contents, template: Checkpoint) -> "_Sink":
+        return _Sink(path, contents)
+
+
+class _Sink:
+    def __init__(self, path: epath.Path, contents: Contents) -> None:
+        self._path, self._contents = path, contents
+        self._arrays = {
+            k: np.empty(x.shape, x.dtype) for k, x in contents.specs.items()
+        }
+        self.wanted = list(contents.specs)
+
+    def write(self, key: Key, box: Box, array: np.ndarray) -> None:
+        self._arrays[key][_regions.slices(box)] = array
+
+    def commit(self) -> None:
+        def value(leaf: Leaf) -> Any:
+            if leaf.key not in self._arrays:
+                return leaf.value and leaf.value.value
+            array = self._arrays.pop(leaf.key)
+            return array.item() if leaf.value.is_number else array
+
+        tree = serialization.to_state_dict(
+            _paths.map_leaves(value, self._contents.tree)
+        )
+        draft = _raw.Draft(self._path)
+        _storage.write(
+            draft.local, serialization.msgpack_serialize(tree, in_place=True)
+        )
+        draft.finish()

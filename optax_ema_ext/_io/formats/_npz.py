@@ -1,0 +1,187 @@
+"""NumPy's .npz, as big_vision and ViT use it: a zip file with one .npy for each array.
+
+Names are paths joined by "/". NumPy has no bfloat16, so that is stored as `V2`.
+"""
+
+import contextlib
+import io
+import json
+import zipfile
+from collections.abc import Iterator
+from typing import IO, Any
+
+import jax.numpy as jnp
+import numpy as np
+from etils import epath
+
+from optax_ema_ext._io import _checkpoint, _names, _regions
+from optax_ema_ext._io._checkpoint import (
+    PROVENANCE,
+    Checkpoint,
+    Contents,
+    Spec,
+    Stored,
+    Unreadable,
+)
+from optax_ema_ext._io._concurrency import once
+from optax_ema_ext._io._regions import Box, Shape
+from optax_ema_ext._io._storage import Entry, Pending
+from optax_ema_ext._io.formats import _file, _raw
+from optax_ema_ext._tree import _paths
+from optax_ema_ext._tree._paths import Tree
+
+_LONGEST_COMMENT = 2**16 - 1
+_STEP = 2**23  # The bytes that are copied at once.
+
+
+class _Bytes(io.RawIOBase):
+    """A stored file, as the seekable file object that zipfile needs."""
+
+    def __init__(self, entry: Entry) -> None:
+        self._entry, self._at = entry, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._at = max((0, self._at, self._entry.size)[whence] + offset, 0)
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        size = max(min(len(buffer), self._entry.size - self._at), 0)
+        buffer[:size] = self._entry.read(self._at, size)().data
+        self._at += size
+        return size
+
+
+def _native(dtype: np.dtype) -> np.dtype:
+    return np.dtype(jnp.bfloat16) if dtype == "V2" else dtype.newbyteorder("=")
+
+
+class _Member(_checkpoint.Array):
+    """One array. It is read whole, which lets zipfile check its checksum."""
+
+    def __init__(self, archive: zipfile.ZipFile, name: str) -> None:
+        self._archive, self._name = archive, name
+        with archive.open(name) as file:
+            is_first = np.lib.format.read_magic(file) == (1, 0)
+            read = (
+                np.lib.format.read_array_header_1_0
+                if is_first
+                else np.lib.format.read_array_header_2_0
+            )
+            self._shape, _, dtype = read(file)
+        self.dtype = _native(dtype)
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(self._shape, self.dtype)
+
+    @property
+    def chunk(self) -> Shape:
+        return tuple(max(size, 1) for size in self._shape)
+
+    def load(self) -> np.ndarray:
+        with self._archive.open(self._name) as file:
+            array = np.lib.format.read_array(file, allow_pickle=False)
+        return array.view(self.dtype) if array.dtype == "V2" else array
+
+    def read(self, box: Box) -> Pending:
+        return lambda: np.asarray(self.load()[_regions.slices(box)], self.dtype, "C")
+
+
+class Npz(_file.File):
+    """One .npz file, compressed or not."""
+
+    SUFFIX = ".npz"
+    is_weak_match = True
+
+    @staticmethod
+    def _starts_like_one(head: bytes) -> bool:
+        name = head[30 : 30 + int.from_bytes(head[26:28], "little")]
+        return head.startswith(b"PK") and name.endswith(b".npy")
+
+    @once
+    def _archive(self) -> zipfile.ZipFile:
+        return zipfile.ZipFile(io.BufferedReader(_Bytes(self.entry), 2**20))
+
+    def _read_tree(self) -> Tree:
+        leaves = {}
+        for name in self._archive.namelist():
+            key = tuple(name.removesuffix(".npy").split("/"))
+            member = _Member(self._archive, name)
+            if member.dtype.kind in "biufc" or member.dtype == jnp.bfloat16:
+                leaves[key] = Stored(key, member)
+            elif member.dtype.kind == "U" and not member.chunk:
+                leaves[key] = Stored(key, str(member.load()))
+            else:
+                raise Unreadable(
+                    self.path,
+                    f"holds {name!r} as {member.dtype}, which is not numbers. Nothing "
+                    "is unpickled: save the file again with plain arrays.",
+                )
+        return _paths.nest(leaves)
+
+    def provenance(self) -> Any:
+        with self.reading("its comment"):
+            name, _, text = self._archive.comment.partition(b"=")
+            return json.loads(text) if name == PROVENANCE.encode() else None
+
+    @staticmethod
+    def create(path: epath.Path, contents: Contents, template: Checkpoint) -> "_Sink":
+        return _Sink(path, contents)
+
+
+class _Sink(_raw.Writer):
+    """Collects the arrays in a scratch file, since a zip file is written in order."""
+
+    def __init__(self, path: epath.Path, contents: Contents) -> None:
+        self._names = _names.joined(contents.leaves, "/")
+        for key, spec in contents.specs.items():
+            if not (
+                np.issubdtype(spec.dtype, np.number)
+                or spec.dtype in (bool, jnp.bfloat16)
+            ):
+                raise ValueError(
+                    f"An .npz file cannot hold {self._names[key]!r}, which is "
+                    f"{spec.dtype}. Write a folder or a .safetensors file instead."
+                )
+        self._contents, self._draft, self._scratch = (
+            contents,
+            _raw.Draft(path),
+            _raw.Scratch(),
+        )
+        super().__init__(self._scratch.path, contents.specs)
+
+    @contextlib.contextmanager
+    def _member(self, archive: zipfile.ZipFile, name: str) -> Iterator[IO[bytes]]:
+        # A ZipInfo has a fixed date, so that equal inputs give equal bytes.
+        with archive.open(
+            zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True
+        ) as file:
+            yield file
+
+    def commit(self) -> None:
+        contents = self._contents
+        with (
+            zipfile.ZipFile(self._draft.local, "w") as archive,
+            open(self._scratch.path, "rb") as scratch,
+        ):
+            for key, spec in contents.specs.items():
+                with self._member(archive, self._names[key]) as file:
+                    header = {"descr": spec.dtype.str, "fortran_order": False}
+                    np.lib.format.write_array_header_1_0(
+                        file, header | {"shape": spec.shape}
+                    )
+                    for left in range(_checkpoint.nbytes(spec), 0, -_STEP):
+                        file.write(scratch.read(min(left, _STEP)))
+            for key, text in contents.texts.items():
+                with self._member(archive, self._names[key]) as file:
+                    np.lib.format.write_array(file, np.array(text))
+            comment = f"{PROVENANCE}={json.dumps(contents.provenance)}".encode()
+            archive.comment = comment if len(comment) <= _LONGEST_COMMENT else b""
+        self._scratch.remove()
+        self._draft.finish()

@@ -1,0 +1,196 @@
+"""Orbax checkpoints, v0 and v1: one tree, or a manager's step with its named items.
+
+An item's `_METADATA` file lists its leaves, and each array is a zarr array. They are
+read here and not by Orbax, which opens every array anew for each call, decodes whole
+chunks, and waits for every process.
+"""
+
+import json
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from etils import epath
+
+from optax_ema_ext._io import _names, _storage
+from optax_ema_ext._io._checkpoint import (
+    PROVENANCE,
+    Checkpoint,
+    Contents,
+    Sink,
+    Stored,
+    Unreadable,
+)
+from optax_ema_ext._io._concurrency import once
+from optax_ema_ext._io._storage import Entry
+from optax_ema_ext._io.formats import _orbax_writer, _zarr
+from optax_ema_ext._io.formats._orbax_writer import (
+    COMMIT,
+    EMPTY_NODES,
+    INDEX,
+    METRICS,
+    STEP_METADATA,
+    Item,
+)
+from optax_ema_ext._tree._paths import Key, Tree
+
+TEMPORARY = ".orbax-checkpoint-tmp"
+_OWN = re.compile(
+    rf"([^/]+/)?({INDEX}|{STEP_METADATA}|{COMMIT}|_sharding|_strings\.json"
+    rf"|orbax\.checkpoint|array_metadatas/process_\d+|{_zarr.FILES})|{METRICS}"
+)
+
+
+class Orbax(Checkpoint):
+    """A leaf's path starts with the name of its item. The item `default` adds nothing."""
+
+    @classmethod
+    def recognises(cls, entry: Entry) -> bool:
+        return INDEX in entry.children or any(
+            INDEX in x.children
+            for name, x in entry.children.items()
+            if TEMPORARY not in name
+        )
+
+    def is_committed(self) -> bool:
+        return COMMIT in self.entry.children
+
+    @once
+    def _step_metadata(self) -> dict[str, Any]:
+        return self.read_json(STEP_METADATA) or {}
+
+    def is_under_way(self) -> bool:
+        """Whether Orbax began to write it in place, and has not recorded the end."""
+        return not self.is_committed() and bool(
+            self._step_metadata.get("init_timestamp_nsecs")
+            and not self._step_metadata.get("commit_timestamp_nsecs")
+        )
+
+    @once
+    def _items(self) -> list[Item]:
+        if self.is_under_way():
+            raise Unreadable(
+                self.path,
+                "has not been saved to the end. Wait for that, or leave it out.",
+            )
+        if INDEX in self.entry.children:
+            return [self._item("", self.entry, ())]
+        return [
+            self._item(f"{name}/", x, () if name == "default" else (name,))
+            for name, x in self.entry.children.items()
+            if INDEX in x.children and TEMPORARY not in name
+        ]
+
+    def _item(self, folder: str, entry: Entry, prefix: Key) -> Item:
+        index = json.loads(entry.children[INDEX].read_bytes())
+        if index.get("use_ocdbt") is None:
+            index["use_ocdbt"] = _zarr.MANIFEST in entry.children
+        store = _zarr.Store(
+            _zarr.open_kvstore(
+                entry.path, _storage.new_context(), ocdbt=index["use_ocdbt"]
+            ),
+            "zarr3" if index.get("use_zarr3") else "zarr",
+            bool(index.get("store_array_data_equal_to_fill_value")),
+        )
+        texts, key_impls = (
+            self.read_json(f"{folder}_strings.json"),
+            self._key_impls(folder),
+        )
+        leaves = {}
+        for row in index["tree_metadata"].values():
+            path = tuple(
+                int(x["key"]) if x["key_type"] == 1 else x["key"]
+                for x in row["key_metadata"]
+            )
+            key, kind = tuple(map(str, path)), row["value_metadata"]["value_type"]
+            name = ".".join(key)
+            if kind in EMPTY_NODES:
+                leaves[path] = EMPTY_NODES[kind]()
+            elif row["value_metadata"]["skip_deserialize"]:
+                raise Unreadable(
+                    self.path,
+                    "has an early Orbax format, with arrays in a msgpack file. Restore "
+                    "it, and save it again with ocp.StandardCheckpointer.",
+                )
+            elif kind == "string":
+                leaves[path] = Stored(prefix + key, _text(texts, name))
+            else:
+                array = _zarr.Array(store, name)
+                leaves[path] = Stored(
+                    prefix + key, array, kind == "scalar", key_impls.get(name)
+                )
+        return Item(folder, prefix, index, _names.build_tree(leaves))
+
+    def _key_impls(self, folder: str) -> dict[str, str | None]:
+        """The generator of each typed PRNG key in an item, by the name of its array."""
+        found = self.read_json(f"{folder}array_metadatas/process_0") or {}
+        rows = [x["array_metadata"] for x in found.get("array_metadatas", ())]
+        return {
+            x["param_name"]: (x.get("ext_metadata") or {}).get("random_key_impl")
+            for x in rows
+        }
+
+    def _read_tree(self) -> Tree:
+        named = {item.prefix[0]: item.tree for item in self._items if item.prefix}
+        unnamed = next((item.tree for item in self._items if not item.prefix), {})
+        if not named:
+            return unnamed
+        if isinstance(unnamed, list):
+            unnamed = {str(n): x for n, x in enumerate(unnamed)}
+        if clashes := sorted(unnamed.keys() & named.keys()):
+            raise Unreadable(
+                self.path,
+                f"has an item {clashes[0]!r}, and that name in its item `default` too. "
+                "Pass the folder of one item in each checkpoint.",
+            )
+        return unnamed | named
+
+    def settings(self) -> Mapping[str, Any]:
+        return {"custom_metadata": self._step_metadata.get("custom_metadata")}
+
+    def metrics(self) -> Mapping[str, Any]:
+        return self.read_json(METRICS) or self._step_metadata.get("metrics") or {}
+
+    def provenance(self) -> Any:
+        _ = self.tree
+        found = (item.index.get("custom_metadata") for item in self._items)
+        return next(
+            (x[PROVENANCE] for x in found if isinstance(x, dict) and PROVENANCE in x),
+            None,
+        )
+
+    def own_files(self) -> Collection[str]:
+        return [name for name in self.entry.files() if _OWN.fullmatch(name)]
+
+    def run_files(self) -> Mapping[str, Entry]:
+        folder = _storage.listing(self.path.parent / "metadata")
+        names = folder.keys() & {"_ROOT_METADATA", "metadata"}
+        return {f"metadata/{name}": folder[name] for name in names}
+
+    def left_behind(self, contents: Contents) -> list[str]:
+        if contents.drop_in or INDEX in self.entry.children:
+            return []
+        items = {item.folder for item in self._items} | {"metrics/"}
+        names = [f"{k}/" if x.is_dir else k for k, x in self.entry.children.items()]
+        return [x for x in names if x not in items and not _OWN.fullmatch(x)]
+
+    def companions(self, contents: Contents) -> Mapping[str, Entry | None]:
+        if not contents.drop_in:
+            return {}
+        return _orbax_writer.DropIn.files(self.entry, self._items, contents)
+
+    def sink(self, path: epath.Path, contents: Contents) -> Sink:
+        if contents.drop_in:
+            files = self.companions(contents)
+            return _orbax_writer.DropIn(
+                path, contents, self._items, self._step_metadata, files
+            )
+        custom_metadata = self._step_metadata.get("custom_metadata")
+        return _orbax_writer.Plain(path, contents, custom_metadata)
+
+
+def _text(texts: Any, name: str) -> str:
+    """Orbax uses a string's name as a JSON pointer, so "/" in it makes a level."""
+    for part in name.split("/"):
+        texts = texts[part]
+    return texts

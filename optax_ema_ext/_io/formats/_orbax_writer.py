@@ -1,0 +1,251 @@
+"""Writes Orbax checkpoints: a plain tree, or a copy of a step with other weights.
+
+The files that make a checkpoint open are written last.
+"""
+
+import base64
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from etils import epath
+from flax import traverse_util
+
+from optax_ema_ext._io import _checkpoint, _names, _storage
+from optax_ema_ext._io._checkpoint import PROVENANCE, Contents, Stored
+from optax_ema_ext._io._regions import Box
+from optax_ema_ext._io._storage import Entry
+from optax_ema_ext._io.formats import _zarr, _zarr_writer
+from optax_ema_ext._tree import _paths
+from optax_ema_ext._tree._paths import Key, Tree
+
+INDEX, STEP_METADATA = "_METADATA", "_CHECKPOINT_METADATA"
+COMMIT, METRICS = "commit_success.txt", "metrics/metrics"
+EMPTY_NODES = {
+    "None": type(None), "NamedTuple": type(None), "Dict": dict, "List": list, "Tuple": tuple,
+}  # fmt: skip
+
+
+class Item(NamedTuple):
+    """One tree that Orbax saved.
+
+    Attributes:
+      folder: Its folder in the checkpoint, with a final "/"; or "" if it is the whole.
+      prefix: What it adds to the paths of its leaves.
+      index: The content of its `_METADATA`.
+      tree: Its structure, with a `Stored` for each leaf.
+    """
+
+    folder: str
+    prefix: Key
+    index: dict[str, Any]
+    tree: Tree
+
+
+def _write_json(path: epath.Path, content: Any) -> None:
+    _storage.write(path, json.dumps(content).encode())
+
+
+def _rows(tree: Tree, describe: Callable[[Key, Stored], Any]) -> dict[str, Any]:
+    """The `tree_metadata` of a tree. `describe` gives that of a leaf, from its path."""
+
+    def is_empty(node: Tree) -> bool:
+        return node is None or (isinstance(node, dict | list | tuple) and not node)
+
+    rows = {}
+    for entries, node in jax.tree.leaves_with_path(tree, is_empty):
+        path = [_paths.plain(x) for x in entries]
+        key, value = tuple(map(str, path)), None
+        if is_empty(node):
+            kind = next(k for k, x in EMPTY_NODES.items() if isinstance(node, x))
+            value = {"value_type": kind, "skip_deserialize": True}
+        rows[str(key)] = {
+            "key_metadata": [
+                {"key": str(x), "key_type": 1 if isinstance(x, int) else 2}
+                for x in path
+            ],
+            "value_metadata": value or describe(key, node),
+        }
+    return rows
+
+
+class Plain:
+    """One tree, whose arrays restore as NumPy arrays or onto any mesh."""
+
+    def __init__(
+        self, folder: epath.Path, contents: Contents, custom_metadata: Any = None
+    ) -> None:
+        self._folder, self._contents = folder, contents
+        self._custom_metadata = custom_metadata or {}
+        self._names = _names.joined(contents.leaves, ".")
+        names = {key: self._names[key] for key in contents.specs}
+        self._arrays = _zarr_writer.Writer(
+            folder, contents, names, driver="zarr", ocdbt=True
+        )
+        self.wanted, self.write = self._arrays.wanted, self._arrays.write
+
+    def _describe(self, key: Key, leaf: Stored) -> dict[str, Any]:
+        kind = "jax.Array" if leaf.key_impl else "np.ndarray"
+        if isinstance(leaf.value, str):
+            kind = "string"
+        elif leaf.is_number and leaf.array.spec.dtype.kind in "biu":
+            kind = "scalar"
+        return {"value_type": kind, "skip_deserialize": False}
+
+    def _write_prng_keys(self, leaves: Mapping[str, Stored]) -> None:
+        """Orbax restores a typed key only as a `jax.Array`, which needs a sharding."""
+        device = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+        sharding = ocp.metadata.SingleDeviceShardingMetadata.from_jax_sharding(device)
+        encoded = [base64.urlsafe_b64encode(name.encode()).decode() for name in leaves]
+        _write_json(
+            self._folder / "_sharding",
+            dict.fromkeys(encoded, sharding.to_serialized_string()),
+        )
+        rows = [
+            {
+                "array_metadata": {
+                    "param_name": name,
+                    "write_shape": leaf.shape,
+                    "chunk_shape": leaf.shape,
+                    "ext_metadata": {"random_key_impl": leaf.key_impl},
+                }
+            }
+            for name, leaf in leaves.items()
+        ]
+        _write_json(
+            self._folder / "array_metadatas/process_0", {"array_metadatas": rows}
+        )
+
+    def commit(self) -> None:
+        contents, names = self._contents, self._names
+        self._arrays.commit()
+        if texts := {names[key]: text for key, text in contents.texts.items()}:
+            nested = traverse_util.unflatten_dict(texts, sep="/")
+            _write_json(self._folder / "_strings.json", nested)
+        if keys := {names[k]: x for k, x in contents.leaves.items() if x.key_impl}:
+            self._write_prng_keys(keys)
+        # Orbax saves trees, and not a bare array.
+        tree = {"params": contents.tree} if () in contents.leaves else contents.tree
+        index = {
+            "tree_metadata": _rows(tree, self._describe),
+            "use_ocdbt": True,
+            "use_zarr3": False,
+            "store_array_data_equal_to_fill_value": True,
+            "custom_metadata": {PROVENANCE: contents.provenance},
+        }
+        _write_json(self._folder / INDEX, index)
+        step_metadata = {
+            "item_handlers": ocp.PyTreeCheckpointHandler.typestr(),
+            "custom_metadata": self._custom_metadata,
+        }
+        _write_json(self._folder / STEP_METADATA, step_metadata)
+        _storage.write(self._folder / COMMIT, b"")
+
+
+def _kept(item: Item, contents: Contents) -> list[Key]:
+    """The paths of an item's leaves that the output has."""
+    return [x.key for x in jax.tree.leaves(item.tree) if x.key in contents.leaves]
+
+
+def _rewritten(items: Iterable[Item], contents: Contents) -> list[Item]:
+    """The items in which something changes. The others are copied as files, or dropped."""
+    same = {*contents.unchanged, *contents.texts}
+    return [
+        item
+        for item in items
+        if (kept := _kept(item, contents))
+        and not (same.issuperset(kept) and len(kept) == len(jax.tree.leaves(item.tree)))
+    ]
+
+
+class DropIn:
+    """A copy of a checkpoint, with its items, layout and metadata."""
+
+    @staticmethod
+    def files(
+        entry: Entry, items: Sequence[Item], contents: Contents
+    ) -> dict[str, Entry | None]:
+        """The template's files that the copy has too; None if they are written anew."""
+        left_out = ["metrics/"] if entry.find(METRICS) else []
+        left_out += [
+            x.folder
+            for x in items
+            if jax.tree.leaves(x.tree) and not _kept(x, contents)
+        ]
+        if not contents.optimizer:
+            left_out += [f"{x}/" for x in entry.children if _names.is_optimizer((x,))]
+        stores = "|".join(re.escape(x.folder) for x in _rewritten(items, contents))
+        replaced = re.compile(f"({stores})({INDEX}|{_zarr.FILES})|{STEP_METADATA}")
+        return {
+            name: None if file.path.name == COMMIT else file
+            for name, file in entry.files().items()
+            if not name.startswith(tuple(left_out)) and not replaced.fullmatch(name)
+        }
+
+    def __init__(
+        self,
+        folder: epath.Path,
+        contents: Contents,
+        items: Sequence[Item],
+        step_metadata: Mapping[str, Any],
+        files: Mapping[str, Entry | None],
+    ) -> None:
+        self._folder, self._contents, self._files = folder, contents, files
+        self._step_metadata, self._items = step_metadata, _rewritten(items, contents)
+        self._writers = [
+            _zarr_writer.Writer(
+                folder / item.folder,
+                contents,
+                {
+                    key: ".".join(key[len(item.prefix) :])
+                    for key in _kept(item, contents)
+                    if key in contents.specs
+                },
+                driver="zarr3" if item.index.get("use_zarr3") else "zarr",
+                ocdbt=item.index["use_ocdbt"],
+            )
+            for item in self._items
+        ]
+        self._by_key = {key: x for x in self._writers for key in x.wanted}
+        self.wanted = list(self._by_key)
+
+    def write(self, key: Key, box: Box, array: np.ndarray) -> None:
+        self._by_key[key].write(key, box, array)
+
+    def _index(self, item: Item) -> dict[str, Any]:
+        index, kept = dict(item.index), set(self._contents.leaves.values())
+        if (
+            not kept.issuperset(jax.tree.leaves(item.tree))
+            or not self._contents.optimizer
+        ):
+            rows = index["tree_metadata"]
+            tree = _checkpoint.pruned(item.tree, kept, by_name=True)
+            index["tree_metadata"] = _rows(
+                tree, lambda key, _: rows[str(key)]["value_metadata"]
+            )
+            index.pop("value_metadata_tree", None)
+        custom = index.get("custom_metadata") or {}
+        if isinstance(custom, dict):
+            index["custom_metadata"] = custom | {PROVENANCE: self._contents.provenance}
+        return index
+
+    def commit(self) -> None:
+        for writer in self._writers:
+            writer.commit()
+        for item in self._items:
+            _write_json(self._folder / item.folder / INDEX, self._index(item))
+        if metadata := dict(self._step_metadata):
+            present = {*self._files, *(item.folder for item in self._items)}
+            present = {name.partition("/")[0] for name in present}
+            if isinstance(handlers := metadata.get("item_handlers"), dict):
+                metadata["item_handlers"] = {
+                    k: x for k, x in handlers.items() if k in present
+                }
+            _write_json(self._folder / STEP_METADATA, metadata | {"metrics": {}})
+        # The template's commit files hold its whole path, so these are empty.
+        for name in [x for x in self._files if x.endswith(f"/{COMMIT}")] + [COMMIT]:
+            _storage.write(self._folder / name, b"")

@@ -1,0 +1,88 @@
+"""Says why something that looks like a checkpoint cannot be read."""
+
+import pathlib
+from collections.abc import Iterable
+
+from etils import epath
+
+from optax_ema_ext._io._checkpoint import Checkpoint, Contents, Sink, Unreadable
+from optax_ema_ext._io._storage import Entry
+from optax_ema_ext._io.formats import _roles
+from optax_ema_ext._tree._paths import Tree
+
+_CONVERT = "Load it with its own library, and save it with Orbax or as safetensors."
+_FORMATS = {
+    ".eqx": "an Equinox file",
+    ".h5": "an HDF5 file",
+    ".hdf5": "an HDF5 file",
+    ".keras": "a Keras file",
+    ".distcp": "a PyTorch distributed checkpoint",
+    ".gguf": "a GGUF file",
+    ".onnx": "an ONNX file",
+}
+SUFFIXES = (*_roles.PICKLES, *_FORMATS)
+_EARLY_ORBAX = {"checkpoint", "manifest.ocdbt", "_sharding"}
+
+
+def _foreign(names: Iterable[str]) -> list[str]:
+    """The files that hold weights in another format, likeliest first."""
+    found = [x for x in names if x.lower().endswith(SUFFIXES)]
+    found = [x for x in found if _roles.of_file(x, 0) is _roles.Role.WEIGHTS]
+    return sorted(found, key=lambda name: "model" not in name)
+
+
+def error(path: epath.Path, names: Iterable[str] = ()) -> Unreadable:
+    """The error for a file, or for a folder that holds files of these names."""
+    names = list(names)
+    file = next((path / name for name in _foreign(names)), path)
+    suffix = pathlib.PurePath(file.name).suffix.lower()
+    if suffix in _roles.PICKLES:
+        return Unreadable(
+            file,
+            "is a pickle, which can run code, so it is not opened. Convert it where "
+            "torch is installed: model.save_pretrained(folder), or safetensors.torch."
+            "save_file(torch.load(path, weights_only=True), 'model.safetensors').",
+        )
+    if suffix in _FORMATS:
+        return Unreadable(
+            file, f"is {_FORMATS[suffix]}, which is not supported. {_CONVERT}"
+        )
+    return Unreadable(
+        path,
+        "has no weights that can be read: it holds no finished snapshot or checkpoint. "
+        "Expected Orbax, Levanter, safetensors, .npz or Flax msgpack, or a folder of "
+        "those with steps in their names. If a save is under way, wait for it or move "
+        "it out of the folder.",
+    )
+
+
+def _is_early_orbax(entry: Entry) -> bool:
+    folders = [entry, *(x for x in entry.children.values() if x.is_dir)]
+    files = [x for folder in folders for x in folder.children.values() if not x.is_dir]
+    is_step = (
+        "_CHECKPOINT_METADATA" in entry.children
+    )  # Then it is being saved or deleted.
+    return not is_step and any(x.path.name in _EARLY_ORBAX for x in files)
+
+
+class Unsupported(Checkpoint):
+    """Stands for such a checkpoint in a run, so that it fails only if it is used."""
+
+    @classmethod
+    def recognises(cls, entry: Entry) -> bool:
+        """Whether it is known as another format, and not just unknown."""
+        return bool(_foreign([entry.path.name, *entry.children])) or _is_early_orbax(
+            entry
+        )
+
+    def _read_tree(self) -> Tree:
+        if _is_early_orbax(self.entry) and not _foreign(self.entry.children):
+            raise Unreadable(
+                self.path,
+                "has no _METADATA file, so it is from an early Orbax, which is not "
+                "supported. Restore it, and save it again with ocp.StandardCheckpointer.",
+            )
+        raise error(self.path, self.entry.children)
+
+    def sink(self, path: epath.Path, contents: Contents) -> Sink:
+        raise error(self.path, self.entry.children)

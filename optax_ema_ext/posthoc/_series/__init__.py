@@ -1,0 +1,1 @@
+"""Opens a run: plain checkpoints, checkpoints with a tracker, or snapshots."""

@@ -1,0 +1,120 @@
+"""A folder of snapshots as a run."""
+
+import collections
+import dataclasses
+
+import jax
+from etils import epath
+
+from optax_ema_ext._io import _concurrency, _storage
+from optax_ema_ext._io._checkpoint import Stored, Unreadable
+from optax_ema_ext._io._storage import Entry
+from optax_ema_ext._io.formats import _orbax
+from optax_ema_ext._tree import _messages, _paths
+from optax_ema_ext._tree._paths import Tree
+from optax_ema_ext.posthoc._series._types import Average, Point, Series
+from optax_ema_ext.posthoc._snapshots import _folder
+from optax_ema_ext.posthoc._snapshots._folder import Name, Record
+
+
+class _Item(_orbax.Orbax):
+    """One copy of the weights in a snapshot: an Orbax list, with the record's paths."""
+
+    def __init__(self, snapshot: epath.Path, record: Record, name: str) -> None:
+        super().__init__(Entry(snapshot / name, is_dir=True))
+        self.path, self.checksum, self._record = (
+            snapshot,
+            record.checksums[name],
+            record,
+        )
+
+    def _read_tree(self) -> Tree:
+        arrays = [leaf.array for leaf in jax.tree.leaves(super()._read_tree())]
+        for array in arrays:
+            array.open()
+        if [list(array.spec.shape) for array in arrays] != self._record.shapes:
+            raise self.damaged(
+                f"{self.entry.path.name} has other shapes than its record"
+            )
+        keys = map(tuple, self._record.paths)
+        return _paths.nest({k: Stored(k, x) for k, x in zip(keys, arrays, strict=True)})
+
+    def damaged(self, cause: str) -> Unreadable:
+        return _folder.damaged(self.path, cause)
+
+
+def _records(folder: epath.Path, names: list[Name]) -> tuple[list[Record], set[Name]]:
+    """The records, checked against each other, and the names that they continue."""
+    if not names:
+        return [], set()
+    first, continued = _folder.read_record(folder / str(names[0])), set()
+
+    def read(name: Name) -> Record:
+        record = _folder.read_record(folder / str(name))
+        if cause := _folder.difference(record, first):
+            for x in (first, record):  # This raises if a record is what is wrong.
+                _ = _Item(folder / str(x.name), x, "live").tree
+            raise ValueError(
+                f"{folder} mixes two runs, in {name} and {first.name}: {cause}. Keep "
+                "each run in a folder of its own."
+            )
+        continued.update(record.earlier)
+        # One copy of what they share keeps a long run small.
+        return dataclasses.replace(
+            record, paths=first.paths, shapes=first.shapes, earlier=[]
+        )
+
+    records = _concurrency.each(read, names, 32 if _storage.is_remote(folder) else 1)
+    return records, {name for name in map(_folder.parse, continued) if name}
+
+
+def holds_snapshots(folder: Entry) -> bool:
+    return any(_folder.parse(name) and x.is_dir for name, x in folder.children.items())
+
+
+def open_series(
+    folder: epath.Path, root: str | None, end: Name | None = None
+) -> Series:
+    """The snapshots that count, or that counted when `end` was saved."""
+    listing = _folder.listing(folder)
+    names = sorted(x for x in listing.snapshots if end is None or x <= end)
+    records, continued = _records(folder, names)
+    markers = {x for x in listing.markers if end is None or x <= end}
+    counting = _folder.counting([*names, *continued, *markers])
+    by_name = {record.name: record for record in records}
+    kept = [by_name[name] for name in counting if name in by_name]
+    if names and counting[-1] not in names:
+        note = (
+            f"The run in {folder} resumed at {counting[-1]}, which is no longer there. "
+            f"The snapshots that it set aside count again if you delete {counting[-1]}"
+            f"{_folder.MARKER}."
+        )
+        if not kept:
+            raise ValueError(note)
+        _messages.warn(note)
+    if not kept:
+        raise ValueError(
+            f"{folder} holds no finished snapshot. Save one with SnapshotWriter, and "
+            "close the writer."
+        )
+    serial, count = collections.Counter(x.serial for x in kept).most_common(1)[0]
+    if count > 1:
+        _messages.warn(
+            f"{count} snapshots in {folder} have the serial number {serial}, so two "
+            "writers may have used this folder. Check that they are of one run."
+        )
+    points = []
+    for record in kept:
+        *averages, live = (
+            _Item(folder / str(record.name), record, x) for x in record.items
+        )
+        averages = list(map(Average, averages))
+        points.append(Point(record.step, live, averages, record.lag, record.rounding))
+    return Series(
+        points,
+        "" if root is None else root,  # A snapshot holds no optimizer to leave out.
+        inputs=[folder / str(name) for name in names[-1:]],
+        sigma_rels=kept[0].sigma_rels,
+        every=kept[0].every,
+        is_snapshots=True,
+    )

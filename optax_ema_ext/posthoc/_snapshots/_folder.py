@@ -1,0 +1,191 @@
+"""The snapshot folder: its names, its records, and which snapshots count.
+
+A snapshot counts unless one that was saved after it has the same or an earlier step,
+as when a run resumes from an older checkpoint. That follows from the names alone, so
+nothing is moved. It still holds when the later snapshot is taken away: each record
+lists the names that it continues, and a resume leaves an empty marker file.
+"""
+
+import dataclasses
+import itertools
+import json
+import os
+import re
+from collections.abc import Container, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import orbax.checkpoint as ocp
+from etils import epath
+
+from optax_ema_ext._io import _concurrency, _storage
+from optax_ema_ext._io._checkpoint import Unreadable
+from optax_ema_ext._io._storage import Entry
+from optax_ema_ext._io.formats._orbax_writer import COMMIT
+from optax_ema_ext._tree import _paths
+from optax_ema_ext.posthoc import _tracker
+
+FORMAT = 1
+MARKER = ".resumed"
+_NAME = re.compile(r"snapshot_(\d+)_step_(\d+)")
+
+
+class Name(NamedTuple):
+    """A snapshot's name. Names sort in the order of saving."""
+
+    serial: int
+    step: int
+
+    def __str__(self) -> str:
+        return f"snapshot_{self.serial:04}_step_{self.step}"
+
+
+def parse(text: str) -> Name | None:
+    match = _NAME.fullmatch(text)
+    return Name(int(match[1]), int(match[2])) if match else None
+
+
+def counting(names: Iterable[Name]) -> list[Name]:
+    """Those of `names` that no later one sets aside, by step."""
+    kept: list[Name] = []
+    for name in sorted(set(names), reverse=True):
+        if not kept or name.step < kept[-1].step:
+            kept.append(name)
+    return kept[::-1]
+
+
+class Listing(NamedTuple):
+    """What a folder holds, by name alone."""
+
+    snapshots: set[Name]
+    markers: set[Name]
+    unfinished: dict[str, Name]  # The remains of saves and deletions.
+
+
+def listing(folder: epath.Path, *, trusted: Container[Name] = ()) -> Listing:
+    """Lists a folder. A name that is `trusted` is known to be a finished snapshot."""
+    found, unknown = Listing(set(), set(), {}), {}
+    is_remote = _storage.is_remote(folder)
+    # On a local disk, making a Path of each of 1,000 names takes as long as a save.
+    texts = _storage.listing(folder) if is_remote else os.listdir(folder)
+    for text in texts:
+        stem, dot, suffix = text.partition(".")
+        if not (name := parse(stem)):
+            continue
+        if dot + suffix == MARKER:
+            found.markers.add(name)
+        elif suffix.startswith(("orbax-checkpoint-tmp", "deleted")):
+            found.unfinished[text] = name
+        elif not dot and name in trusted:
+            found.snapshots.add(name)
+        elif (
+            not dot and is_remote
+        ):  # There, Orbax saves in place and adds a file at the end.
+            unknown[text] = name
+        elif not dot and os.path.isdir(folder / text):
+            found.snapshots.add(name)
+    commits = _concurrency.each(
+        _storage.look_up, [folder / x / COMMIT for x in unknown]
+    )
+    for (text, name), commit in zip(unknown.items(), commits, strict=True):
+        if commit:
+            found.snapshots.add(name)
+        else:
+            found.unfinished[text] = name
+    return found
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """Describes a snapshot, as JSON inside it. The fields are the stored format."""
+
+    run: str  # A random identifier, the same throughout a folder.
+    origin: int  # The checksum of the starting weights.
+    sigma_rels: list[float]
+    every: int
+    paths: list[list[str]]  # Sorted. Each item of the snapshot is a list in this order.
+    shapes: list[list[int]]
+    step: int
+    serial: int  # Counts the saves to this folder.
+    earlier: list[str]  # The names of the snapshots that this one continues.
+    checksums: dict[str, int]  # By item.
+    lag: float  # Squared distance from the narrowest average to the live weights.
+    rounding: float  # Expected squared error of an item, from its dtype.
+    format: int = FORMAT
+
+    @property
+    def name(self) -> Name:
+        return Name(self.serial, self.step)
+
+    @property
+    def items(self) -> list[str]:
+        return [*map(_tracker.name_of, self.sigma_rels), "live"]
+
+    def is_sound(self) -> bool:
+        """Whether it could have been written. A field of the wrong type may raise."""
+        return (
+            all(type(x) is int and 0 <= x < 2**32 for x in (self.step, self.serial))
+            and type(self.every) is int
+            and self.every > 0
+            and len(self.paths) == len(self.shapes) > 0
+            and all(a < b for a, b in itertools.pairwise(self.paths))
+            and all(type(part) is str for path in self.paths for part in path)
+            and all(0 < width < 0.29 for width in self.sigma_rels)
+            and self.sigma_rels == sorted(self.sigma_rels) != []
+            and all(type(self.checksums[item]) is int for item in self.items)
+            and not (self.lag < 0 or self.rounding < 0)
+            and all(type(name) is str for name in self.earlier)
+        )
+
+
+def difference(a: Record, b: Record) -> str | None:
+    """Why two snapshots cannot be of one run, if they cannot."""
+    for field in ("sigma_rels", "every"):
+        if getattr(a, field) != getattr(b, field):
+            return f"{field} is {getattr(a, field)} against {getattr(b, field)}"
+    if (a.paths, a.shapes) != (b.paths, b.shapes):
+        ours, theirs = (
+            {tuple(p): tuple(s) for p, s in zip(x.paths, x.shapes, strict=True)}
+            for x in (a, b)
+        )
+        key = next(key for key in ours | theirs if ours.get(key) != theirs.get(key))
+        shapes = f"{ours.get(key)} against {theirs.get(key)}"
+        return f"the shape of {_paths.spell(key)!r} is {shapes}"
+    if a.origin != b.origin:
+        return "they started from different weights"
+    return None if a.run == b.run else "they were saved to different folders"
+
+
+def damaged(path: epath.Path, cause: str) -> Unreadable:
+    return Unreadable(
+        path,
+        f"is damaged: {cause}. Restore that snapshot from a copy, or move it out of the "
+        "folder; the others work without it.",
+    )
+
+
+def read_record(path: epath.Path) -> Record:
+    snapshot = Entry(path, is_dir=True)
+    try:
+        file = _storage.look_up(path / "record" / "metadata")
+        fields = json.loads(file.read_bytes() if file else b"")
+        record = Record(**fields) if fields["format"] <= FORMAT else None
+        sound = record is None or record.is_sound()
+    except (FileNotFoundError, EOFError, ValueError, TypeError, KeyError) as error:
+        raise damaged(path, "its record cannot be read") from error
+    if record is None:
+        raise ValueError(
+            f"The snapshot {path} has format {fields['format']}, and this release "
+            f"reads up to {FORMAT}. Upgrade optax_ema_ext."
+        )
+    if not sound:
+        raise damaged(path, "its record is not one that a save writes")
+    if str(record.name) != path.name:
+        raise damaged(path, f"it was saved under the name {record.name}")
+    if missing := set(record.items) - snapshot.children.keys():
+        raise damaged(path, f"it lacks {min(missing)}, as if it were half copied")
+    return record
+
+
+def save_args(record: Record, items: Mapping[str, list[Any]]) -> ocp.args.Composite:
+    arrays = {name: ocp.args.PyTreeSave(item) for name, item in items.items()}
+    return ocp.args.Composite(record=ocp.args.JsonSave(vars(record)), **arrays)
