@@ -1,104 +1,119 @@
-"""What averaging buys: test loss after a constant rate, beside a real decay.
+"""What averaging buys: test loss after a constant rate, beside a tuned decay.
 
     python -m benchmarks.evidence    # Rewrites docs/evidence.json.
 
-Every window is chosen on the validation split, for each seed by itself.
+Each method gets its own peak rate, tuned on the validation split with seed 0. Every
+window is chosen on the validation split too, for each seed by itself.
 """
 
+import functools
 import json
 import pathlib
-import tempfile
-import warnings
 
-import jax
-import numpy as np
-import optax
-import orbax.checkpoint as ocp
 from absl import app, logging
-from flax import nnx
 
 import optax_ema_ext as oe
-from benchmarks import tasks
+from benchmarks import measuring, training
 
-STEPS, SAVES, WARM_UP, SEEDS = 6400, 16, 100, range(3)
-LASTS, COOLDOWNS = (2, 3, 4, 6, 8), (800, 1600, 2400, 3200, 4800)
-WIDTHS = (0.02, 0.04, 0.06, 0.08, 0.11, 0.14, 0.18)
+SEEDS = range(3)
 RESULTS = pathlib.Path(__file__).parent.parent / "docs/evidence.json"
+# For each method: the schedule, the folder, and the checkpoints that it may average.
+METHODS = {
+    "live": ("constant", "plain", slice(-1, None)),
+    "search 16": ("constant", "plain", slice(3, None, 4)),
+    "search 64": ("constant", "plain", slice(None)),
+    "tracked": ("constant", "tracked", slice(None)),
+    "linear": ("linear", "plain", slice(-1, None)),
+    "cosine": ("cosine", "plain", slice(-1, None)),
+}
 
 
-def train(task, seed, schedule):
-    """Yields the step, the optimizer's state and the weights, at each save."""
-    graph, params = nnx.split(task.build(nnx.Rngs(seed)))
-    adam = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule))
-    tx = optax.chain(adam, oe.posthoc.track())
-
-    @jax.jit
-    def update(state, params, n):
-        keys = jax.random.split(jax.random.fold_in(jax.random.key(seed), n))
-        grads = jax.grad(lambda x: nnx.merge(graph, x)(task.batch(keys[0]), keys[1]))
-        updates, state = tx.update(grads(params), state, params)
-        return state, optax.apply_updates(params, updates)
-
-    state = tx.init(params)
-    for step in range(1, STEPS + 1):
-        state, params = update(state, params, step)
-        if step % (STEPS // SAVES) == 0:
-            yield step, state, params
-
-
-def compare(task, seed, folder):
-    """For each method: the test loss, and the setting that validation chose."""
-    peak = task.learning_rate
-    constant = optax.warmup_constant_schedule(0, peak, WARM_UP)
-    with (
-        ocp.CheckpointManager(folder / "plain") as manager,
-        oe.posthoc.SnapshotWriter(folder / "tracked") as writer,
-    ):
-        for step, state, live in train(task, seed, constant):
-            manager.save(step, args=ocp.args.StandardSave(live))
-            writer.save(state, live)
-    cosine = optax.warmup_cosine_decay_schedule(0, peak, WARM_UP, STEPS)
-    *_, (_, _, decayed) = train(task, seed, cosine)
-
-    graph = nnx.graphdef(task.build(nnx.Rngs(seed)))
-    loss = jax.jit(lambda params, x: nnx.merge(graph, params)(x, jax.random.key(99)))
-    plain, tracked = (oe.posthoc.load(folder / x) for x in ("plain", "tracked"))
-
-    def best(run, fits):
-        averages = dict(
-            zip(fits, run.reconstruct_all(fits.values(), like=live), strict=True)
-        )
-        choice = min(averages, key=lambda x: loss(averages[x], task.validation))
-        return averages[choice], choice
-
-    def cooldown(steps):
-        return optax.linear_schedule(1, 0, steps, transition_begin=STEPS - steps)
-
-    found = {
-        "live": (live, None),
-        "last": best(plain, {k: plain.fit(last=k) for k in LASTS}),
-        "anneal": best(plain, {n: plain.fit(anneal=cooldown(n)) for n in COOLDOWNS}),
-        "tracked": best(tracked, {width: tracked.fit(width) for width in WIDTHS}),
-        "cosine": (decayed, None),
-    }
+def searched(task, run):
+    """What the default search chooses on validation, and the test loss of that."""
+    (validation, like), (test, _) = (
+        training.loss(task, x) for x in ("validation", "test")
+    )
+    found = run.search(validation, like=like)
+    (average,) = run.reconstruct_all([found.fit], like=like)
     return {
-        name: {"loss": round(float(loss(params, task.test)), 5), "choice": choice}
-        for name, (params, choice) in found.items()
+        "loss": round(test(average), 5),
+        "validation": round(found.score, 5),
+        "choice": found.name,
+        "evaluations": len(found.scores),
     }
+
+
+def opened(task, shape, rate, seed, folder="plain"):
+    return oe.posthoc.load(training.run(task, shape, rate, seed) / folder)
+
+
+@functools.cache
+def result(task, method, rate, seed):
+    shape, folder, steps = METHODS[method]
+    run = opened(task, shape, rate, seed, folder)
+    return searched(task, run.select(run.steps[steps]))
+
+
+def tuned(task, method):
+    """The best rate, and the grid, which grows by factors of 2 until that is inside."""
+    best, grid = training.task(task).learning_rate, {}
+    while best / 2 not in grid or best * 2 not in grid:
+        for rate in (best / 2, best, best * 2):
+            grid[rate] = result(task, method, rate, 0)["validation"]
+        best = min(grid, key=grid.get)
+    return best, dict(sorted(grid.items()))
+
+
+def against_every_window(task, rate, seed):
+    """How far the search ends from the best of all k, and what it reads to get there."""
+    validation, like = training.loss(task, "validation")
+    run = opened(task, "constant", rate, seed)
+    fits = [run.fit(last=k) for k in range(1, len(run.steps) + 1)]
+    losses = list(map(validation, run.reconstruct_all(fits, like=like)))
+    found = []
+    *_, read = measuring.call(lambda: found.append(run.search(validation, like=like)))
+    longest = max(int(name.removeprefix("last=")) for name in found[0].scores)
+    *_, once = measuring.call(lambda: run.reconstruct(last=longest))
+    return {
+        "best k": losses.index(min(losses)) + 1,
+        "gap": round(found[0].score - min(losses), 5),
+        "reads": round(read / once, 2),
+    }
+
+
+def cooldowns(task, rate, seed):
+    """At several steps of one constant run: live weights, the search, and a cooldown."""
+    run, rows = opened(task, "constant", rate, seed), {}
+    for end in training.COOLDOWN_ENDS:
+        cooled = oe.posthoc.load(training.cooled(task, rate, seed, end))
+        runs = {
+            "live": run.select([end]),
+            "search": run.select([step for step in run.steps if step <= end]),
+            "cooldown": cooled,
+        }
+        rows[end] = {name: searched(task, x)["loss"] for name, x in runs.items()}
+    return rows
+
+
+def study(task):
+    rates, grids = {}, {}
+    for method in METHODS:
+        rates[method], grids[method] = tuned(task, method)
+    decay = min(("linear", "cosine"), key=lambda x: min(grids[x].values()))
+    seeds = []
+    for seed in SEEDS:
+        row = {name: result(task, name, rates[name], seed) for name in METHODS}
+        row["decay, searched"] = searched(task, opened(task, decay, rates[decay], seed))
+        row["every window"] = against_every_window(task, rates["search 64"], seed)
+        row["cooldowns"] = cooldowns(task, rates["search 64"], seed)
+        seeds.append(row)
+        print(task, seed, row, flush=True)
+    return {"rates": rates, "grids": grids, "decay": decay, "seeds": seeds}
 
 
 def main(_):
     logging.set_verbosity(logging.ERROR)
-    warnings.filterwarnings("ignore", "This average is rebuilt")
-    results = {}
-    for name, task in {"language": tasks.language(), "flow": tasks.flow()}.items():
-        rows = results[name] = []
-        for seed in SEEDS:
-            with tempfile.TemporaryDirectory() as folder:
-                rows.append(compare(task, seed, pathlib.Path(folder)))
-            print(name, seed, rows[-1], flush=True)
-        for method in rows[0]:
-            print(f"  {method:<8}{np.mean([x[method]['loss'] for x in rows]):.4f}")
+    results = {task: study(task) for task in ("flow", "language")}
     RESULTS.write_text(json.dumps(results, indent=1) + "\n")
 
 

@@ -20,7 +20,7 @@ class Task(NamedTuple):
     batch: Callable  # From a key to training data.
     validation: jax.Array
     test: jax.Array
-    learning_rate: float
+    learning_rate: float  # Where the tuning of the peak rate starts.
 
 
 class Block(nnx.Module):
@@ -102,5 +102,5 @@ def flow():
         Flow,
         lambda key: jax.random.choice(key, train, (96,)),
         *(jnp.tile(x, (16, 1)) for x in held_out),
-        1e-3,
+        4e-3,
     )

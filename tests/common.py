@@ -16,12 +16,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
-from absl import logging
-from absl.testing import flagsaver, parameterized
+from absl.testing import parameterized
 from flax import nnx
 
 import optax_ema_ext as oe
 from optax_ema_ext import _cli
+from optax_ema_ext._io.engine import _executor
+from tests import stored
 
 DEVICES = 4
 DATA = pathlib.Path(__file__).parent / "data"
@@ -52,6 +53,60 @@ class TestCase(chex.TestCase):
             checkpointer.save(path, tree)
             checkpointer.wait_until_finished()
             return checkpointer.restore(path, target)
+
+
+class FolderTestCase(TestCase):
+    """Runs in an empty folder, and calls the command."""
+
+    def setUp(self):
+        super().setUp()
+        self.enter_context(contextlib.chdir(self.folder()))
+
+    def succeeds(self, *words, warning=r"\A\Z"):
+        status, out, err = command(*words)
+        self.assertEqual(status, 0, err)
+        self.assertRegex(err, warning)
+        return out
+
+    def average(self, *words, warning=r"\A\Z"):
+        self.succeeds("average", *words, "--output=out", warning=warning)
+        return stored.read("out")
+
+    def assert_fails(self, message, *words, subcommand="average"):
+        """It says why in one line, and every file and folder is as it was."""
+        here = pathlib.Path()
+        before = files(here), sorted(here.rglob("*"))
+        status, out, err = command(subcommand, "--output=new/out", *words)
+        self.assertEqual((bool(status), out), (True, ""), err)
+        self.assertRegex(err, rf"\Aoptax-ema: .*{message}.*\n\Z")
+        self.assertEqual((files(here), sorted(here.rglob("*"))), before)
+
+
+@contextlib.contextmanager
+def reads():
+    """Gives a list that gets the array and the box of each part that is read."""
+    found, real = [], _executor._Run._read
+
+    def read(run, task, readers, box, indices):
+        found.extend((task.arrays[n], box) for n in indices)
+        return real(run, task, readers, box, indices)
+
+    with mock.patch.object(_executor._Run, "_read", read):
+        yield found
+
+
+def after_summing(action):
+    """Calls `action` in an export, once the sum is done and before it is published."""
+    real = _executor.execute
+
+    def execute(*arguments, **options):
+        patch.stop()
+        found = real(*arguments, **options)
+        action()
+        return found
+
+    patch = mock.patch.object(_executor, "execute", execute)
+    patch.start()
 
 
 def reference(thetas, decay, *, debias=False, start_step=0, every=1, zero=False):
@@ -145,9 +200,8 @@ def run(*command, **options):
 
 def command(*words):
     """The exit status, standard output and standard error of `optax-ema`."""
-    out, err, verbosity = io.StringIO(), io.StringIO(), logging.get_verbosity()
+    out, err = io.StringIO(), io.StringIO()
     with (
-        flagsaver.flagsaver(),
         mock.patch.object(sys, "argv", ["optax-ema", *map(str, words)]),
         contextlib.redirect_stdout(out),
         contextlib.redirect_stderr(err),
@@ -156,8 +210,6 @@ def command(*words):
             _cli.run()
         except SystemExit as end:
             return end.code, out.getvalue(), err.getvalue()
-        finally:
-            logging.set_verbosity(verbosity)
 
 
 def files(folder):

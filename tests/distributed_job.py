@@ -19,7 +19,7 @@ import orbax.checkpoint as ocp
 from jax.experimental import multihost_utils
 
 import optax_ema_ext as oe
-from optax_ema_ext._io import _orbax
+from optax_ema_ext._io.formats import _zarr
 
 
 def work(folder, phase, port, rank):
@@ -96,7 +96,10 @@ def rebuild_in_parts(folder, params):
         oe.posthoc.load(folder / "snapshots"),
         oe.posthoc.load(checkpoints, root="1"),
     ):
-        with mock.patch.object(_orbax, "read_box", wraps=_orbax.read_box) as read:
+        real = _zarr.Array.read
+        with mock.patch.object(
+            _zarr.Array, "read", autospec=True, side_effect=real
+        ) as read:
             found = run.reconstruct(last=2, like=abstract)["w"]
         first = 4 * jax.process_index()
         rows = sorted(call.args[1][0] for call in read.call_args_list)
@@ -106,6 +109,12 @@ def rebuild_in_parts(folder, params):
             for shard in found.addressable_shards:
                 np.testing.assert_array_equal(shard.data, alone[shard.index])
             run.export(run.fit(last=2), folder / "exported", overwrite=True)
+
+    # Each process scores differently, and yet both must take the same turns.
+    sign, scores = 1 - 2 * jax.process_index(), iter(range(9, 0, -1))
+    run = oe.posthoc.load(folder / "snapshots")
+    found = run.search(lambda _: sign * next(scores), like=abstract, budget=3)
+    assert list(found.scores.values()) == [9, 8, 7], found
 
     copies = jax.pmap(lambda x: (oe.posthoc.track().init(x), x))(np.ones((2, 3), "f"))
     with oe.posthoc.SnapshotWriter(folder / "pmap") as writer:

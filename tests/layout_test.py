@@ -57,6 +57,17 @@ class LayoutTest(common.TestCase):
             foreign = [x for x in imports(path) if not x.startswith("optax_ema_ext")]
             self.assertEmpty([x for x in foreign if "._" in x], path)
 
+    def test_the_engine_and_the_formats_do_not_know_each_other(self):
+        for folder, other in (("engine", "formats"), ("formats", "engine")):
+            for path in ROOT.glob(f"_io/{folder}/*.py"):
+                self.assertEmpty(
+                    [x for x in reached(path) if f"_io.{other}" in x], path
+                )
+
+    def test_the_command_does_not_go_around_run(self):
+        for path in ROOT.glob("_cli/*.py"):
+            self.assertEmpty([x for x in imports(path) if "._io" in x], path)
+
     def test_the_kernel_does_not_import_flax(self):
         for path in ROOT.glob("_averaging/*.py"):
             self.assertEmpty([x for x in imports(path) if x.startswith("flax")], path)

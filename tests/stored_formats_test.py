@@ -9,6 +9,7 @@ update n are n. The checkpoints were saved after 3 updates; the snapshots after 
 
 import pickle
 import shutil
+import tomllib
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +19,7 @@ from absl.testing import absltest, parameterized
 from flax import nnx, serialization
 
 import optax_ema_ext as oe
+from optax_ema_ext._io import _provenance
 from tests import common
 
 
@@ -79,13 +81,28 @@ class FormatsTest(common.TestCase):
             writer.save(*common.climb(tx, start(), 7))
         self.assertEqual(oe.posthoc.load(folder).steps, [2, 4, 6, 7])
 
+    def test_provenance_v1(self):
+        """Each is `last=2` of two checkpoints with the steps 1 and 3."""
+        outputs = list(self.sample("provenance_v1").iterdir())
+        self.assertLen(outputs, 5)
+        for output in outputs:
+            rows = r"0\.1\.0 as last=2, from:\n.*\n +1 +0.5  \w+-1\n +3 +0.5  \w+-3\n"
+            self.assertRegex(common.command("info", output)[1], rows)
+
+    def test_provenance_names_this_version(self):
+        project = tomllib.loads(
+            (common.DATA.parent.parent / "pyproject.toml").read_text()
+        )
+        self.assertEqual(_provenance.VERSION, project["project"]["version"])
+
     def test_no_sample_names_a_machine(self):
         for archive in common.DATA.glob("*.zip"):
             for path in self.sample(archive.stem).rglob("commit_success.txt"):
                 self.assertNotIn("/", path.read_text())
 
     def test_load_ema_reads_state_v1(self):
-        found = oe.load_ema(self.sample("state_v1"), start())
+        with self.assertWarnsRegex(oe.UnfilledWarning, "'live'"):
+            found = oe.load_ema(self.sample("state_v1"), start())
         np.testing.assert_array_equal(found["layers"], 2)
 
 

@@ -24,6 +24,7 @@ from optax_ema_ext._io._concurrency import once
 Location = str | os.PathLike[str]
 Pending = Callable[[], np.ndarray]  # Waits for a read that has been started.
 
+_STEP = 2**23  # The bytes that are copied at once.
 _URL = re.compile(r"([A-Za-z][\w+.-]*)://(.*)", re.DOTALL)
 
 
@@ -180,8 +181,20 @@ class Entry:
         return self.head(self.size)
 
     def copy_to(self, target: epath.Path) -> None:
+        """Copies a file of any size to a new path. Of a link, it copies the file."""
         self.was_read = True
-        copy(self.path, target)
+        source, path = os.fspath(self.path), os.fspath(target)
+        if is_remote(path):
+            with _bucket(path) as bucket:
+                if is_remote(source):
+                    bucket.cp_file(source, path)
+                else:
+                    bucket.put_file(source, path, chunksize=_STEP, mode="create")
+            return
+        os.makedirs(target.parent, exist_ok=True)
+        with open(path, "xb") as file:
+            for offset in range(0, self.size, _STEP):
+                file.write(self.read(offset, min(_STEP, self.size - offset))().data)
 
 
 def _links_to_ancestor(path: epath.Path) -> bool:
@@ -234,23 +247,6 @@ def write(path: epath.Path, data: bytes, *, exclusive: bool = False) -> None:
     os.makedirs(path.parent, exist_ok=True)
     with open(path, "xb" if exclusive else "wb") as file:
         file.write(data)
-
-
-def copy(source: epath.Path, target: epath.Path) -> None:
-    """Copies a file of any size to a new path. A link is copied as what it names."""
-    a, b = os.fspath(source), os.fspath(target)
-    if not is_remote(b):
-        os.makedirs(target.parent, exist_ok=True)
-    if not is_remote(a) and not is_remote(b):
-        shutil.copyfile(a, b)
-        return
-    with _bucket(b if is_remote(b) else a) as bucket:
-        if not is_remote(b):
-            bucket.get_file(a, b)
-        elif is_remote(a):
-            bucket.cp_file(a, b)
-        else:
-            bucket.put_file(a, b, chunksize=2**23, mode="create")
 
 
 def remove(path: epath.Path) -> None:

@@ -87,7 +87,7 @@ class _Trials:
     """The averages that have been tried."""
 
     def __init__(self, series: Series, scorer: Scorer, mode: str, budget: int) -> None:
-        self.series, self._scorer, self.mode, self._budget = (
+        self.series, self._scorer, self._mode, self._budget = (
             series,
             scorer,
             mode,
@@ -103,8 +103,11 @@ class _Trials:
 
     @property
     def best(self) -> str | None:
-        index = best_of(list(self.scores.values()), self.mode)
-        return None if index is None else list(self.scores)[index]
+        return self.best_among(list(self.scores))
+
+    def best_among(self, names: Sequence[str]) -> Any:
+        index = best_of([self.scores[name] for name in names], self._mode)
+        return None if index is None else names[index]
 
     def each(self, fits: Mapping[str, Fit]) -> Iterator[str]:
         """Builds these together, and scores each one when the caller goes on to it."""
@@ -132,10 +135,7 @@ def _climb(trials: _Trials, names: Iterable[str], patience: int) -> None:
         if name in trials.skipped:  # Every longer window holds the same NaN.
             return
         line.append(name)
-        is_best = (
-            best_of([trials.scores[x] for x in line], trials.mode) == len(line) - 1
-        )
-        misses = 0 if is_best else misses + 1
+        misses = 0 if trials.best_among(line) == name else misses + 1
         if misses == patience:
             return
 
@@ -178,11 +178,23 @@ def _explore(trials: _Trials) -> None:
     if coarse:
         patience = 1 if trials.best == _LAST else 2
         _climb(trials, trials.each(trials.named("sigma_rel", coarse)), patience)
-    target, _, value = (trials.best or _LAST).partition("=")
-    options = range(1, count + 1) if target == "last" else widths
-    tried = [x for x in options if f"{target}={x}" in trials.scores | trials.skipped]
-    if trials.best != _LAST:
-        finer = _around(options, tried, float(value), min(trials.left, _REFINEMENTS))
+    # Widths come first, as they average every step. Windows matter only if one leads.
+    _refine(trials, "sigma_rel", widths)
+    if (trials.best or "").startswith("last="):
+        _refine(trials, "last", range(1, count + 1))
+
+
+def _refine(trials: _Trials, target: str, options: Sequence[Any]) -> None:
+    """Tries more options around the best, if that beats the last checkpoint."""
+    values = {f"{target}={x}": x for x in options}
+    best = trials.best_among(
+        [_LAST, *(name for name in values if name in trials.scores)]
+    )
+    if best not in (None, _LAST):
+        tried = [
+            x for name, x in values.items() if name in trials.scores | trials.skipped
+        ]
+        finer = _around(options, tried, values[best], min(trials.left, _REFINEMENTS))
         trials.all(trials.named(target, finer))
 
 

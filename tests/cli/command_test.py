@@ -12,16 +12,6 @@ from absl.testing import absltest, parameterized
 import optax_ema_ext as oe
 from tests import common
 
-LATE_READS = """
-import atexit
-from optax_ema_ext import _cli
-class Late(str):
-    def __del__(self):
-        raise RuntimeError(str(self))
-atexit.register(lambda: [Late("Event loop is closed"), Late("Another fault")].clear())
-_cli.run()
-"""
-
 
 class CliTest(common.TestCase):
     def setUp(self):
@@ -43,12 +33,6 @@ class CliTest(common.TestCase):
         self.assertRegex(result.stdout, r"6 +snapshot_0003_step_6\n")
         self.assertRegex(result.stdout, r"\n +0.15 +\d")
 
-    def test_reads_that_end_after_a_failure_add_no_traceback(self):
-        result = common.run(sys.executable, "-c", LATE_READS, "info", "missing")
-        self.assertEqual(result.returncode, 1)
-        self.assertNotIn("Event loop", result.stderr)
-        self.assertIn("Another fault", result.stderr)
-
     def test_reconstruct_overwrites_only_when_asked(self):
         self.assertEqual(
             self.call("reconstruct run --sigma_rel=0.15 --output=out")[0], 0
@@ -67,14 +51,31 @@ class CliTest(common.TestCase):
         self.assertEqual(status, 1)
         self.assertIn("one name 'a.b'", err)
 
-    def test_help(self):
-        status, out, _ = self.call("--help")
+    def test_help_shows_only_the_subcommands_own_flags(self):
+        self.assertRegex(self.call("--help")[1], r"(?s)info FOLDER.*search FOLDER")
+        status, out, _ = self.call("search --help")
         self.assertEqual(status, 0)
-        self.assertRegex(out, r"(?s)optax-ema info FOLDER.*--sigma_rel: Rebuild")
+        self.assertRegex(out, r"(?s)Example: optax-ema search.*--budget.*--nostrict")
+        self.assertNotIn("--sigma_rel", out)
+        self.assertNotIn("--budget", self.call("average -h")[1])
+
+    def test_only_our_own_flags_are_suggested(self):
+        self.assertRegex(self.call("average run --bestt=2")[2], r"mean: best \?\n")
+        self.assertNotIn("mean", self.call("average run --test_random=2")[2])
+
+    def test_only_an_approximation_has_an_expected_error(self):
+        self.assertNotIn("error", self.call("average run --last=2 --output=a")[1])
+        out = self.call("average run --sigma_rel=0.2 --output=b")[1]
+        self.assertIn("(expected error", out)
 
     @parameterized.parameters(
         ("", "Expected 'info FOLDER'"),
         ("inf run", "Expected 'info FOLDER'"),
+        ("info s3://bucket/run", "s3:// is not supported.*gs://"),
+        ("average run --last=1 --output=hf://a/b", "hf:// is not supported"),
+        ("average run --last=1 --output=out --dtype=f4,,", "`dtype` must be one of"),
+        ("average run --last=1 --output=out --memory=2", "at least 1MB"),
+        ("average run --last=1 --output=out --drop_in", "snapshots hold only weights"),
         ("info nowhere", "no folder"),
         ("info .", "no finished snapshot"),
         ("info run --sigma=1", "Unknown command line flag 'sigma'"),

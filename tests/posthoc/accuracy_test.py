@@ -155,7 +155,10 @@ class ModelsTest(common.TestCase):
         run = oe.posthoc.load(folder)
         found, expected = run.reconstruct(0.2), nnx.to_pure_dict(oe.get_ema(optimizer))
         chex.assert_trees_all_close(found, expected, atol=2e-6)
-        rebuilt = run.reconstruct(0.2, like=model)
+        with self.assertWarnsRegex(
+            oe.UnfilledWarning, "2 of .*: 'bn/bias', 'bn/scale'\\."
+        ):
+            rebuilt = run.reconstruct(0.2, like=model)
         self.assertEqual(rebuilt.linear1.kernel.dtype, jnp.bfloat16)
         common.assert_same_bits(nnx.state(rebuilt.bn), nnx.state(model.bn))
 

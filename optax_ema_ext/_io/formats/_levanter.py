@@ -4,7 +4,6 @@
 """
 
 import json
-import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -24,7 +23,6 @@ from optax_ema_ext._tree import _paths
 from optax_ema_ext._tree._paths import Tree
 
 _METADATA, _MANIFEST = "metadata.json", "manifest.json"
-_OWN = re.compile(rf"{_METADATA}|{_MANIFEST}|{_zarr.FILES}")
 
 
 class Levanter(Checkpoint):
@@ -64,10 +62,11 @@ class Levanter(Checkpoint):
         return (self.read_json(_METADATA) or {}).get(PROVENANCE)
 
     def own_files(self) -> Collection[str]:
-        return [name for name in self.entry.files() if _OWN.fullmatch(name)]
+        return {_METADATA, _MANIFEST, *_zarr.store_files(self.entry.files())}
 
     def companions(self, contents: Contents) -> Mapping[str, Entry | None]:
-        return {k: x for k, x in self.entry.files().items() if not _OWN.fullmatch(k)}
+        own = self.own_files()
+        return {name: x for name, x in self.entry.files().items() if name not in own}
 
     def sink(self, path: epath.Path, contents: Contents) -> "_Sink":
         return _Sink(path, contents, self.read_json(_METADATA))

@@ -36,8 +36,8 @@ from optax_ema_ext._tree._paths import Key, Tree
 
 TEMPORARY = ".orbax-checkpoint-tmp"
 _OWN = re.compile(
-    rf"([^/]+/)?({INDEX}|{STEP_METADATA}|{COMMIT}|_sharding|_strings\.json"
-    rf"|orbax\.checkpoint|array_metadatas/process_\d+|{_zarr.FILES})|{METRICS}"
+    rf"([^/]+/)?({INDEX}|{COMMIT}|_sharding|_strings\.json|orbax\.checkpoint"
+    rf"|array_metadatas/process_\d+)|{STEP_METADATA}|{METRICS}"
 )
 
 
@@ -160,7 +160,10 @@ class Orbax(Checkpoint):
         )
 
     def own_files(self) -> Collection[str]:
-        return [name for name in self.entry.files() if _OWN.fullmatch(name)]
+        if self.entry.children.keys().isdisjoint([INDEX, STEP_METADATA]):
+            return ()  # What looks like its items may be the steps of a run.
+        files = self.entry.files()
+        return {*filter(_OWN.fullmatch, files), *_zarr.store_files(files)}
 
     def run_files(self) -> Mapping[str, Entry]:
         folder = _storage.listing(self.path.parent / "metadata")

@@ -5,7 +5,6 @@ The files that make a checkpoint open are written last.
 
 import base64
 import json
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -178,12 +177,13 @@ class DropIn:
         ]
         if not contents.optimizer:
             left_out += [f"{x}/" for x in entry.children if _names.is_optimizer((x,))]
-        stores = "|".join(re.escape(x.folder) for x in _rewritten(items, contents))
-        replaced = re.compile(f"({stores})({INDEX}|{_zarr.FILES})|{STEP_METADATA}")
+        files, folders = entry.files(), [x.folder for x in _rewritten(items, contents)]
+        replaced = {x for x in _zarr.store_files(files) if x.startswith(tuple(folders))}
+        replaced |= {STEP_METADATA, *(folder + INDEX for folder in folders)}
         return {
             name: None if file.path.name == COMMIT else file
-            for name, file in entry.files().items()
-            if not name.startswith(tuple(left_out)) and not replaced.fullmatch(name)
+            for name, file in files.items()
+            if not name.startswith(tuple(left_out)) and name not in replaced
         }
 
     def __init__(

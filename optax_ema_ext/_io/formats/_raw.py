@@ -82,7 +82,7 @@ class Draft:
 
     def finish(self) -> None:
         if self._scratch:
-            _storage.copy(self.local, self._path)
+            Entry(self.local, is_dir=False).copy_to(self._path)
             self._scratch.remove()
             return
         with open(self.local, "r+b") as file:

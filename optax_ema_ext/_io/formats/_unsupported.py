@@ -58,11 +58,11 @@ def error(path: epath.Path, names: Iterable[str] = ()) -> Unreadable:
 
 def _is_early_orbax(entry: Entry) -> bool:
     folders = [entry, *(x for x in entry.children.values() if x.is_dir)]
-    files = [x for folder in folders for x in folder.children.values() if not x.is_dir]
-    is_step = (
-        "_CHECKPOINT_METADATA" in entry.children
-    )  # Then it is being saved or deleted.
-    return not is_step and any(x.path.name in _EARLY_ORBAX for x in files)
+    names = {k for x in folders for k, file in x.children.items() if not file.is_dir}
+    return bool(names & _EARLY_ORBAX) and not names & {
+        "_METADATA",
+        "_CHECKPOINT_METADATA",
+    }
 
 
 class Unsupported(Checkpoint):

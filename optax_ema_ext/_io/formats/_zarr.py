@@ -2,7 +2,8 @@
 
 import io
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,11 +18,22 @@ from optax_ema_ext._io._regions import Box, Shape
 from optax_ema_ext._io._storage import Pending
 
 MANIFEST = "manifest.ocdbt"
-# The files that such a store consists of: those of OCDBT, or one folder for each array.
-FILES = (
-    r"(ocdbt\.\w+/)*(manifest\.ocdbt|(d|ocdbt_data|ocdbt_meta)/[0-9a-f]{32})"
-    r"|.+/(\.zarray|zarr\.json|\d+(\.\d+)*|c)"
+_OCDBT_FILE = re.compile(
+    r"(.*/)?(manifest\.ocdbt|(d|ocdbt_data|ocdbt_meta)/[0-9a-f]{32})"
 )
+_ARRAY_FILE = re.compile(r"(.*?/)(\.zarray|zarr\.json|\d+(\.\d+)*|c(/\d+)*)")
+
+
+def store_files(names: Collection[str]) -> set[str]:
+    """Those of a folder's files that are OCDBT's, or are in the folder of an array."""
+
+    def is_in_array(name: str) -> bool:
+        found = _ARRAY_FILE.fullmatch(name)
+        return bool(found) and any(
+            found[1] + x in names for x in (".zarray", "zarr.json")
+        )
+
+    return {x for x in names if _OCDBT_FILE.fullmatch(x) or is_in_array(x)}
 
 
 class Store(NamedTuple):

@@ -3,29 +3,27 @@
 import collections
 import platform
 import sys
+import time
 import tracemalloc
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import orbax.checkpoint as ocp
 from absl.testing import absltest, parameterized
 
 import optax_ema_ext as oe
 from optax_ema_ext._io import _regions
+from optax_ema_ext._io.engine import _executor, _summation, _tasks
 from tests import common, stored
 
 DTYPES = jnp.bfloat16, np.float16, np.float32, np.float64, np.int32, np.bool_
-WRITERS = (
-    stored.orbax,
-    lambda path, arrays: stored.file(path.with_suffix(".safetensors"), arrays),
-    stored.hugging_face,
-    lambda path, arrays: stored.hugging_face(path, arrays, shards=2),
-)
+KINDS = sorted(stored.FORMATS)
 
 FREED_BY_THREADS = """
 import threading, psutil
-from optax_ema_ext._io import _heap
+from optax_ema_ext._io.engine import _heap
 
 heap, kept, resident = _heap.Heap(), [], lambda: psutil.Process().memory_info().rss
 def work():
@@ -37,6 +35,13 @@ before = resident()
 heap.trim()
 print((before - resident()) // 2**20)
 """
+
+
+def nearest(exact, dtype):
+    """Rounds float64 once, by scaling and np.rint, and not by a cast."""
+    info = jnp.finfo(dtype)
+    exponent = np.maximum(np.frexp(exact)[1] - 1, info.minexp) - info.nmant
+    return np.ldexp(np.rint(np.ldexp(exact, -exponent)), exponent).astype(dtype)
 
 
 class SummationTest(common.TestCase):
@@ -56,7 +61,7 @@ class SummationTest(common.TestCase):
             for _ in steps
         ]
         inputs = {
-            step: rng.choice(WRITERS)(folder / str(step), tree)
+            step: stored.run(folder, rng.choice(KINDS), {step: tree})[0]
             for step, tree in zip(steps, trees, strict=True)
         }
         before, weights = common.files(folder), rng.uniform(0.1, 1, len(steps))
@@ -67,7 +72,7 @@ class SummationTest(common.TestCase):
             for key, (_, dtype) in start.items()
             if jnp.issubdtype(dtype, jnp.floating)
         }
-        run, outputs = oe.posthoc.load(inputs), self.folder()
+        run, outputs = oe.posthoc.load(inputs, memory=4**seed), self.folder()
         results = [stored.flat(run.reconstruct(weights=weights)) for _ in range(2)]
         for name in ("folder", "one.safetensors"):
             run.export(run.fit(weights=weights), outputs / name)
@@ -90,6 +95,119 @@ class SummationTest(common.TestCase):
         found = oe.posthoc.load([a, b]).reconstruct(weights=[1 - share, share])
         self.assertEqual(float(found["w"][0]), 1 + 2**-7)
 
+    @parameterized.product(
+        dtype=[jnp.bfloat16, np.float16, np.float32], output=[None, jnp.bfloat16]
+    )
+    def test_the_compiled_sum_has_the_same_bits_as_exact_arithmetic(
+        self, dtype, output
+    ):
+        """With ties, a padded block, and a block each of subnormals and of a mask."""
+        rng, block, info = np.random.default_rng(0), _summation.BLOCK, jnp.finfo(dtype)
+        inputs = rng.normal(1, 0.1, (3, 3 * block + block // 2)).astype(dtype)
+        inputs[:, 5] = np.array([3, 4, 8]) * float(info.smallest_subnormal)
+        inputs[:, block] = np.array([2, -1, 0.0]) * float(info.tiny)  # Its mean is one.
+        inputs[:, 2 * block], inputs[:, -1] = -np.inf, -0.0
+        paths = stored.run(
+            self.folder(), "safetensors", {n: {"w": x} for n, x in enumerate(inputs)}
+        )
+        run, path = oe.posthoc.load(paths), self.folder() / "out.safetensors"
+        with mock.patch.object(
+            _summation, "_compiled_add", wraps=_summation._compiled_add
+        ) as add:
+            run.export(run.fit(), path, dtype=output)
+        self.assertEqual(add.call_count, 4)
+        mean = inputs.astype(float).sum(0) / 3
+        mean[-1] = -0.0
+        common.assert_same_bits(stored.read(path)["w"], nearest(mean, output or dtype))
+        self.assertFalse(jax.config.jax_enable_x64)
+
+    def test_the_compiled_sum_does_not_round_twice_or_mind_the_callers_settings(self):
+        trees = {n: {"w": np.full(_summation.BLOCK, n, jnp.bfloat16)} for n in (1, 2)}
+        run, share = (
+            oe.posthoc.load(stored.run(self.folder(), "npz", trees)),
+            2**-8 + 2**-30,
+        )
+        for name, value in (
+            ("jax_debug_nans", True),
+            ("jax_numpy_dtype_promotion", "strict"),
+        ):
+            self.addCleanup(jax.config.update, name, getattr(jax.config, name))
+            jax.config.update(name, value)
+        for cpu in (_summation._cpu(), None):  # A JAX may have no CPU backend.
+            with mock.patch.object(_summation, "_cpu", return_value=cpu):
+                found = run.reconstruct(weights=[1 - share, share])["w"]
+            np.testing.assert_array_equal(found.astype(float), 1 + 2**-7)
+
+    @parameterized.parameters(0, 1)
+    def test_nan_in_a_compiled_block_is_blamed_on_its_input(self, culprit):
+        inputs = np.ones((2, _summation.BLOCK), "f")
+        inputs[culprit, 7] = np.nan
+        paths = stored.run(
+            self.folder(), "npz", {n: {"w": x} for n, x in enumerate(inputs)}
+        )
+        with self.assertRaisesRegex(ValueError, f"step-{culprit}.npz has NaN"):
+            oe.posthoc.load(paths).reconstruct()
+
+    @parameterized.parameters(2**21, 2**24, 2**28)
+    def test_the_tasks_under_way_stay_within_the_budget(self, memory):
+        arrays = {f"w{n}": np.ones(2**15, "f") for n in range(40)}
+        paths = stored.run(self.folder(), "safetensors", {1: arrays, 2: arrays})
+        held, peaks, real = [], [], _executor._Run._task
+
+        def task(run, task):
+            held.append(task.memory)
+            peaks.append(sum(held))
+            time.sleep(0.002)
+            real(run, task)
+            held.remove(task.memory)
+
+        with (
+            mock.patch.object(_executor._Run, "_task", task),
+            mock.patch("os.cpu_count", return_value=16),
+        ):
+            oe.posthoc.load(paths, memory=memory).reconstruct()
+        self.assertBetween(max(peaks), min(memory // 8, 2**21), memory // 2)
+
+    @parameterized.parameters("zarr2", "zarr3", "folders", "levanter")
+    def test_a_large_chunk_is_streamed_and_comes_out_in_smaller_ones(self, kind):
+        w, folder = np.random.default_rng(0).random((3, 500, 301), "f"), self.folder()
+        self.enter_context(mock.patch.object(_regions, "PIECE", 2**14))
+        for step in (1, 3):
+            if kind == "levanter":  # It does not store a chunk of zeros.
+                stored.levanter(folder / str(step), {"w": w * step, "zero": 0 * w})
+                continue
+            options = {"use_zarr3": kind == "zarr3", "use_ocdbt": kind != "folders"}
+            saver = ocp.Checkpointer(ocp.PyTreeCheckpointHandler(**options))
+            saver.save(folder / str(step), {"w": w * step, "zero": 0 * w})
+        run, output = oe.posthoc.load(folder, memory=2**21), self.folder() / "out"
+        self.enter_context(mock.patch.object(_tasks, "_WINDOW", 0))
+        with common.reads() as read:
+            run.export(run.fit(last=2), output)
+        self.assertLessEqual(max(_regions.size(box) for _, box in read), 2**14)
+        mean = (w.astype(float) + w * 3) / 2
+        np.testing.assert_equal(
+            stored.read(output), {"w": mean.astype("f"), "zero": 0 * w}
+        )
+
+    @parameterized.parameters(range(6))
+    def test_pieces_cover_an_array_once_and_never_cross_a_large_chunk(self, seed):
+        rng = np.random.default_rng(seed)
+        self.enter_context(mock.patch.object(_regions, "PIECE", 24))
+        for _ in range(50):
+            chunk = rng.integers(1, 13, rng.integers(1, 4))
+            shape, chunk = (
+                tuple((chunk * rng.integers(1, 4, len(chunk))).tolist()),
+                tuple(chunk.tolist()),
+            )
+            piece, counts = _regions.piece_shape(shape, chunk), np.zeros(shape)
+            for box in _regions.tiles(_regions.whole(shape), piece):
+                counts[_regions.slices(box)] += 1
+                chunks = list(_regions.tiles(box, chunk))
+                self.assertTrue(
+                    len(chunks) == 1 or all(_regions.extent(x) == chunk for x in chunks)
+                )
+            np.testing.assert_array_equal(counts, 1)
+
     def test_inputs_from_other_meshes_and_a_sharded_like(self):
         mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("a", "b"))
         specs = jax.P("a"), jax.P(None, ("a", "b")), jax.P(), jax.P("b", "a")
@@ -108,13 +226,10 @@ class SummationTest(common.TestCase):
         trees = {n: stored.level(n) for n in (1, 2, 3)}
         run = oe.posthoc.load(stored.manager(self.folder(), trees))
         fits = [run.fit(last=3), run.fit(last=2, step=2), run.fit(weights=[3, 0, 1])]
-        real = _orbax.Checkpoint.read
-        with mock.patch.object(_orbax.Checkpoint, "read", autospec=True) as spy:
-            spy.side_effect = real
+        with common.reads() as read:
             found = list(run.reconstruct_all(fits, at_once=at_once))
         np.testing.assert_equal(found, list(map(stored.level, (2, 1.5, 1.5))))
-        counts = collections.Counter(call.args for call in spy.call_args_list)
-        self.assertEqual(max(counts.values()), reads)
+        self.assertEqual(max(collections.Counter(read).values()), reads)
 
     def test_memory_grows_neither_with_snapshots_nor_in_an_export(self):
         folder, tx, size, leaves = self.folder(), oe.posthoc.track(), 2**17, 32
@@ -129,13 +244,14 @@ class SummationTest(common.TestCase):
         def copies(call):
             tracemalloc.start()
             try:
-                with mock.patch("optax_ema_ext._io._heap.Heap"):
+                with mock.patch("optax_ema_ext._io.engine._heap.Heap"):
                     call()
                 return tracemalloc.get_traced_memory()[1] / (4 * size * leaves)
             finally:
                 tracemalloc.stop()
 
-        run = oe.posthoc.load(folder)
+        run = oe.posthoc.load(folder, memory=2**22)
+        run.reconstruct(last=2)  # This compiles the sum.
         few = copies(lambda: run.reconstruct(weights=np.ones(2), step=2))
         many = copies(lambda: run.reconstruct(weights=np.ones(6)))
         self.assertLess(many, min(few + 0.2, 1.6))
@@ -147,7 +263,7 @@ class SummationTest(common.TestCase):
     def test_memory_that_threads_freed_goes_back_to_the_system(self):
         result = common.run(sys.executable, "-c", FREED_BY_THREADS)
         self.assertGreater(int(result.stdout), 200, result.stderr)
-        with mock.patch("optax_ema_ext._io._heap.Heap.trim") as trim:
+        with mock.patch("optax_ema_ext._io.engine._heap.Heap.trim") as trim:
             path = stored.orbax(self.folder() / "x", stored.level(1))
             oe.posthoc.load(path).reconstruct(last=1)
         trim.assert_called()

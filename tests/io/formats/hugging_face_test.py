@@ -1,6 +1,5 @@
 """The forms that people's folders take, through the command."""
 
-import contextlib
 import json
 import os
 import pathlib
@@ -13,15 +12,11 @@ from absl.testing import absltest, parameterized
 
 import optax_ema_ext as oe
 from tests import common, stored
+from tests.stored import trainer_run
 
 P = pathlib.Path
 SHARD = "run/checkpoint-2/model-00002-of-00002.safetensors"
 INDEX = "run/checkpoint-2/model.safetensors.index.json"
-
-
-def trainer_run(*trees, shards=2):
-    for n, tree in enumerate(trees or map(stored.level, (1, 2, 6)), 1):
-        stored.hugging_face(P(f"run/checkpoint-{n}"), tree, shards)
 
 
 def point_outside():
@@ -34,24 +29,7 @@ def to_pickle():
     P("run/checkpoint-2/pytorch_model.bin").write_bytes(b"cos\nabort\n(tR.")
 
 
-class FoldersTest(common.TestCase):
-    def setUp(self):
-        super().setUp()
-        self.enter_context(contextlib.chdir(self.folder()))
-
-    def average(self, *words, warning=r"\A\Z"):
-        status, _, err = common.command("average", *words, "--output=out")
-        self.assertEqual(status, 0, err)
-        self.assertRegex(err, warning)
-        return stored.read(P("out").resolve())
-
-    def assert_fails(self, message, *words):
-        before = common.files(P()), sorted(P().rglob("*"))
-        status, out, err = common.command("average", "--output=new/out", *words)
-        self.assertEqual((bool(status), out), (True, ""))
-        self.assertRegex(err, rf"\Aoptax-ema: .*{message}.*\n\Z")
-        self.assertEqual((common.files(P()), sorted(P().rglob("*"))), before)
-
+class FoldersTest(common.FolderTestCase):
     @parameterized.parameters(
         "{}", "{:06}", "step_{}", "ckpt-{}", "checkpoint-{}", "gpt2-{}",
         "model_step{}.safetensors", "llama3-8b.{}.fp16.safetensors",
@@ -148,9 +126,9 @@ class FoldersTest(common.TestCase):
     )
     def test_leaves_that_differ(self, change, message):
         trainer_run(stored.level(1) | change, stored.level(2))
-        with mock.patch("optax_ema_ext._io._safetensors.File.read") as read:
+        with common.reads() as read:
             self.assert_fails(message, "run", "--last=2")
-        read.assert_not_called()
+        self.assertEmpty(read)
 
     @parameterized.parameters(np.nan, np.inf)
     def test_a_weight_that_is_not_finite(self, value):
@@ -162,9 +140,12 @@ class FoldersTest(common.TestCase):
 
     @parameterized.parameters(
         ("run --last=5", "there are 3 checkpoints"),
-        ("run --last=2 --output=run/checkpoint-3 --overwrite", "Choose anot"),
+        ("run --last=2 --output=run/checkpoint-3 --overwrite", "such as optimizer.pt"),
         ("run --last=2 --output=run/checkpoint-1/x --overwrite", "overlaps the input"),
-        ("run/checkpoint-1 run/checkpoint-2 --output=run --overwrite", "Choose anot"),
+        (
+            "run/checkpoint-1 run/checkpoint-2 --output=run --overwrite",
+            "holds other things",
+        ),
         ("run --last=2 --root=v", "no arrays under the root 'v'"),
         ("run --last=2 --dtype=int8", "`dtype` must be one of"),
         ("run --anneal=linear", "--anneal_from"),

@@ -1,6 +1,7 @@
 """Ordinary Orbax runs: their trees and roots, a tracker inside them, and load_ema."""
 
 import shutil
+import warnings
 from unittest import mock
 
 import chex
@@ -15,6 +16,7 @@ from flax.training import train_state
 from orbax.checkpoint import v1
 
 import optax_ema_ext as oe
+from optax_ema_ext._io.formats import _zarr
 from tests import common, stored
 
 
@@ -85,7 +87,7 @@ class TreesTest(common.TestCase):
         run = oe.posthoc.load(folder)
         with (
             mock.patch.object(
-                _orbax, "read_box", side_effect=ValueError("UNAVAILABLE")
+                _zarr.Array, "read", side_effect=ValueError("UNAVAILABLE")
             ),
             self.assertRaisesRegex(OSError, "check the storage"),
         ):
@@ -153,12 +155,14 @@ class LoadEmaTest(common.TestCase):
         for _ in range(2):
             common.nnx_step(model, optimizer)
         both = nnx.state({"model": model, "optimizer": optimizer})
-        folder, real = stored.manager(self.folder(), {2: both}), _orbax.Checkpoint.read
-        with mock.patch.object(_orbax.Checkpoint, "read", autospec=True) as spy:
-            spy.side_effect = real
+        folder = stored.manager(self.folder(), {2: both})
+        with common.reads() as read, warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", oe.UnfilledWarning)
             found = oe.load_ema(folder / "2", model, name=name)
-        for call in spy.call_args_list:
-            self.assertIn(f"named_{name or 'ema'}", call.args[1])
+        self.assertLen(caught, name is None)  # The mask leaves out BatchNorm's Params.
+        self.assertLen(read, 4 if name is None else 6)
+        for array, _ in read:
+            self.assertIn(f"named_{name or 'ema'}", array.name)
         expected = oe.get_ema(optimizer, model, name=name)
         common.assert_same_bits(nnx.state(found), nnx.state(expected))
         expected = stored.flat(nnx.to_pure_dict(oe.get_ema(optimizer, name=name)))

@@ -17,7 +17,7 @@ import orbax.checkpoint as ocp
 from absl.testing import absltest, parameterized
 
 import optax_ema_ext as oe
-from optax_ema_ext._io import _storage
+from optax_ema_ext._io.formats import _zarr_writer
 from optax_ema_ext.posthoc._snapshots import _folder, _retention
 from tests import common, stored
 
@@ -111,7 +111,7 @@ class KillTest(common.TestCase):
         run.export(run.fit(last=1), folder / "out")
         before = common.files(folder)
         with (
-            mock.patch("optax_ema_ext._io._pieces.Joiner.add", side_effect=FULL),
+            mock.patch.object(_zarr_writer.Writer, "write", side_effect=FULL),
             self.assertRaisesRegex(OSError, "No space"),
         ):
             run.export(run.fit(last=2), folder / "out", overwrite=True)
@@ -125,17 +125,6 @@ class KillTest(common.TestCase):
 
 
 class WriterTest(common.TestCase):
-    def test_a_url_stays_as_it_is(self):
-        url = "gs://bucket/run"
-        self.assertEqual(os.fspath(_storage.locate(url)), url)
-        with (
-            mock.patch("optax_ema_ext.posthoc._writer._require_writable") as first_use,
-            self.assertRaises(InterruptedError),
-        ):
-            first_use.side_effect = InterruptedError
-            oe.posthoc.SnapshotWriter(url)
-        self.assertEqual(os.fspath(*first_use.call_args.args), url)
-
     def test_a_second_writer_is_refused(self):
         folder = self.folder()
         with oe.posthoc.SnapshotWriter(folder) as late:

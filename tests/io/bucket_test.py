@@ -1,0 +1,133 @@
+"""Buckets, through an emulator: delays, faults, live runs and unfinished outputs."""
+
+import itertools
+import pathlib
+import sys
+from unittest import mock
+
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+from absl.testing import absltest, parameterized
+from etils import epath
+
+import optax_ema_ext as oe
+from tests import bucket, common, stored
+
+P = pathlib.Path
+
+
+class BucketTest(common.FolderTestCase):
+    def setUp(self):
+        super().setUp()
+        self.server, self.url = bucket.fresh()
+        self.addCleanup(self.server.reset)
+
+    def upload(self, kind, trees=None):
+        trees = trees or {n: stored.level(n) for n in (1, 3)}
+        stored.run(P.cwd() / "run", kind, trees)
+        return self.server.upload(P("run"), f"{self.url}/run")
+
+    def test_orbax_resumes_from_an_average_in_the_bucket_of_its_run(self):
+        def state(n, w):
+            return {
+                "params": {"w": jnp.full(3, w * 1.0)},
+                "opt_state": [jnp.full(3, n * 1.0)],
+            }
+
+        stored.manager(epath.Path(f"{self.url}/run"), {n: state(n, n) for n in (1, 3)})
+        output = f"{self.url}/best"
+        self.succeeds(
+            "average", f"{self.url}/run", "--last=2", f"--output={output}", "--drop_in"
+        )
+        with ocp.CheckpointManager(output) as manager:
+            self.assertEqual(manager.latest_step(), 3)
+            found = manager.restore(3, args=ocp.args.PyTreeRestore(state(0, 0)))
+            common.assert_same_bits(found, state(3, 2))
+            manager.save(4, args=ocp.args.PyTreeSave(found))
+        self.assertEqual(oe.posthoc.load(output).steps, [3, 4])
+
+    @parameterized.parameters("orbax", "sharded")
+    def test_delays_and_503s_change_nothing(self, kind):
+        run, count = self.upload(kind), itertools.count(1)
+        self.server.latency = 0.01
+        self.server.fault = lambda *_: 503 if next(count) % 17 == 0 else None
+        self.succeeds("average", run, "--last=2", f"--output={self.url}/out")
+        self.assertGreater(next(count), 17)
+        found = stored.read(self.server.download(f"{self.url}/out", P("out")))
+        np.testing.assert_equal(found, stored.level(2))
+
+    @parameterized.product(kind=["orbax", "safetensors"], denied=["", "alt=media"])
+    def test_a_403_is_one_line_and_is_not_called_damage(self, kind, denied):
+        run = self.upload(kind)
+        self.server.fault = lambda _, url: 403 if denied in url else None
+        self.assert_fails("(Forbidden|PERMISSION_DENIED)", run, "--last=2")
+
+    def test_without_gcsfs(self):
+        with mock.patch.dict(sys.modules, gcsfs=None):
+            self.assert_fails("pip install gcsfs.*`gcs` extra", self.url, "--last=2")
+
+    def test_a_missing_run(self):
+        self.assert_fails("no folder or file gs://", f"{self.url}/typo", "--last=2")
+
+    def test_new_steps_show_once_they_are_committed(self):
+        run = self.upload("orbax")
+        self.assertEqual(oe.posthoc.load(run).steps, [1, 3])
+        (late,) = stored.run(P.cwd() / "late", "orbax", {5: stored.level(5)})
+        (late / "commit_success.txt").unlink()
+        self.server.upload(late.parent, run)
+        self.assertEqual(oe.posthoc.load(run).steps, [1, 3])
+        self.server.put(f"{run[5:]}/step-5/commit_success.txt", b"")
+        self.assertEqual(oe.posthoc.load(run).steps, [1, 3, 5])
+
+    def test_large_files_and_chunks(self):
+        w = np.random.default_rng(0).random((1500, 1000), "f")
+        run = oe.posthoc.load(
+            self.upload("orbax", {1: {"w": w / 4}, 2: {"w": w}}), memory=2**25
+        )
+        run.export(run.fit(weights=[2, 1]), f"{self.url}/a/out.safetensors")
+        np.testing.assert_equal(
+            stored.read(self.server.download(f"{self.url}/a", P("a"))), {"w": w / 2}
+        )
+        again = oe.posthoc.load(f"{self.url}/a/out.safetensors").reconstruct(last=1)
+        np.testing.assert_equal(again, {"w": w / 2})
+
+    @parameterized.parameters("orbax", "sharded", "levanter")
+    def test_an_unfinished_output_does_not_open_and_a_failed_one_is_removed(self, kind):
+        run, output = oe.posthoc.load(self.upload(kind)), f"{self.url}/out"
+
+        def look():
+            self.assertRaisesRegex(ValueError, "not finished", oe.posthoc.load, output)
+            marks = {
+                "_METADATA",
+                "commit_success.txt",
+                "metadata.json",
+                "model.safetensors.index.json",
+            }
+            self.assertNoCommonElements(self.server.under(output), marks)
+            with self.assertRaisesRegex(FileExistsError, "bucket cannot replace"):
+                run.export(run.fit(last=1), output, overwrite=True)
+            raise KeyboardInterrupt
+
+        common.after_summing(look)
+        self.assertRaises(KeyboardInterrupt, run.export, run.fit(last=2), output)
+        self.assertEmpty(self.server.under(output))
+
+    def test_an_output_inside_its_run(self):
+        run = self.upload("safetensors")
+        self.assert_fails("overlaps the input", run, "--last=2", f"--output={run}/out")
+
+    def test_snapshots_in_a_new_prefix_are_saved_thinned_and_read(self):
+        tx, folder = oe.posthoc.track(), f"{self.url}/new/snapshots"
+        state = tx.init(jnp.zeros(2))
+        with oe.posthoc.SnapshotWriter(folder, max_to_keep=2) as writer:
+            for n in (1.0, 2.0, 3.0):
+                state = tx.update(None, state, jnp.full(2, n))[1]
+                writer.save(state, jnp.full(2, n))
+        run = oe.posthoc.load(folder)
+        self.assertEqual(run.steps, [2, 3])
+        np.testing.assert_allclose(run.reconstruct(weights=np.ones(3)), 2, rtol=1e-4)
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -1,0 +1,163 @@
+"""Which things in a folder are the run's checkpoints, and what their steps are."""
+
+import json
+import os
+import pathlib
+import shutil
+
+import numpy as np
+import orbax.checkpoint as ocp
+from absl.testing import absltest, parameterized
+
+import optax_ema_ext as oe
+from optax_ema_ext._io import _steps
+from tests import common, stored
+
+P = pathlib.Path
+SPELLINGS = (
+    lambda n: f"{n}",
+    lambda n: f"{n:07}",
+    lambda n: f"{n:,}",
+    lambda n: f"{n / 1000:g}",
+    lambda n: f"{n / 1000:g}k",
+    lambda n: f"{n / 1000:g}k" if n >= 1000 else f"{n}",
+    lambda n: f"{n:.2e}",
+    lambda n: f"{n:_}",
+    lambda n: f"{n // 1000}-step{n % 1000}",
+    lambda n: f"{n % 1000}-epoch{n // 1000}",
+    lambda n: f"{n}-loss{1 + 100 / n:.3f}",
+)
+
+
+class StepsTest(common.FolderTestCase):
+    @parameterized.parameters(range(4))
+    def test_names_give_the_true_order_or_are_refused(self, seed):
+        rng, accepted = np.random.default_rng(seed), 0
+        for _ in range(500):
+            steps = (250 * np.cumsum(rng.integers(1, 9, rng.integers(2, 6)))).tolist()
+            spell = rng.choice(SPELLINGS)
+            start = rng.choice(
+                ["", "step_", "ckpt-", "gpt2-", "llama3-8b_iter", "v1.5-step"]
+            )
+            end = rng.choice(["", "_fp16", "-seed3"])
+            found = _steps.of([f"{start}{spell(n)}{end}" for n in steps])
+            if found and len(set(found)) == len(
+                found
+            ):  # Equal steps are refused later.
+                accepted += 1
+                self.assertEqual(found, sorted(found), [start, *map(spell, steps)])
+            if spell in SPELLINGS[:2]:
+                self.assertEqual(found, steps)
+        self.assertGreater(accepted, 100)
+
+    @parameterized.parameters(
+        ("checkpoint_1.25", "checkpoint_1.5"),
+        ("step_9,000", "step_10,000"),
+        ("step_500", "step_1k"),
+        ("epoch0-step800", "epoch1-step200"),
+        ("1e5", "1e6"),
+        ("loss-0.5", "loss-0.25"),
+    )
+    def test_a_number_that_is_no_step(self, *names):
+        for name in names:
+            stored.hugging_face(P("run", name), stored.level(1))
+        self.assert_fails("steps .* are unclear", "run", "--last=1")
+
+    @parameterized.parameters(
+        "final_run_{}", "best_{}", "m-{}.SAFETENSORS", "last-{}.safetensors", "w.npz-{:09}",
+        "epoch1-step{}-loss0.5",
+    )  # fmt: skip
+    def test_names_that_are_steps(self, name):
+        write = (
+            stored.npz
+            if "npz" in name
+            else stored.file
+            if "s" in name.lower()[-1]
+            else stored.orbax
+        )
+        for step in (100, 200):
+            write(P.cwd() / "run" / name.format(step), stored.level(step))
+        np.testing.assert_equal(
+            oe.posthoc.load("run").reconstruct(last=2), stored.level(150)
+        )
+
+    def test_numbered_samples_beside_a_run_are_not_checkpoints(self):
+        stored.trainer_run()
+        stored.npz(P("run/samples_1.npz"), stored.level(9))
+        stored.npz(P("run/eval_3/images.npz"), stored.level(9))
+        np.testing.assert_equal(
+            self.average(P("run").resolve().as_uri(), "--last=3"), stored.level(3)
+        )
+
+    def test_a_list_out_of_order(self):
+        paths = stored.run(
+            P("run"), "safetensors", {n: stored.level(n) for n in (500, 1000)}
+        )
+        run = oe.posthoc.load(sorted(paths))
+        self.assertWarnsRegex(
+            UserWarning, r"out of order.*\[1000, 500\]", run.fit, last=1
+        )
+        np.testing.assert_equal(run.reconstruct(), stored.level(750))
+
+
+class UnfinishedTest(common.FolderTestCase):
+    def test_a_step_without_its_commit_file(self):
+        mode = ocp.options.AtomicityOptions(mode=ocp.options.AtomicityMode.COMMIT_FILE)
+        trees = {n: stored.level(n) for n in (1, 2, 3)}
+        folder = stored.manager(P("run").resolve(), trees, atomicity_options=mode)
+        (folder / "3/commit_success.txt").unlink()
+        options = ocp.CheckpointManagerOptions(atomicity_options=mode, read_only=True)
+        theirs = ocp.CheckpointManager(folder, options=options).all_steps()
+        self.assertEqual((oe.posthoc.load(folder).steps, theirs), ([1, 2], [1, 2]))
+
+    def test_a_first_step_that_is_being_written_in_place(self):
+        step = stored.manager(P("run").resolve(), {1: stored.level(1)}) / "1"
+        (step / "commit_success.txt").unlink()
+        self.assertEqual(
+            oe.posthoc.load("run").steps, [1]
+        )  # As an early Orbax left it.
+        (step / "_CHECKPOINT_METADATA").write_text(
+            json.dumps({"init_timestamp_nsecs": 1})
+        )
+        self.assert_fails("no finished checkpoint", "run", "--last=1")
+        self.assert_fails("has not been saved to the end", "run/1", "--last=1")
+
+    def test_only_a_temporary_folder(self):
+        stored.orbax(P.cwd() / "5", stored.level(1))
+        os.renames("5", "run/5.orbax-checkpoint-tmp")
+        self.assert_fails("no finished snapshot or checkpoint", "run", "--last=1")
+
+    def test_half_deleted_and_half_written_steps_that_are_not_used(self):
+        stored.manager(P("run").resolve(), {n: stored.level(n) for n in (1, 2, 3)})
+        shutil.rmtree("run/1/default")
+        os.mkdir("run/4")
+        np.testing.assert_equal(
+            self.average("run", "--last=2", "--step=3"), stored.level(2.5)
+        )
+        self.assertRegex(self.succeeds("info", "run"), "run/3: 8 weights")
+
+    @parameterized.parameters("tokenizer.json", "model.safetensors.index.json")
+    def test_a_last_folder_that_lacks_a_file(self, name):
+        stored.trainer_run()
+        os.remove(f"run/checkpoint-3/{name}")
+        self.average("run", "--last=1", warning=f"(lacks {name}|no index).*unfinished")
+
+    @parameterized.parameters(
+        ("m-1.eqx", "an Equinox file"),
+        ("1/model.weights.h5", "an HDF5 file"),
+        ("step-1/__0_0.distcp", "a PyTorch distributed checkpoint"),
+        ("model.gguf", "a GGUF file"),
+        ("1/default/checkpoint", "an early Orbax"),
+    )
+    def test_other_formats_are_named(self, name, message):
+        P("run", name).parent.mkdir(parents=True)
+        P("run", name).write_text("weights")
+        self.assert_fails(f"{message}, which is not supported", "run", "--last=1")
+
+    def test_an_npz_of_objects_is_not_unpickled(self):
+        stored.npz(P("a.npz"), {"w": np.array([{}], object)})
+        self.assert_fails("Nothing is unpickled", "a.npz", "--last=1")
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -1,0 +1,206 @@
+"""What an output may replace. No input and no foreign file ever changes."""
+
+import contextlib
+import os
+import pathlib
+import shutil
+from unittest import mock
+
+import numpy as np
+import orbax.checkpoint as ocp
+from absl.testing import absltest, parameterized
+
+import optax_ema_ext as oe
+from optax_ema_ext._io import _storage
+from optax_ema_ext._io.formats import _raw
+from tests import common, stored
+
+P = pathlib.Path
+
+
+def make_run(kind="orbax", folder="run"):
+    return stored.run(P.cwd() / folder, kind, {n: stored.level(n) for n in (1, 3)})
+
+
+class PublishTest(common.FolderTestCase):
+    @parameterized.parameters(
+        ("link", "run/step-3"),
+        ("run", "link/step-3"),
+        ("run", "link/new"),
+        ("run", "step"),
+        ("run", "step/../step-1"),
+        ("link/step-1 link/step-3", "run/step-1"),
+    )
+    def test_two_names_for_one_input(self, inputs, output):
+        make_run()
+        os.symlink("run", "link"), os.symlink("run/step-3", "step")
+        flags = "--last=1", f"--output={output}", "--overwrite"
+        self.assert_fails("overlaps the input", *inputs.split(), *flags)
+
+    def test_an_output_that_holds_an_input_or_the_target_of_its_link(self):
+        stored.hugging_face(P("old"), stored.level(1))
+        for name in ("optimizer.pt", "trainer_state.json"):
+            os.remove(f"old/{name}")
+        (
+            os.mkdir("linked"),
+            os.symlink("../old/model.safetensors", "linked/model.safetensors"),
+        )
+        for path in ("old/model.safetensors", "linked"):
+            self.assert_fails(
+                "overlaps the input", path, "--last=1", "--output=old", "--overwrite"
+            )
+
+    def test_a_link_as_the_output_has_its_target_written(self):
+        make_run()
+        os.mkdir("real"), os.symlink("real", "out")
+        self.average("run", "--last=1")
+        np.testing.assert_equal(
+            self.average("run", "--last=2", "--overwrite"), stored.level(2)
+        )
+        self.assertEqual(os.readlink("out"), "real")
+
+    @parameterized.product(
+        kind=["orbax", "sharded", "levanter", "safetensors"],
+        name=["NOTES.md", "train_config.json", "d/plot.png", "ema_model.safetensors"],
+    )
+    def test_overwrite_names_a_foreign_file(self, kind, name):
+        make_run(kind)
+        self.average("run", "--last=1")
+        stored.file(P("out", name), stored.level(9))
+        self.assert_fails(
+            f"other things too, such as {name}",
+            "run",
+            "--last=2",
+            "--output=out",
+            "--overwrite",
+        )
+
+    def test_a_folder_of_two_models_is_not_one_checkpoint(self):
+        make_run("safetensors")
+        for name in ("base_model", "ema_model"):
+            stored.file(P(f"out/{name}.safetensors"), stored.level(9))
+        self.assert_fails(
+            "such as base_model", "run", "--last=2", "--output=out", "--overwrite"
+        )
+
+    @parameterized.parameters("orbax", "hugging_face", "npz")
+    def test_a_drop_in_output_is_replaced_but_a_run_is_not(self, kind):
+        *_, last = make_run(kind)
+        flags = "run", "--last=1", "--output=out", "--drop_in", "--overwrite"
+        self.succeeds("average", *flags, "--step=1")
+        self.succeeds("average", *flags)
+        self.assertEqual(os.listdir("out"), [last.name])
+        stored.run(P.cwd() / "out", kind, {4: stored.level(4)})  # Training has resumed.
+        self.assert_fails("other things too", *flags)
+        _storage.remove(_storage.locate(f"out/{last.name}"))  # And max_to_keep is 1.
+        self.assert_fails("other things too", *flags)
+
+    @parameterized.parameters("out", "out.safetensors")
+    def test_of_two_exports_the_later_fails(self, name):
+        run = oe.posthoc.load(make_run())
+        common.after_summing(lambda: run.export(run.fit(last=1), name))
+        self.assertRaisesRegex(
+            FileExistsError, "Pass --overwrite", run.export, run.fit(), name
+        )
+        np.testing.assert_equal(stored.read(name), stored.level(3))
+        self.assertCountEqual(os.listdir(), ["run", name])
+
+    def test_an_input_that_is_replaced_during_the_sum(self):
+        first, _ = make_run("safetensors")
+        run, real = oe.posthoc.load("run"), _raw.Writer.write
+
+        def write(*arguments):
+            os.replace(stored.file(P("new.safetensors"), stored.level(7)), first)
+            real(*arguments)
+
+        self.enter_context(mock.patch.object(_raw.Writer, "write", write))
+        self.enter_context(mock.patch("os.cpu_count", return_value=1))
+        with self.assertRaisesRegex(OSError, "step-1.safetensors was written again"):
+            run.export(run.fit(last=2), "out.safetensors")
+        self.assertFalse(P("out.safetensors").exists())
+
+    def test_brackets_in_the_path_of_an_orbax_output(self):
+        make_run()
+        self.succeeds("average", "run", "--last=2", "--output=exp[lr=0.1]/out")
+        found = ocp.PyTreeCheckpointer().restore(P("exp[lr=0.1]/out").resolve())
+        np.testing.assert_equal(found, stored.level(2))
+
+    def test_an_output_that_would_not_open_replaces_nothing(self):
+        make_run()
+        flags = "--last=1", "--output=out.safetensors", "--overwrite"
+        self.succeeds("average", "run", *flags)
+        stored.orbax(P.cwd() / "odd", {"__metadata__": np.ones(2)})
+        self.assert_fails("cannot hold .* '__metadata__'", "odd", *flags)
+        with mock.patch.object(_raw.Writer, "write"):
+            self.assert_fails("would not open", "run", *flags)
+
+    @parameterized.parameters(range(24))
+    def test_whatever_is_there_and_whenever_it_fails(self, seed):
+        rng = np.random.default_rng(seed)
+        kind = rng.choice(["orbax", "sharded", "safetensors", "levanter"])
+        run, drop_in = oe.posthoc.load(make_run(kind)), bool(rng.integers(2))
+        if had_output := rng.random() < 0.7:
+            run.export(run.fit(last=1), "out", drop_in=bool(rng.integers(2)))
+        kept = common.files(P("run"))
+
+        def add_a_foreign_file():
+            folders = [P("out"), *sorted(x for x in P("out").rglob("*") if x.is_dir())]
+            path = folders[rng.integers(len(folders))] / rng.choice(
+                ["a.txt", ".env", "x/w.safetensors"]
+            )
+            path.parent.mkdir(parents=True, exist_ok=True)
+            kept[path] = b"mine"
+            path.write_bytes(b"mine")
+
+        if (moment := rng.integers(4)) == 0:
+            add_a_foreign_file()
+        old, countdown = common.files(P("out")), [rng.integers(8)]
+
+        def failing(real):
+            def call(*arguments, **options):
+                countdown[0] -= 1
+                if countdown[0] == -1:
+                    raise [OSError("No space"), KeyboardInterrupt()][seed % 2]
+                return real(*arguments, **options)
+
+            return call
+
+        with contextlib.ExitStack() as stack:
+            for owner, name in ((os, "replace"), (os, "fsync"), (_storage, "write")):
+                stack.enter_context(
+                    mock.patch.object(owner, name, failing(getattr(owner, name)))
+                )
+            stack.callback(mock.patch.stopall)
+            if moment == 1:
+                common.after_summing(add_a_foreign_file)
+            try:
+                run.export(
+                    run.fit(), "out", drop_in=drop_in, overwrite=rng.random() < 0.8
+                )
+                self.assertGreater(moment, 1)
+                found = oe.posthoc.load("out").reconstruct(last=1)
+                np.testing.assert_equal(found, stored.level(2))
+            except (OSError, ValueError, KeyboardInterrupt):
+                kept |= old
+                self.assertEqual(
+                    P("out").exists(),
+                    had_output or len(kept) > len(common.files(P("run"))),
+                )
+        self.assertLessEqual(kept.items(), common.files(P()).items())
+        self.assertContainsSubset(os.listdir(), ["run", "out"])
+
+    @parameterized.parameters("orbax", "hugging_face", "one.safetensors")
+    def test_an_output_of_the_first_release_opens_and_is_replaced(self, name):
+        """The samples are the mean of `level(1)` and `level(3)`."""
+        shutil.unpack_archive(common.DATA / "exports_v1.zip", "old")
+        found = oe.posthoc.load(f"old/{name}").reconstruct(last=1)
+        np.testing.assert_equal(found, stored.level(2))
+        make_run("sharded" if name == "hugging_face" else "orbax")
+        self.succeeds(
+            "average", "run", "--last=1", f"--output=old/{name}", "--overwrite"
+        )
+        np.testing.assert_equal(stored.read(f"old/{name}"), stored.level(3))
+
+
+if __name__ == "__main__":
+    absltest.main()

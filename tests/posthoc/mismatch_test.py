@@ -1,0 +1,262 @@
+"""Inputs, fits and targets that do not quite match."""
+
+import json
+import os
+import pathlib
+import pickle
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+from absl.testing import absltest, parameterized
+from flax import nnx
+
+import optax_ema_ext as oe
+from tests import common, stored
+
+P = pathlib.Path
+
+
+def with_files(name, *contents):
+    stored.trainer_run(stored.level(1), stored.level(3))
+    for n, content in enumerate(contents, 1):
+        P(f"run/checkpoint-{n}/{name}").write_text(json.dumps(content))
+
+
+class InputsTest(common.FolderTestCase):
+    @parameterized.parameters(
+        ("lora_alpha", 8, 32),
+        ("use_rslora", False, True),
+        ("alpha_pattern", {}, {"q": 4}),
+    )
+    def test_lora_scales_that_differ(self, name, *values):
+        with_files("adapter_config.json", *({name: x} for x in values))
+        self.assert_fails(f"LoRA setting {name}.*--nostrict", "run", "--last=2")
+        self.average(
+            "run", "--last=2", "--nostrict", warning=rf"\A.*differ in {name}.*\n\Z"
+        )
+
+    @parameterized.parameters(
+        {"wrap": lambda x: {"lora_alpha": x}},
+        {"wrap": lambda x: {"lora": {"alpha": x}}},
+    )
+    def test_lora_scales_in_custom_metadata(self, wrap):
+        for n in (8, 32):
+            ocp.PyTreeCheckpointer().save(
+                P(f"run/{n}").resolve(), stored.level(n), custom_metadata=wrap(n)
+            )
+        self.assert_fails(
+            "LoRA setting lora.alpha in custom_metadata is 8", "run", "--last=2"
+        )
+
+    def test_other_settings_give_one_warning_and_bookkeeping_none(self):
+        a = {"id2label": {"0": "no", "1": "yes"}, "num_attention_heads": 2}
+        b = {"id2label": {"0": "yes", "1": "no"}, "num_attention_heads": 4}
+        noise = [
+            {"transformers_version": x, "_name_or_path": x, "target_modules": list(x)}
+            for x in ("qv", "vq")
+        ]
+        with_files("config.json", *noise)
+        self.average("run", "--last=2")
+        with_files("config.json", a | noise[0], b | noise[1])
+        P("run/checkpoint-1/tokenizer.json").write_text("[1]")
+        names = "id2label in config.json, num_attention_heads in config.json, tokenizer.json"
+        self.average(
+            "run", "--last=2", "--overwrite", warning=rf"\A.*differ in {names}\..*\n\Z"
+        )
+
+    @parameterized.parameters("[]", "")
+    def test_a_broken_config(self, text):
+        stored.trainer_run()
+        P("run/checkpoint-3/config.json").write_text(text)
+        self.assert_fails(
+            "checkpoint-3 is damaged: config.json is not",
+            "run",
+            "--last=2",
+            "--dtype=float32",
+        )
+
+    def test_leaves_that_some_inputs_lack(self):
+        extra = [
+            {"old": np.ones(2, "f"), "new": np.full(2, 1, "f")},
+            {},
+            {"new": np.full(2, 6, "f")},
+        ]
+        stored.trainer_run(
+            *(stored.level(n) | x for n, x in zip((1, 2, 6), extra, strict=True))
+        )
+        self.assert_fails("checkpoints differ.*--nostrict", "run", "--last=3")
+        found = self.average(
+            "run", "--last=3", "--nostrict", warning=r"\A.*lack 1 .*: 'new'\.\n\Z"
+        )
+        np.testing.assert_equal(found, stored.level(3) | extra[2])
+
+    @parameterized.parameters("--strict", "--nostrict")
+    def test_shapes_and_prefixes_are_errors_either_way(self, flag):
+        stored.file(P("a.safetensors"), stored.level(1))
+        stored.file(P("b.safetensors"), stored.level(1) | {"b": np.ones(9, "f")})
+        stored.file(
+            P("c.safetensors"), {f"module.{k}": x for k, x in stored.level(1).items()}
+        )
+        self.assert_fails(
+            r"'b' is floats of shape \(2,\)", "a.safetensors", "b.safetensors", flag
+        )
+        self.assert_fails(
+            r"start with 'module\.'", "a.safetensors", "c.safetensors", flag
+        )
+        self.assert_fails(
+            r"start with 'module\.'", "c.safetensors", "a.safetensors", flag
+        )
+
+    @parameterized.parameters(
+        ("opt_state.0.mu.w", False), ("optimizer_state.w", False), ("opt.1.w", False),
+        ("d_optimizer.w", False), ("opt_model.w", True), ("optimizer_lora.w", True),
+    )  # fmt: skip
+    def test_the_optimizers_state_is_left_out(self, name, is_weight):
+        stored.file(P("a.safetensors"), stored.level(1) | {name: np.ones(2, "f")})
+        self.assertEqual(
+            name in oe.posthoc.load("a.safetensors").reconstruct(last=1), is_weight
+        )
+
+    def test_a_python_int_and_a_bool(self):
+        tree = {"w": np.ones(2, "f"), "n": 3, "on": True, "a/b": "text"}
+        stored.orbax(P.cwd() / "a", tree)
+        self.succeeds("average", "a", "--last=1", "--output=out")
+        found = ocp.PyTreeCheckpointer().restore(P.cwd() / "out")
+        np.testing.assert_equal(found, tree)
+        self.assertEqual((type(found["n"]), type(found["on"])), (int, bool))
+
+    def test_adapters_with_any_name_and_deep_weights_are_averaged(self):
+        folders = "step2", "optimizer_lora", "text/encoder"
+        for n in (1, 3):
+            for folder in folders:
+                stored.file(
+                    P(f"run/checkpoint-{n}/{folder}/adapter_model.safetensors"),
+                    stored.level(n),
+                )
+                P(f"run/checkpoint-{n}/{folder}/adapter_config.json").write_text("{}")
+        self.succeeds("average", "run", "--last=2", "--output=out")
+        for folder in folders:
+            self.assertLen(os.listdir(f"out/{folder}"), 2)
+            np.testing.assert_equal(stored.read(f"out/{folder}"), stored.level(2))
+
+    def test_other_copies_of_the_weights_are_left_out_and_named(self):
+        stored.trainer_run(shards=1)
+        for name in ("model.keras", "model.npz", "model.unheard_of"):
+            P("run/checkpoint-3", name).touch()
+        os.truncate("run/checkpoint-3/model.unheard_of", 2 * 10**8)
+        out = self.succeeds("average", "run", "--last=2", "--output=out")
+        self.assertIn(
+            "Left out: model.keras, model.npz, model.unheard_of, optimizer.pt", out
+        )
+        self.assertCountEqual(
+            os.listdir("out"), ["config.json", "model.safetensors", "tokenizer.json"]
+        )
+
+    def test_a_single_file_wins_over_an_index_that_was_left_over(self):
+        stored.hugging_face(P("a"), stored.level(9), shards=2)
+        os.remove("a/model-00001-of-00002.safetensors")
+        stored.hugging_face(P("a"), stored.level(1))
+        np.testing.assert_equal(self.average("a", "--last=1"), stored.level(1))
+        self.assertEmpty(list(P("out").glob("*index*")))
+
+    def test_mixed_dtypes_and_the_dtype_in_the_config(self):
+        stored.trainer_run(stored.level(1) | {"b": np.ones(2, jnp.bfloat16)})
+        self.average("run", "--last=1", "--dtype=float32")
+        self.assertEqual(
+            json.loads(P("out/config.json").read_text()), {"dtype": "float32"}
+        )
+
+
+class FitsTest(common.FolderTestCase):
+    def test_a_fit_goes_by_step_in_another_run(self):
+        stored.run(P("run"), "npz", {n: stored.level(n) for n in range(1, 9)})
+        run = oe.posthoc.load("run")
+        few = run.select([2, 5, 7])
+        fit = few.fit(last=2)
+        coefficients, error = fit
+        self.assertEqual(fit.steps, (2, 5, 7))
+        fits = (
+            fit,
+            pickle.loads(pickle.dumps(fit)),
+            fit._replace(error=0),
+            oe.posthoc.Fit(coefficients, error),
+        )
+        self.assertEqual([x["b"][0] for x in run.reconstruct_all(fits)], [6, 6, 6, 2.5])
+        with self.assertRaisesRegex(ValueError, "another run: it uses step 8"):
+            few.export(run.fit(last=2), "out")
+
+
+class LikeTest(common.FolderTestCase):
+    def load(self, tree):
+        return oe.posthoc.load([stored.orbax(P.cwd() / "a", tree)])
+
+    def test_a_param_that_is_not_stored_warns_once_and_statistics_do_not(self):
+        model = common.MLP()
+        params = nnx.state(model, nnx.Param)
+        del params["linear2"]
+        run = self.load(params)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            found = run.reconstruct(like=common.MLP(seed=1))
+        (warning,) = caught
+        self.assertIs(warning.category, oe.UnfilledWarning)
+        self.assertRegex(
+            str(warning.message), "fills 2 .*: 'linear2/bias', 'linear2/kernel'"
+        )
+        common.assert_same_bits(nnx.state(found.linear1), nnx.state(model.linear1))
+        with self.assertWarnsRegex(
+            oe.UnfilledWarning, "'bn/mean'"
+        ):  # It stays abstract.
+            run.reconstruct(like=nnx.eval_shape(common.MLP))
+
+    @parameterized.parameters(
+        ({"w": np.ones(2), "n": jnp.int32(0)}, "'n' has values too large for int32"),
+        (
+            {"w": np.ones(3), "n": 0},
+            r"'w' is stored with the shape \(2,\), and `like` has the shape \(3,\)",
+        ),
+        ({"w": 1.0, "n": 0}, "`like` has a float there"),
+    )
+    def test_a_like_that_cannot_hold_what_is_stored(self, like, message):
+        run = self.load({"w": np.ones(2), "n": np.array(2**40 + 4)})
+        self.assertRaisesRegex(ValueError, message, run.reconstruct, like=like)
+
+    @parameterized.product(
+        kind=["orbax", "safetensors"],
+        rename=[
+            {"old": "new", "head": None},
+            lambda path: None if "head" in path else path.replace("old", "new"),
+        ],
+    )
+    def test_rename(self, kind, rename):
+        trees = {
+            n: {"old.w": np.float32([n]), "head.w": np.ones(5, "f")} for n in (1, 3)
+        }
+        run = oe.posthoc.load(stored.run(P.cwd(), kind, trees))
+        for like in (None, {"new": {"w": jnp.zeros(1)}}):
+            found = run.reconstruct(like=like, rename=rename)
+            np.testing.assert_equal(stored.flat(found), {"new.w": [2]})
+        with self.assertRaisesRegex(ValueError, "no 'olf'. Did you mean 'old'"):
+            run.reconstruct(rename={"olf": "new"})
+
+    def test_load_ema_renames_and_extract_keeps_lists(self):
+        params = {"layers": [jnp.ones(2), jnp.full(2, 2.0)]}
+        state = optax.chain(optax.sgd(1.0), oe.ema_params()).init(params)
+        path = stored.orbax(P.cwd() / "a", {"opt_state": state})
+        like = {"blocks": jax.tree.map(jnp.zeros_like, params["layers"])}
+        found = oe.load_ema(path, like, rename={"layers": "blocks"})
+        common.assert_same_bits(found["blocks"], params["layers"])
+        self.assertRaisesRegex(
+            ValueError, "`params` has no such.*rename", oe.load_ema, path, like
+        )
+        self.succeeds("extract", "a", "--output=out")
+        common.assert_same_bits(
+            ocp.StandardCheckpointer().restore(P.cwd() / "out", params), params
+        )
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -1,0 +1,209 @@
+"""Metrics, selections and the search. The weights at step n are n, so the mean of the
+last k of 64 is `64 - (k - 1) / 2`."""
+
+import functools
+import json
+import pathlib
+import tempfile
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from absl.testing import absltest, parameterized
+
+import optax_ema_ext as oe
+from tests import common, stored
+from tests.posthoc import accuracy_test
+
+P = pathlib.Path
+
+
+@functools.cache
+def folder(count=64, broken=None):
+    made = tempfile.TemporaryDirectory()
+    trees = {n: stored.level(np.nan if n == broken else n) for n in range(1, count + 1)}
+    stored.run(P(made.name), "safetensors", trees)
+    return made
+
+
+def window(tree, count=64):
+    return 2 * (count - float(tree["b"][0])) + 1
+
+
+class SearchTest(common.TestCase):
+    @parameterized.product(
+        count=[5, 33, 64], share=[0, 0.1, 0.3, 0.6, 1], mode=["min", "max"]
+    )
+    def test_it_finds_the_window_and_reads_little(self, count, share, mode):
+        run, best = oe.posthoc.load(folder(count).name), max(round(share * count), 1)
+        sign = 1 if mode == "min" else -1
+        with common.reads() as read:
+            found = run.search(
+                lambda x: sign * abs(np.log(window(x, count) / best)), mode=mode
+            )
+        tried = [int(name.removeprefix("last=")) for name in found.scores]
+        self.assertEqual((tried[0], len(set(tried))), (1, len(tried)))
+        self.assertLessEqual(len(tried), 12 if best > 1 else 3)
+        self.assertLessEqual(abs(found.score), 0.16)
+        self.assertEqual(
+            found.score, sign * min(sign * x for x in found.scores.values())
+        )
+        self.assertLessEqual(len(read), 3 * 2 * max(tried))
+        (again,) = run.reconstruct_all([found.fit])
+        self.assertEqual(f"last={window(again, count):g}", found.name)
+
+    def test_a_tie_goes_to_the_last_checkpoint(self):
+        found = oe.posthoc.load(folder().name).search(lambda _: 1.0)
+        self.assertEqual(
+            (found.name, list(found.scores)), ("last=1", ["last=1", "last=2", "last=4"])
+        )
+        self.assertRegex(str(found), r"average +score\nlast=1 +1  best\nlast=2 +1\n")
+
+    @parameterized.parameters(1, 2, 3, 5, 8)
+    def test_the_budget_holds_and_long_windows_are_still_reached(self, budget):
+        calls = []
+        found = oe.posthoc.load(folder().name).search(
+            lambda x: calls.append(0) or -window(x), budget=budget
+        )
+        self.assertBetween(len(calls), min(budget, 3), budget)
+        self.assertEqual(found.name, "last=64" if budget > 1 else "last=1")
+
+    def test_windows_that_hold_nan_are_skipped(self):
+        with self.assertWarnsRegex(UserWarning, "skipped last=16.*step-53.* has NaN"):
+            found = oe.posthoc.load(folder(64, 53).name).search(lambda x: -window(x))
+        self.assertIn(found.name, ("last=10", "last=11"))
+        with self.assertRaisesRegex(ValueError, "last clean step is 4"):
+            oe.posthoc.load(folder(5, 5).name).search(window)
+
+    def test_own_candidates_come_after_the_last_checkpoint(self):
+        run = oe.posthoc.load(folder().name)
+        fits = {"wide": run.fit(last=9), "early": run.fit(last=2, step=4)}
+        found = run.search(window, fits=fits, mode="max", at_once=2)
+        self.assertEqual(found.scores, {"last=1": 1, "wide": 9, "early": 122})
+        self.assertIs(found.fit, fits["early"])
+        found = run.search(window, fits=fits | {"live": run.fit(last=1)})
+        self.assertEqual(
+            (found.name, list(found.scores)), ("live", ["live", "wide", "early"])
+        )
+        self.assertRaisesRegex(
+            ValueError, "need 3 evaluations", run.search, window, fits=fits, budget=2
+        )
+
+    def test_with_a_tracker_it_searches_widths_into_a_sharded_like(self):
+        run, exact = (
+            accuracy_test.recorded()[0],
+            accuracy_test.online(oe.power_ema(0.12)),
+        )
+        rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("x",)), jax.P("x"))
+
+        def evaluate(tree):
+            self.assertEqual(tree["v"].sharding, rows)
+            return np.linalg.norm(tree["v"] - exact)
+
+        like = {"v": jax.ShapeDtypeStruct((400,), "f", sharding=rows)}
+        found = run.search(evaluate, like=like, rename={"w": "v"})
+        self.assertEqual(found.name, "sigma_rel=0.12")
+        self.assertLessEqual(len(found.scores), 12)
+
+    def test_scores_that_mislead(self):
+        run, widths = accuracy_test.recorded()[0], [0.05, 0.1, 0.2]
+        for call in (run.search, lambda evaluate: run.sweep(evaluate, widths)):
+            scores = iter([1.0])
+            self.assertRaisesRegex(
+                RuntimeError, "StopIteration", call, lambda _, x=scores: next(x)
+            )
+            self.assertRaisesRegex(ValueError, "NaN for every", call, lambda _: np.nan)
+            self.assertRaisesRegex(TypeError, "one number", call, lambda _: None)
+        scores = iter([np.nan, np.inf, np.inf])
+        self.assertEqual(run.sweep(lambda _: next(scores), widths).best, 0.1)
+
+
+class MetricsTest(common.FolderTestCase):
+    LOSSES = ((1, 0.5), (2, 0.1), (3, np.nan), (4, None), (5, 0.3), (6, 0.3))
+
+    def orbax_run(self):
+        options = ocp.CheckpointManagerOptions(best_fn=lambda _: 0)
+        with ocp.CheckpointManager(P("run").resolve(), options=options) as manager:
+            for n, loss in self.LOSSES:
+                metrics = {"acc": n} | ({} if loss is None else {"eval_loss": loss})
+                manager.save(
+                    n, args=ocp.args.PyTreeSave(stored.level(n)), metrics=metrics
+                )
+
+    def trainer_run(self):
+        stored.trainer_run(*(stored.level(n) for n, _ in self.LOSSES))
+        log = []
+        for n, loss in self.LOSSES:
+            log += [{"step": n, "acc": n}] + [{"step": n, "eval_loss": loss}] * (
+                loss is not None
+            )
+            state = {"global_step": n, "log_history": log}
+            P(f"run/checkpoint-{n}/trainer_state.json").write_text(json.dumps(state))
+
+    @parameterized.parameters("orbax_run", "trainer_run")
+    def test_the_best_by_a_stored_metric(self, write):
+        getattr(self, write)()
+        run = oe.posthoc.load("run")
+        self.assertEqual(
+            (run.metrics[2], run.metrics[4]), ({"acc": 2, "eval_loss": 0.1}, {"acc": 4})
+        )
+        self.assertEqual(run.best(2, "eval_loss").steps, [2, 6])
+        self.assertEqual(run.best(2, "acc", mode="max").reconstruct()["b"][0], 5.5)
+        self.assertEqual(
+            self.average("run", "--best=2", "--metric=eval_loss")["b"][0], 4
+        )
+        self.assertIn("the best 2 by eval_loss", self.succeeds("info", "out"))
+        self.assertRegex(
+            self.succeeds("info", "run"),
+            r"step +eval_loss +acc  checkpoint\n +1 +0.5 +1  ",
+        )
+        for flags, message in (
+            ("--best=5 --metric=eval_loss", "4 checkpoints have a number"),
+            ("--best=1 --metric=los", "known ones are acc, eval_loss"),
+            ("--best=1 --metric=acc", "--mode=min or --mode=max"),
+            ("--best=1", "go together"),
+        ):
+            self.assert_fails(message, "run", *flags.split())
+
+    @parameterized.parameters(
+        ("10:20", 15),
+        ("10:20:5", 15),
+        ("10:20:6", 17),
+        (":2", 1.5),
+        ("63:", 63.5),
+        ("1,4,7", 4),
+    )
+    def test_select(self, text, mean):
+        self.assertEqual(self.average(folder().name, f"--select={text}")["b"][0], mean)
+
+    def test_a_selection_keeps_its_real_steps(self):
+        flags = "--select=1,4,7", "--anneal=linear", "--anneal_from=1"
+        factors = 1 - np.arange(6) / 6
+        self.assertAlmostEqual(
+            self.average(folder().name, *flags)["b"][0], 1 + factors.sum(), 5
+        )
+        self.assert_fails(
+            "matches no checkpoint.*from 1 to 64", folder().name, "--select=70:80"
+        )
+        self.assert_fails("Step 65 has no checkpoint", folder().name, "--select=1,65")
+        self.assert_fails("--select takes steps", folder().name, "--select=1-5")
+        self.assertRaisesRegex(
+            ValueError, "exactly one of", oe.posthoc.load(folder().name).fit
+        )
+
+    def test_info_stays_short_for_a_long_run_of_a_deep_model(self):
+        arrays = {
+            f"model.layers.{n}.{x}": np.ones(1, "f") for n in range(500) for x in "ab"
+        }
+        stored.run(
+            P("run"),
+            "safetensors",
+            {n: arrays if n == 999 else stored.level(n) for n in range(1000)},
+        )
+        out = self.succeeds("info", "run")
+        self.assertLess(out.count("\n"), 35)
+        self.assertRegex(out, r"(?s)978 more.* 999  step-999.*500  model/layers/\*/a\n")
+
+
+if __name__ == "__main__":
+    absltest.main()
