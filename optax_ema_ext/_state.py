@@ -5,17 +5,18 @@ from typing import Any, NamedTuple
 import jax
 
 DEFAULT_NAME = "ema"
-NAME_PREFIX = "named_"  # Keeps a name from answering to `optax.tree.get`.
+# Without a prefix, `optax.tree.get(state, "count")` would find an average of that name.
+NAME_PREFIX = "named_"
 
 
 class EmaState(NamedTuple):
     """State of every averager. The field names are the stored format.
 
     Attributes:
-      ema_step: Updates seen, as uint32. After 2**32 - 1 it goes on from 2**31.
+      ema_step: The number of updates, as uint32. After 2**32 - 1 it wraps to 2**31.
       ema_decay: The latest per-step decay; 0 before averaging starts.
-      ema_pending: The sum of the log decays since the last sample; or 1 for
-        unknown, straight after `set_ema` brought weights in.
+      ema_pending: The sum of the log decays since the last sample. Right after
+        `set_ema` imports weights it is 1, which means unknown.
       ema_total: The sum of the log decays up to the last sample.
       ema_total_error: The rounding error of `ema_total` (Kahan summation).
       ema_average: `{"named_" + name: tree}`. The tree mirrors the parameters,

@@ -29,23 +29,23 @@ def ema_params(
 
         a_n = d * a_(n-1) + (1 - d) * p_n
 
-    `tx.update(None, state, values)` averages `values` as they are.
+    To average values that no optimizer updates, call `tx.update(None, state, values)`.
 
     Args:
       decay: d, in [0, 1]; or a schedule, whose count is 0 at the first update
         that is averaged.
-      debias: Whether the starting weights count for nothing, and the samples'
-        weights are scaled to sum to 1. A teacher network wants False.
-      start_step: The first update to average. Until then the average follows
-        the live weights.
-      every: Sample only every k-th update, with the product of the k decays, so
-        that the window stays as long.
+      debias: Whether to remove the initial weights from the average, like Adam's
+        bias correction. Use False for a teacher network.
+      start_step: The first update to average. Until then the average is a copy
+        of the live weights.
+      every: With `every=k`, only every k-th update is sampled. It uses the product
+        of the k decays, so the average spans the same number of steps.
       mask: The leaves to average: a selector (see `label_tree`), a tree of bools
-        or a prefix of one, or a function `params -> tree`. Read once, at `init`.
+        or a prefix of one, or a function `params -> tree`. It is applied at `init`.
       accumulator_dtype: The dtype of the average. By default the leaf's, widened
         to at least float32. bfloat16 halves the memory.
       offload: Whether to keep the average in pinned host memory.
-      name: Tells several averages in one optimizer apart.
+      name: Identifies the average when an optimizer has several.
 
     Returns:
       An `optax.GradientTransformationExtraArgs`.
@@ -86,11 +86,12 @@ def dynamic_ema(
 
         d = min(decay, (1 + x) / (10 + x)),  x = n - start_step
 
-    It is not debiased: the ramp forgets the starting weights. The other arguments
-    are those of `ema_params`.
+    Here n is the number of the update, from 1. There is no `debias`, because the low
+    early decays soon erase the initial weights. The other arguments are those of
+    `ema_params`.
 
     Args:
-      decay: The ceiling of the ramp, in [0, 1], or a schedule of it.
+      decay: The maximum decay, in [0, 1], or a schedule that gives it.
 
     Examples:
       >>> tx, params = oe.dynamic_ema(0.999), jnp.zeros(2)
@@ -132,7 +133,9 @@ def masked_ema(
       {'base': None, 'lora': (8,)}
     """
     if mask is None:
-        raise ValueError("masked_ema needs a mask; got None. Or use ema_params.")
+        raise ValueError(
+            "masked_ema needs a mask; got None. To average every leaf, use ema_params."
+        )
     return _kernel.averager(
         decay,
         debias=debias,
@@ -164,8 +167,8 @@ def power_ema(
     `ema_params`.
 
     Args:
-      sigma_rel: The window's standard deviation over the length of the run, in
-        (0, 0.288675]. The largest value is the plain mean.
+      sigma_rel: The window's standard deviation, as a fraction of the length of the
+        run, in (0, 0.288675]. The largest value weights all steps equally.
 
     Examples:
       >>> tx = oe.power_ema(0.1)

@@ -1,7 +1,7 @@
-"""Other libraries' averagers, step for step, with their own names and defaults.
+"""Ports of other libraries' averagers, with the same argument names and defaults.
 
-Their quirks are kept, including starts from zero. Each function also takes `mask`
-and `name`, as `ema_params` does, and is read with `get_ema`.
+Each gives the same average as the original at every step, quirks included. Each also
+takes `mask` and `name`, as `ema_params` does, and is read with `get_ema`.
 """
 
 from collections.abc import Callable
@@ -42,7 +42,7 @@ def objax(
     _checks.number("eps", eps, 0, 1)
 
     def rate(count: jax.Array) -> jax.Array:
-        # The quotient follows the same recurrence, at the rate over the divisor.
+        # The debiased average is itself a moving average, with rate `base / divisor`.
         divisor = -jnp.expm1(jnp.log1p(-eps) + (count + 1) * jnp.log1p(-base))
         return jnp.where(base == 0, 0, base / divisor)
 
@@ -147,7 +147,7 @@ def diffusers(
     mask: Mask = None,
     name: str = "ema",
 ) -> optax.GradientTransformationExtraArgs:
-    """diffusers' `EMAModel`. Without `use_ema_warmup` it still has TensorFlow's ramp.
+    """diffusers' `EMAModel`. Without `use_ema_warmup`, it uses TensorFlow's warm-up.
 
     Examples:
       >>> tx, params = oe.compat.diffusers(), jnp.zeros(())
@@ -190,7 +190,8 @@ def ema_pytorch(
     delayed = _delayed(update_after_step, lambda k: jnp.maximum(rate(k), floor))
 
     # The kernel copies at n = 1, then samples where (n - 1) % update_every == 0, with
-    # the product of the decays since. Taking the root makes that product theirs.
+    # the product of the decays since the last sample. Each step's decay is the k-th
+    # root of ema-pytorch's, so that the product equals it.
     def root(count: jax.Array) -> jax.Array:
         k = jnp.asarray(update_every, float)
         next_sample = (count // k + 1) * k

@@ -1,8 +1,8 @@
 """Decay schedules, for `ema_params(decay=...)`.
 
-Each is an ordinary optax schedule, `count -> decay`, with count from 0; below,
-n = count + 1. Each also carries `1 - decay` at full precision, which the averagers
-use. Wrapping one in a function of your own loses that.
+Each is an ordinary optax schedule, `count -> decay`. In the formulas, count starts at
+0 and n = count + 1. Each also gives the averager `1 - decay` directly, which is more
+precise when the decay is near 1. Wrapping one in your own function loses that.
 """
 
 import math
@@ -38,7 +38,7 @@ def half_life(steps: Scalar, ramp: Scalar | None = None) -> optax.Schedule:
 
     Args:
       steps: The half-life h, above 0.
-      ramp: If given, `h = min(steps, ramp * n)`. Above 0.
+      ramp: If given, the half-life warms up as `h = min(steps, ramp * n)`. Above 0.
 
     Examples:
       >>> print(f"{oe.schedules.half_life(1000)(0):.6f}")
@@ -61,7 +61,7 @@ def ramp(decay: Scalar) -> optax.Schedule:
     """TensorFlow's warm-up: `min(decay, (1 + n) / (10 + n))`.
 
     Args:
-      decay: The ceiling, in [0, 1].
+      decay: The maximum decay, in [0, 1].
 
     Examples:
       >>> print(f"{oe.schedules.ramp(0.999)(0):.4f}")
@@ -78,9 +78,9 @@ def inverse_power(
         min(decay, 1 - (1 + count / inv_gamma) ** -power)
 
     Args:
-      decay: The ceiling, in [0, 1].
-      inv_gamma: Stretches the warm-up. Above 0.
-      power: Speeds it up. Above 0.
+      decay: The maximum decay, in [0, 1].
+      inv_gamma: Above 0. A larger value makes the warm-up slower.
+      power: Above 0. A larger value makes the warm-up faster.
 
     Examples:
       >>> print(f"{oe.schedules.inverse_power(0.9999)(999):.4f}")
@@ -125,7 +125,8 @@ def power(sigma_rel: Scalar) -> optax.Schedule:
     """The power average of Karras et al. (2024): `(1 - 1/n) ** (gamma + 1)`.
 
     Args:
-      sigma_rel: The window's relative width, in (0, 0.288675].
+      sigma_rel: The window's standard deviation, as a fraction of the length of the
+        run, in (0, 0.288675]. `sigma_rel_to_gamma` gives gamma from it.
 
     Examples:
       >>> print(f"{oe.schedules.power(0.1)(999):.4f}")
@@ -141,7 +142,7 @@ def polynomial(eta: Scalar = 8) -> optax.Schedule:
     """Polynomial-decay averaging (Shamir and Zhang): `1 - (eta + 1) / (n + eta)`.
 
     Args:
-      eta: At least 0, which is the plain mean. Larger favours later steps.
+      eta: At least 0. 0 gives the plain mean, and larger values favour later steps.
 
     Examples:
       >>> print(f"{oe.schedules.polynomial()(1):.4f}")
@@ -192,7 +193,7 @@ def gamma_to_sigma_rel(gamma: Scalar) -> Any:
         sigma_rel ** 2 = (gamma + 1) / ((gamma + 2) ** 2 * (gamma + 3))
 
     Args:
-      gamma: At least 0, which is the plain mean.
+      gamma: At least 0. 0 gives the plain mean.
 
     Examples:
       >>> round(oe.schedules.gamma_to_sigma_rel(0), 6)
@@ -203,11 +204,11 @@ def gamma_to_sigma_rel(gamma: Scalar) -> Any:
 
 
 def rescale_decay(decay: Scalar, batch_ratio: Scalar) -> Any:
-    """The decay that spans as many examples at another batch size.
+    """The decay that averages over the same number of examples at a new batch size.
 
     Args:
       decay: The decay at the old batch size, in [0, 1].
-      batch_ratio: The new batch size over the old one, above 0.
+      batch_ratio: The new batch size divided by the old one, above 0.
 
     Returns:
       `decay ** batch_ratio`.

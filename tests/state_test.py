@@ -103,7 +103,7 @@ class StateTest(common.TestCase):
     def test_keys_that_are_spelled_alike_are_refused(self):
         params = collections.OrderedDict({0: jnp.zeros(2), "0": jnp.ones(2)})
         for use in (half().init, oe.label_tree):
-            self.assertRaisesRegex(ValueError, "spelled alike", use, params)
+            self.assertRaisesRegex(ValueError, "same as strings", use, params)
 
     @parameterized.parameters([None], ["**"], [("w", "b")], [{"w": True, "b": True}])
     def test_a_wider_mask_is_an_error(self, mask):

@@ -28,12 +28,12 @@ def swap_ema(
 ) -> tuple[optax.OptState, Tree]:
     """Exchanges the live weights for the average, or back again.
 
-    Swapping twice gives back both inputs bit for bit. In between, the state also
-    holds the live weights, and `update` refuses it. For NNX, see `use_ema`.
+    Swapping twice restores both inputs bit for bit. In between, the state also
+    holds the live weights, and `update` raises an error. For NNX, see `use_ema`.
 
     Args:
       opt_state: An optimizer's state that holds an averager.
-      params: The weights to put aside.
+      params: The model's current weights.
       name: The average to swap; see `get_ema`.
 
     Returns:
@@ -72,7 +72,9 @@ def swap_ema(
 
 
 def reset_ema(opt_state: Any, params: Tree, *, name: str | None = None) -> Any:
-    """Restarts one average at `params`, with its counter, ramp and delay.
+    """Restarts one average from `params`, and sets its step counter to 0.
+
+    Any decay schedule, and the wait for `start_step`, begin again.
 
     Args:
       opt_state: As for `get_ema`. An NNX object is changed in place.
@@ -104,23 +106,25 @@ def set_ema(
     strict: bool = True,
     name: str | None = None,
 ) -> Any:
-    """Brings an average in, from another library or from before a model changed.
+    """Sets the average to an existing one, from another library or an earlier model.
 
     Args:
       opt_state: As for `get_ema`. An NNX object is changed in place.
-      source: Averaged weights, as a pytree or an NNX Module. Or another state with
-        an averager, whose counters then carry over exactly.
-      step: With weights, the number of updates that they have seen. The counter
-        and any ramp go on from there, and debiasing takes the average as complete.
-      rename: A function from a source's "/"-joined path to the target's, or to None
-        to drop the leaf. Or a dict of those, whose entries move whole subtrees.
-      strict: Whether a leaf on one side only, or of another shape, is an error.
-        Otherwise such leaves keep what they hold.
-      name: The average to set; see `get_ema`. A state gives its average of the same
-        name, or else its only one.
+      source: Averaged weights, as a pytree or an NNX Module. Or another optimizer
+        state with an averager, whose counters are then copied too.
+      step: The number of updates that the average has seen. Pass it only if `source`
+        is weights. Any decay schedule continues from there, and `debias` applies no
+        further correction.
+      rename: A function that maps a "/"-joined path in `source` to its path in
+        `opt_state`, or to None to drop the leaf. Or a dict, whose entries apply to
+        whole subtrees: `{"embed": "backbone", "head": None}`.
+      strict: Whether to raise an error if a leaf is in only one of the two, or
+        differs in shape. If False, such leaves keep their current averages.
+      name: The average to set; see `get_ema`. If `source` is a state, its average of
+        the same name is read, or else the one that `get_ema` would choose.
 
     Returns:
-      The state, with its own dtypes, sharding and memory.
+      The new state. It keeps its dtypes, sharding and host or device memory.
 
     Examples:
       >>> tx = oe.dynamic_ema(0.999)
@@ -134,8 +138,9 @@ def set_ema(
     _view.require_unswapped(average.parts, "set the average")
     if average.name in _view.names(_view.trackers(opt_state)):
         raise ValueError(
-            f"{average.name!r} belongs to a post-hoc tracker, whose snapshots rely on "
-            "its whole history. Let it start afresh, and save to a new folder."
+            f"Cannot set {average.name!r}: it belongs to a post-hoc tracker, whose "
+            "snapshots rely on its whole history. Start a new tracker with "
+            "init(params), and save its snapshots to a new folder."
         )
     stored = average.stored()
     match = functools.partial(
@@ -143,7 +148,10 @@ def set_ema(
     )
     if _view.averagers(source):
         if step is not None:
-            raise ValueError("A state brings its own counters. Leave `step` out.")
+            raise ValueError(
+                "`source` is an optimizer state, which has its own step counter; got "
+                f"step={step} too. Leave `step` out."
+            )
         known = average.name if average.name in _view.names(source) else None
         old = _view.Average(source, known)
         _placement.warn(old)
@@ -155,7 +163,7 @@ def set_ema(
         values = _weights(source)
         trained, layout = _trained(opt_state, average, source), _layout(average) or {}
         places = match(
-            values,  # Weights that this averager leaves out are no difference.
+            values,  # `source` may also have weights that this averager leaves out.
             spare=lambda old, new: (
                 old not in trained or _paths.covering(layout, new) is not None
             ),
@@ -179,8 +187,8 @@ def _weights(source: Tree) -> dict[Key, Any]:
 def _imported(step: Any) -> dict[str, Any]:
     if step is None:
         raise ValueError(
-            "With weights, pass step=, the number of updates that they have seen. "
-            "Without it a ramp would start again, and soon forget them."
+            "`source` is a tree of weights, so pass step=, the number of updates that "
+            "they have seen. Otherwise a decay warm-up would restart and erase them."
         )
     step = step[...] if isinstance(step, nnx.Variable) else step
     _checks.integer("step", step, 0)
@@ -190,7 +198,7 @@ def _imported(step: Any) -> dict[str, Any]:
 def _carried(
     old: list[_view.Averager], new: list[_view.Averager], places: Mapping[Key, Key]
 ) -> list[dict[str, Any]]:
-    """For each new group, the counters of the old group that gives it most leaves."""
+    """For each new averager, the counters of the old one with most of its leaves."""
     owners = {key: n for n, part in enumerate(old) for key in part.stored()}
     chosen = []
     for n, part in enumerate(new):
@@ -200,7 +208,7 @@ def _carried(
 
 
 def _layout(average: _view.Average) -> dict[Key, Leaf] | None:
-    """Every path that the averagers were initialised with, if the state shows that."""
+    """Every leaf that `init` saw. None if the state was restored without a target."""
     layouts = [part.layout() for part in average.parts]
     if any(layout is None for layout in layouts):
         return None

@@ -20,10 +20,10 @@ def ema_metrics(opt_state: Any, params: Tree) -> dict[str, jax.Array]:
       params: The live weights: any pytree, or an NNX Module.
 
     Returns:
-      For each average, the tracker's included: `"<name>/step"` and
-      `"<name>/decay"`, as in `ema_info`; `"<name>/distance"`, the norm of average
-      minus live over the norm of live, on the averaged leaves; and
-      `"<name>/nonfinite"`, the number of its elements that are NaN or infinite.
+      Four entries for each average, including those of `posthoc.track`.
+      `"<name>/step"` and `"<name>/decay"` are as in `ema_info`. `"<name>/distance"`
+      is `norm(average - live) / norm(live)`, over the averaged leaves.
+      `"<name>/nonfinite"` counts the average's NaN and infinite elements.
 
     Examples:
       >>> state = oe.ema_params().init(jnp.full(3, 1.5))
@@ -34,7 +34,7 @@ def ema_metrics(opt_state: Any, params: Tree) -> dict[str, jax.Array]:
     for averager in _view.averagers(opt_state):
         if averager.swapped:
             live |= averager.displaced(live)
-    for name in _view.names(opt_state) or [None]:  # With none, the error comes next.
+    for name in _view.names(opt_state) or [None]:  # `Average` raises if there is none.
         average = _view.Average(opt_state, name)
         _placement.warn(average)
         gap, size, nonfinite = 0.0, 0.0, jnp.uint32(0)
@@ -60,6 +60,6 @@ def _measure(average: jax.Array, live: jax.Array) -> tuple[jax.Array, ...]:
     wide = jnp.promote_types(average.dtype, jnp.float32)
     a, p = average.astype(wide), _memory.sharded_as(live, average).astype(wide)
     a, p = jax.lax.stop_gradient((a, p))
-    counts = ~((a == p) & jnp.isinf(p))  # Not a constant such as an attention mask.
+    counts = ~((a == p) & jnp.isinf(p))  # Skips the -inf of an attention mask.
     gap, size = (jnp.sum(abs(x) ** 2, where=counts) for x in (a - p, p))
     return gap, size, jnp.sum(~jnp.isfinite(a), dtype=jnp.uint32)

@@ -1,4 +1,4 @@
-"""Spots, from the state alone, an averager that sits where it sees wrong weights."""
+"""Detects a misplaced averager from the structure of the optimizer's state."""
 
 import collections
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ from optax_ema_ext._tree._paths import Tree
 
 
 class PlacementWarning(UserWarning):
-    """An averager's place in the optimizer makes it average the wrong thing.
+    """An averager is misplaced in the optimizer, and sees the wrong weights or steps.
 
     The check reads only the state, so it can be wrong: `optax.identity()` after
     the averager looks like `optax.scale(...)`. Silence it with `warnings`.
@@ -28,7 +28,7 @@ class PlacementWarning(UserWarning):
     """
 
 
-# optax's states are known by their fields, which a checkpoint keeps.
+# optax's states are recognised by field names, since a checkpoint loses their types.
 _SKIP_STEPS = {
     "optax.MultiSteps": {"mini_step", "inner_opt_state"},
     "optax.apply_every": {"count", "grad_acc"},
@@ -71,8 +71,9 @@ def _is_chain(node: Any) -> bool:
 def only_averages(node: Tree, *, stateless_groups: bool = False) -> bool:
     """Whether `node` is the state of averagers, and of nothing that moves weights.
 
-    A group with an empty state is taken for identity(). With `stateless_groups`, so is
-    a chain of such, which is more likely sgd().
+    A multi_transform group with an empty state is assumed to be identity(). A group
+    that is a chain of empty states is more likely sgd(), and is ignored only with
+    `stateless_groups`.
     """
     if _view.is_averager(node):
         return True
@@ -112,7 +113,7 @@ def _faults(node: Tree, group: Sequence[_view.Averager]) -> Iterator[str]:
             continue
         if kind := _kind(node, _HAVE_OWN_WEIGHTS):
             yield (
-                f"is inside {kind}, where it sees other weights than the model's. "
+                f"is inside {kind}, so the weights that it sees are not the model's. "
                 f"Put it after: optax.chain({kind}(...), averager)."
             )
         if _is_sam(node) and part is _view.fields(node)["adv_state"]:
@@ -122,7 +123,7 @@ def _faults(node: Tree, group: Sequence[_view.Averager]) -> Iterator[str]:
         ):
             yield (
                 "shares optax.conditionally_transform with an optimizer, so it misses "
-                "the updates that bypass them. Put it after that."
+                "the updates that bypass them. Put it after conditionally_transform."
             )
         if _is_chain(node):
             yield from _chain_faults(parts[:index], part, parts[index + 1 :])
@@ -130,7 +131,7 @@ def _faults(node: Tree, group: Sequence[_view.Averager]) -> Iterator[str]:
 
 
 def _may_overlap(masked: Tree, other: Tree) -> bool:
-    """Whether the state `other` shows work on a leaf that `masked` averages."""
+    """Whether the step whose state is `other` may change what `masked` averages."""
     if not _is_masked(other):
         return True
     averagers = _view.averagers(masked)
@@ -141,8 +142,8 @@ def _may_overlap(masked: Tree, other: Tree) -> bool:
 
 
 def _chain_faults(before: list[Tree], part: Tree, after: list[Tree]) -> Iterator[str]:
-    if _is_masked(part):  # Its masked neighbours may own other leaves.
-        if before or not only_averages(part):  # Or else it has no optimizer at all.
+    if _is_masked(part):  # Other masked steps in the chain may act on other leaves.
+        if before or not only_averages(part):  # Otherwise no optimizer precedes it.
             after = [x for x in after if _is_empty(x) or _may_overlap(part, x)]
         before = [x for x in before if _may_overlap(part, x)]
     if not all(map(only_averages, after)):

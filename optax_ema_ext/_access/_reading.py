@@ -14,8 +14,8 @@ class EmaInfo(NamedTuple):
 
     Attributes:
       step: The number of updates seen, as uint32.
-      decay: The latest per-step decay, before debiasing and `every`; 0 until
-        averaging starts.
+      decay: The latest per-step decay, without the adjustments for `debias` and
+        `every`. It is 0 until averaging starts.
 
     Examples:
       >>> oe.EmaInfo._fields
@@ -33,13 +33,13 @@ def get_ema(opt_state: Any, params: Tree = None, *, name: str | None = None) -> 
       opt_state: One optimizer's state with an averager at any depth, an
         `nnx.Optimizer`, a `ModelEMA`, or such a state restored without a target.
       params: The live weights: any pytree, or an NNX Module.
-      name: The average to read. By default the only one, or else "ema".
+      name: The average to read. By default the only one, or "ema" if there are several.
 
     Returns:
-      A copy of `params` (structure, dtypes, sharding, Variable types) in which
-      each averaged leaf has its average. It shares no buffer with the arguments
-      and carries no gradient. Without `params`: only the stored averages, in the
-      accumulator's dtype.
+      A copy of `params` with each averaged leaf replaced by its average. It has the
+      same structure, dtypes, sharding and Variable types, and shares no buffer with
+      the arguments. No gradient flows through it. Without `params`, the result holds
+      only the stored averages, in the accumulator's dtype.
 
     Warns:
       PlacementWarning: If the averager seems to be in the wrong place.
@@ -66,7 +66,8 @@ def ema_info(opt_state: Any, *, name: str | None = None) -> EmaInfo:
 
     Args:
       opt_state: As for `get_ema`.
-      name: The average to describe; see `get_ema`. Of several groups, the first.
+      name: The average to describe; see `get_ema`. If several averagers share the
+        name, as in `multi_transform` groups, the first is described.
 
     Returns:
       An `EmaInfo` of scalar arrays.

@@ -1,8 +1,8 @@
 """One view of an averager's state, whatever form it is in.
 
-A state may have its own types, or be the plain dicts that a checkpoint gives without
-a target; it may be swapped; and one average may be spread over several groups. Only
-this module knows the difference. What it hands out is arrays by path.
+A state may be an `EmaState`, or the plain dicts that Orbax restores without a target.
+It may be swapped, and one average may be spread over several multi_transform groups.
+This module hides those differences, and returns dicts from path to array.
 """
 
 import functools
@@ -29,7 +29,7 @@ def fields(node: Any) -> Mapping[Any, Any]:
 
 
 def is_averager(node: Any) -> bool:
-    """It takes two of the fields to tell, since a weight may have the name of one."""
+    """Checks two field names, since a weight might happen to have one of them."""
     names = fields(fields(node).get("ema_parked", node))
     return "ema_step" in names and ("ema_decay" in names or "ema_average" in names)
 
@@ -51,7 +51,7 @@ class Averager:
 
     Attributes:
       node: The state, as it was found.
-      unswapped: The same, as it is when the live weights are in the model.
+      unswapped: The state without the wrapper that a swap adds.
       swapped: Whether the average is in the model, and the live weights are here.
       name: The average's name; empty if a checkpoint lost it.
     """
@@ -81,7 +81,7 @@ class Averager:
         return {self._locate(k, v, live): v for k, v in self.stored().items()}
 
     def displaced(self, live: Mapping[Key, Any]) -> dict[Key, Any]:
-        """The weights that a swap put aside, likewise."""
+        """The weights that a swap put aside, by their paths in `live`."""
         aside = _paths.present(fields(self.node)["ema_live"])
         return {self._locate(k, v, live): v for k, v in aside.items()}
 
@@ -121,11 +121,11 @@ class Averager:
         return self.refilled(arrays, jax.tree.map(jnp.zeros_like, self.counters()))
 
     def layout(self) -> list[Leaf] | None:
-        """The averages and the gaps. None if a checkpoint may have dropped the gaps."""
+        """All leaves, masked ones too. None if a restore may have dropped those."""
         return _paths.leaves(self._tree) if self._typed else None
 
     def bare_tree(self) -> Tree:
-        """The tree of averages, without the optimizer's own boxes."""
+        """The tree of averages, without the Variables that nnx.Optimizer adds."""
         is_box = functools.partial(
             _boxes.is_optimizer_box, sample=self._fields["ema_step"]
         )
@@ -192,8 +192,9 @@ class Average:
             self.keys |= keys
         if not self.keys:
             raise ValueError(
-                f"The average {name!r} holds no leaf. Check its mask and its group; "
-                "only floating-point arrays are averaged, not Python numbers."
+                f"The average {name!r} holds no leaf. Check its `mask`, and any "
+                "optax.masked or multi_transform around it. Only floating-point "
+                "arrays are averaged, not Python numbers."
             )
 
     def stored(self) -> dict[Key, Any]:

@@ -1,1 +1,1 @@
-"""The one averaging transformation. It knows nothing of Flax."""
+"""The transformation behind every averager. It has no Flax-specific code."""

@@ -26,9 +26,9 @@ def sample_for(rate: jax.Array, number: jax.Array) -> Sample:
     # The golden-ratio sequence needs no key, so replicas and resumed runs agree.
     bits = number * jnp.uint32(0x9E3779B9)
     dither = (bits | 1).astype(jnp.float32) * 2.0**-32
-    # XLA copies cheap scalar logic into every leaf's loop, and compiles it again each
-    # time. It does not copy a division, so divide by a 1 that it cannot foresee. If it
-    # learns to, results stay right and compiling slows: a test counts the operations.
+    # XLA fuses cheap scalar code into every leaf's loop, and compiles each copy. It
+    # does not duplicate a division, so divide by a 1 that it cannot constant-fold. This
+    # affects only compile time; a test counts the compiled operations.
     rate = rate / jnp.sign(dither).astype(rate.dtype)
     return Sample(rate, 0.5 / dither, rate == 1)
 
@@ -49,8 +49,9 @@ def blend(average: jax.Array, value: jax.Array, sample: Sample) -> jax.Array:
 
     step = sample.rate.astype(work) * (p - a)
     nearest = _rounded(a + step, stored)
-    # What rounding dropped, scaled to pass half an ulp just when it exceeds `dither`
-    # ulp. The cap is between 0.6 and 1.2 ulp, so the result moves by one at most.
+    # `push` is the rounding error, scaled so that it exceeds half an ulp (and changes
+    # the result) exactly when the error exceeds `dither` ulp. The cap is between 0.6
+    # and 1.2 ulp, so the result moves by one ulp at most.
     # Plain additive noise would be cheaper, but cannot climb past a power of two.
     push = (step - (nearest - a)) * sample.gain.astype(work)
     cap = _magnitude(nearest, stored) * (0.6 * float(jnp.finfo(stored).eps))
@@ -58,8 +59,8 @@ def blend(average: jax.Array, value: jax.Array, sample: Sample) -> jax.Array:
     push = lax.select(push < (low := -cap), low, push)
     new = nearest + push
 
-    # `new` is NaN if either input is not finite. The copy then follows a weight that
-    # is not, and restarts an average at the first weight that is.
+    # `new` is NaN if either input is not finite. Copying `p` then makes the average
+    # follow a non-finite weight, and restart from the next finite one.
     new = lax.select((p == a) | sample.is_copy | (new != new), p, new)
     if stored == jnp.bfloat16:
         return lax.bitcast_convert_type(_top_half(new).astype(jnp.uint16), stored)
@@ -85,7 +86,7 @@ def _rounded(x: jax.Array, dtype: DTypeLike) -> jax.Array:
 
 
 def _magnitude(x: jax.Array, dtype: DTypeLike) -> jax.Array:
-    """What an ulp scales with. float16's subnormals, unlike others, are in use."""
+    """The size that an ulp is proportional to. Only float16's subnormals matter."""
     if dtype == jnp.float16:
         return jnp.maximum(jnp.abs(x), float(jnp.finfo(dtype).tiny))
     return jnp.abs(x)

@@ -1,4 +1,4 @@
-"""Checks on arguments. Traced values (from `inject_hyperparams`) pass unseen."""
+"""Checks on arguments. The range of a traced value cannot be checked."""
 
 import math
 import numbers

@@ -19,8 +19,8 @@ from optax_ema_ext._averaging import _decay
 from optax_ema_ext._state import EmaState
 
 LOG_ZERO = -100.0  # Stands for log(0), and keeps the sums finite.
-# `ema_pending` of an average that was brought in, perhaps between two samples. The next
-# update's decay then stands for those since the last sample. No sum of logs is above 0.
+# The `ema_pending` that set_ema writes, since the decays since the last sample are not
+# known. The next update uses its own decay for them. A real sum is never above 0.
 UNKNOWN = 1.0
 
 
@@ -43,7 +43,7 @@ def advance(
     every: int,
 ) -> tuple[EmaState, jax.Array, jax.Array]:
     """Counts an update. Returns the state, this blend's rate and the sample number."""
-    # Where the run is. The counter wraps to 2**31, so that averaging stays started.
+    # On overflow the counter wraps to 2**31, not 0, so that it stays past `start_step`.
     step = jnp.asarray(state.ema_step) + 1
     step = jnp.where(step == 0, jnp.uint32(2**31), step)
     first = jnp.maximum(jnp.asarray(start_step, jnp.uint32), 1)
@@ -52,14 +52,14 @@ def advance(
     sample, phase = jnp.divmod(count + 1, jnp.asarray(every, jnp.uint32))
     due = started & (phase == 0)
 
-    # A run may resume with a later start, and what it had averaged then counts no more.
+    # If a run resumes with a later `start_step`, discard the earlier sums.
     is_new = (step <= first) & (first > 1)
     pending, total, total_error = (
         jnp.where(is_new, 0, x)
         for x in (state.ema_pending, state.ema_total, state.ema_total_error)
     )
 
-    # 1 - d_n, then log D and 1 - D. One decay alone skips the round trip by the log.
+    # 1 - d_n, then log D and 1 - D. For a single decay, 1 - d_n is used directly.
     step_rate = _decay.rate_at(decay, jnp.minimum(count, 2**31 - 2).astype(jnp.int32))
     step_rate = jnp.where(started, step_rate, 1).astype(state.ema_total.dtype)
     with jax.debug_infs(False):  # log(0)
@@ -76,7 +76,7 @@ def advance(
 
     if debias:
         weight = jnp.where(total == 0, 1, -jnp.expm1(total))  # 1 - T, but never 0.
-        # The first sample that has any weight has all of it: an exact copy.
+        # The first sample with a nonzero rate gets a rate of exactly 1: a copy.
         rate = jnp.where(before == 0, jnp.sign(rate), jnp.minimum(rate / weight, 1))
     rate = jnp.where(due, rate, 0)
     rate = jnp.where(started, rate, 1)

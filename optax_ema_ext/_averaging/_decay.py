@@ -34,7 +34,7 @@ def complement(name: str, decay: Any) -> Scalar:
 def rate_at(decay: optax.ScalarOrSchedule, count: ArrayLike) -> jax.Array:
     """`1 - decay` at `count`, for a constant or any schedule."""
     if isinstance(decay, RateSchedule):
-        with jax.debug_infs(False):  # A decay of 0 may come by way of log(0).
+        with jax.debug_infs(False):  # A schedule may compute log(0) for a decay of 0.
             rate = decay.rate(jnp.asarray(count, float))
     elif callable(decay):
         rate = complement("decay(count)", decay(count))

@@ -78,18 +78,19 @@ def averager(
 
 
 def _goes_to_host(averages: list[jax.Array], offload: bool) -> bool:
-    """A compiled step leaves the averages in the memory where it finds them.
+    """Whether the new averages go to host memory. Under jit, they stay where they are.
 
-    JAX would reuse a donated buffer for a result in the other memory, and XLA then
-    fails to compile, or ends the process.
+    If they moved, JAX would reuse a donated device buffer for a host result (or the
+    reverse), and XLA would fail to compile, or crash.
     """
     first = averages[0] if averages else None
     if not _arrays.is_traced(first) or _memory.on_host(first) == offload:
         return offload
     _messages.warn(
-        f"This averager has offload={offload}, but its state is in the other memory, "
-        "and stays there. Restore it with tx.init(params) as the target, or move it "
-        "outside jit with oe.set_ema(tx.init(params), state)."
+        f"This averager has offload={offload}, but its state is in "
+        f"{'device' if offload else 'host'} memory, and under jit it stays there. "
+        "Restore it with tx.init(params) as the target, or move it by calling "
+        "oe.set_ema(tx.init(params), state) outside jit."
     )
     return not offload
 
@@ -110,7 +111,7 @@ def _blend_all(
         results = []
         for average, value in zip(averages, values, strict=True):
             if offload and results:
-                # Or XLA fetches every leaf first, and they all lie on the device.
+                # Without the barrier, XLA copies all leaves to the device at once.
                 results[-1], average = lax.optimization_barrier((results[-1], average))
             average = _memory.move(average, host=False)
             new = _blend.blend(average, _memory.sharded_as(value, average), sample)
@@ -124,8 +125,8 @@ def _blend_all(
 
     if not sparse:
         return blend(averages)
-    # These two are the same in meaning. Each makes XLA copy the averages on the other's
-    # platform, which costs time and not accuracy; the benchmarks show it.
+    # The two forms give the same result. On the wrong platform, each makes XLA copy the
+    # averages, which is slower.
     return lax.platform_dependent(
         averages,
         cpu=lambda x: lax.cond(sample.rate != 0, lambda: blend(x), lambda: hold(x)),
@@ -134,9 +135,9 @@ def _blend_all(
 
 
 def _as_stored(values: list[jax.Array]) -> list[jax.Array]:
-    """Makes XLA round narrow weights, where it might hand over their float32 sums.
+    """Forces XLA to round 16-bit weights, instead of passing on a float32 intermediate.
 
-    We would average weights that were never stored; a test compares them bit for bit.
+    Otherwise the average would be of values that the model never had.
     """
 
     def fenced(values: list[jax.Array], spare: str | None) -> list[jax.Array]:
@@ -186,7 +187,7 @@ def _own_tree(state: Any, slot: str) -> Tree:
 def _pair(
     tree: Tree, params: Tree, updates: Tree, mask: _selectors.Mask
 ) -> tuple[dict[Key, jax.Array], list[jax.Array]]:
-    """The averages by path, and the weights that they will have beside them."""
+    """The averages by path, and the matching weights with `updates` applied."""
     if params is None:
         raise ValueError(
             "Averaging needs the weights. Call tx.update(updates, state, params)."

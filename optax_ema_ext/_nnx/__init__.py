@@ -1,4 +1,4 @@
-"""What changes a Flax NNX model in place."""
+"""The parts of the API that take Flax NNX models only."""
 
 from optax_ema_ext._nnx._batch_stats import recompute_batch_stats
 from optax_ema_ext._nnx._in_place import assign_ema, use_ema

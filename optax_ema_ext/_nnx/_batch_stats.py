@@ -1,4 +1,4 @@
-"""BatchNorm statistics for weights that never ran in training."""
+"""Recomputes BatchNorm statistics for averaged weights."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -31,7 +31,7 @@ class _Pooling(nnx.BatchNorm):
         return y
 
     def _moments(self, x: Any, mask: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The batch's count, mean and variance. Flax's own weighs each device alike."""
+        """The batch's count, mean and variance, weighting each device by its count."""
         axes = tuple(n for n in range(x.ndim) if n != self.axis % x.ndim)
         x = jnp.asarray(x, self.seen.dtype)
 
@@ -49,7 +49,7 @@ class _Pooling(nnx.BatchNorm):
 
 @functools.cache
 def _pooling_class(cls: type) -> type:
-    """`cls`, with the pooling beneath whatever it adds to BatchNorm."""
+    """A subclass of `cls` whose calls to BatchNorm's `__call__` go to `_Pooling`."""
     return _Pooling if cls is nnx.BatchNorm else type(cls.__name__, (cls, _Pooling), {})
 
 
@@ -64,10 +64,10 @@ def recompute_batch_stats(
 ) -> None:
     """Sets each BatchNorm's statistics to the mean and variance over `batches`.
 
-    Every element counts once, whatever the size of its batch. BatchNorm layers
-    normalise by each batch as it passes; other layers run in the mode they are
-    in, so call `model.eval()` first to turn dropout off. Nothing but the
-    statistics changes, and a layer that is never called keeps its own.
+    Every example has the same weight, whatever the size of its batch. During the
+    pass, BatchNorm layers normalise with each batch's own statistics. Other layers
+    run in their current mode, so call `model.eval()` first to turn dropout off.
+    Only the statistics change, and only in the layers that are called.
 
     Args:
       model: The model to change, usually the result of `get_ema`.

@@ -16,7 +16,7 @@ from optax_ema_ext._tree._paths import Key, Leaf
 def _find(optimizer: Any, model: nnx.Module, name: str | None) -> _view.Average:
     if not isinstance(model, nnx.Module):
         raise TypeError(
-            f"Only an NNX Module can change in place; got a {type(model).__name__}. "
+            f"`model` must be an NNX Module; got a {type(model).__name__}. "
             "For a plain pytree, use get_ema or swap_ema."
         )
     return _view.Average(optimizer, name)
@@ -39,14 +39,15 @@ def assign_ema(
     rename: _matching.Rename = None,
     strict: bool = True,
 ) -> None:
-    """Overwrites the model's weights with their average, for good.
+    """Overwrites the model's weights with their average, permanently.
 
     Args:
       optimizer: An `nnx.Optimizer`, a `ModelEMA`, or any state `get_ema` reads.
       model: The model to change. Leaves with no average keep their values.
       name: The average to use; see `get_ema`.
       rename: Maps the average's paths to the model's; see `set_ema`.
-      strict: Whether an average with no leaf of its path and shape is an error.
+      strict: Whether to raise an error if an averaged leaf has no leaf of the same
+        path and shape in `model`. If False, that average is skipped.
 
     Examples:
       >>> model = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
@@ -71,7 +72,7 @@ def use_ema(
     """Gives the model its averaged weights for the length of a `with` block.
 
     Only the averaged leaves are copied. On exit, or on an error, every Variable
-    but RNG state gets its earlier value back. Use it outside `jit`, and do not
+    except RNG state gets its earlier value back. Use it outside `jit`, and do not
     update the optimizer inside the block.
 
     Args:
@@ -97,7 +98,7 @@ def use_ema(
         )
     saved = jax.tree.map(lambda x: x, _graphs.state(model, nnx.Not(nnx.RngState)))
     if any(map(_arrays.is_traced, jax.tree.leaves((saved, optimizer.step)))):
-        raise ValueError("use_ema works outside jit. Inside, call get_ema.")
+        raise ValueError("use_ema works only outside jit. Under jit, call get_ema.")
     _placement.warn(average)
     opt_state, step = optimizer.opt_state, np.array(optimizer.step[...])
     live = _paths.by_key(saved)

@@ -20,7 +20,7 @@ class ModelEMA(nnx.Optimizer):
     `nnx.jit`, `nnx.split` and Orbax as an optimizer does.
 
     Args:
-      model: The model to follow.
+      model: The model to average.
       tx: An averager, or any composition of them. By default `ema_params()`.
       wrt: The Variables to average.
 
@@ -52,7 +52,7 @@ class ModelEMA(nnx.Optimizer):
             )
 
     def update(self, model: nnx.Module) -> None:  # pyright: ignore[reportIncompatibleMethodOverride]
-        """Takes the model's current values into the average."""
+        """Adds the model's current values to the average. Call it once per step."""
         state, values = _unbox((self.opt_state, _graphs.state(model, self.wrt)))
         nnx.update(self.opt_state, _graphs.state(_observe(self.tx, state, values)))
         self.step[...] += 1

@@ -1,4 +1,4 @@
-"""What a leaf can be."""
+"""Tests for the kinds of leaf: array, weight, tracer, or gap (None or MaskedNode)."""
 
 from typing import Any, TypeGuard
 

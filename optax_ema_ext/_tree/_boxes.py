@@ -16,7 +16,7 @@ _CONTENT = "value"
 def is_box(node: object) -> bool:
     if not isinstance(node, (nnx.Variable, linen.meta.AxisMetadata)):
         return False
-    return not jax.tree_util.all_leaves([node])  # A hijax Variable does not open.
+    return not jax.tree_util.all_leaves([node])  # A hijax Variable is a pytree leaf.
 
 
 def is_variable(node: object) -> bool:
@@ -26,7 +26,8 @@ def is_variable(node: object) -> bool:
 def is_optimizer_box(node: object, *, sample: object) -> bool:
     """Whether `node` is the box that `nnx.Optimizer` puts around each of its arrays.
 
-    `sample` is a scalar field of the same state, and shows what such a box became.
+    `sample` is a scalar field of the same state. If it is a dict, the state was
+    restored without a target, and the boxes are `{"value": array}`.
     """
     if isinstance(sample, Mapping) and isinstance(node, Mapping):
         return node.keys() == {_CONTENT} and jax.tree_util.all_leaves(node.values())
@@ -34,10 +35,10 @@ def is_optimizer_box(node: object, *, sample: object) -> bool:
 
 
 def unboxed(key: tuple[str, ...], known: Container[tuple[str, ...]]) -> tuple[str, ...]:
-    """A checkpoint's path without its box, if one of the `known` leaves shows one."""
+    """Drops a trailing "value" from `key`, if the rest is one of the `known` paths."""
     return key[:-1] if key[-1:] == (_CONTENT,) and key[:-1] in known else key
 
 
 def bare(key: tuple[str, ...]) -> tuple[str, ...]:
-    """A checkpoint's path without what may be a box."""
+    """Drops a trailing "value" from `key`, which may or may not be a box."""
     return key[:-1] if key[-1:] == (_CONTENT,) else key

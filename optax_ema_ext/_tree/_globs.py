@@ -1,4 +1,4 @@
-"""Globs over paths, as automata: a regex would backtrack for ever over a few `**`."""
+"""Matches globs with an automaton, since a regex backtracks badly on several `**`."""
 
 import functools
 import re

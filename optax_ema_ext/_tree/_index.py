@@ -12,12 +12,13 @@ from optax_ema_ext._tree import _globs, _selectors
 from optax_ema_ext._tree._paths import Leaf, Path
 from optax_ema_ext._tree._selectors import Selector
 
-_MOST_PATHS = 200_000  # Beyond each node's own, for the selectors that must try each.
+# The most extra paths to tied nodes that a regex or a function is tried on.
+_MOST_PATHS = 200_000
 _Edge = tuple[Hashable, Path]  # A key, and the node that it leads to.
 
 
 class Index:
-    """A node is known by its path in the State.
+    """The graph of a model's nodes, each identified by its path in the State.
 
     Args:
       leaves: The State's leaves.
@@ -97,9 +98,9 @@ class Index:
             node = trail[-1]
             if (extra := extra + (path != node)) > _MOST_PATHS:
                 raise ValueError(
-                    f"This model's Modules refer to each other by over {_MOST_PATHS:,} "
-                    "paths, too many to try a regex or a function on. Use a glob, or "
-                    "pass nnx.state(model, nnx.Param), which has one path to each."
+                    f"This model's shared Modules give over {_MOST_PATHS:,} paths, too "
+                    "many to try a regex or a function on. Use a glob, or pass "
+                    "nnx.state(model, nnx.Param), which has one path to each weight."
                 )
             if node in self._leaves:
                 found.append((node, self._leaves[node]._replace(path=path)))

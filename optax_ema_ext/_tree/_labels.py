@@ -45,7 +45,7 @@ class _Params:
 
 
 def _flat_rules(rules: Rules, prefix: str = "") -> Iterator[tuple[Selector, Any]]:
-    """Reads a nested dict of names as the globs that it spells."""
+    """Flattens nested rules: `{"a": {"b": label}}` gives `("a/b", label)`."""
     if not isinstance(rules, Mapping):
         raise TypeError(
             f"`rules` must be a dict from selector to label; got {rules!r}."
@@ -57,11 +57,14 @@ def _flat_rules(rules: Rules, prefix: str = "") -> Iterator[tuple[Selector, Any]
                 yield from _flat_rules(label, f"{selector}/")
                 continue
         elif prefix:
-            raise TypeError(f"Nested rules take names; got {selector!r} in {prefix!r}.")
+            raise TypeError(
+                f"The keys of nested rules must be names; got {selector!r} in "
+                f"{prefix!r}. Move that rule to the top level."
+            )
         if isinstance(label, Mapping):
             raise TypeError(
-                f"A label is anything but a dict; got {label!r} for {selector!r}. Only "
-                "names can have nested rules."
+                f"A label can be anything but a dict; got {label!r} for {selector!r}. "
+                "A dict is read as nested rules, which need a name as their key."
             )
         yield selector, label
 
@@ -74,7 +77,7 @@ def _resolve(params: _Params, rules: Rules | None, default: Any) -> dict[Key, An
         keys = params.select(selector)
         if all(key in labels for key in keys):
             raise ValueError(
-                f"The rule {selector!r} wins no leaf: earlier rules already label "
+                f"The rule {selector!r} has no effect: earlier rules already label "
                 f"{_messages.listing(keys)}. The first match wins, so move it up."
             )
         labels.update((key, label) for key in keys if key not in labels)
@@ -138,7 +141,7 @@ def label_tree(
       A tree like `params` (for a Module, like its State) that holds labels.
 
     Raises:
-      ValueError: If a leaf gets no label or a rule wins no leaf.
+      ValueError: If a leaf gets no label, or a rule labels no leaf.
 
     Examples:
       >>> params = {"head": {"bias": jnp.zeros(2), "kernel": jnp.ones((2, 2))}}
@@ -204,7 +207,7 @@ def mask_tree(
     if not keys:
         raise ValueError(
             f"The mask is empty: exclude={exclude!r} removes all of "
-            f"{_messages.listing(selected)}. Narrow it."
+            f"{_messages.listing(selected)}. Exclude fewer leaves."
         )
     return _fill({leaf.key: leaf.key in keys for leaf in found.leaves}, found.tree)
 

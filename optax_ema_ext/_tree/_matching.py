@@ -17,7 +17,7 @@ def renamer(
     def checked(name: str) -> str | None:
         assert callable(rename)
         if not isinstance(moved := rename(name), str | None):
-            raise TypeError(f"`rename` must give a path or None; got {moved!r}.")
+            raise TypeError(f"`rename` must return a path or None; got {moved!r}.")
         return moved
 
     if callable(rename):
@@ -71,11 +71,12 @@ def match(
       source: Arrays by path.
       target: Likewise.
       rename: See `set_ema`.
-      strict: Whether a leaf of `source` that fills none is an error.
+      strict: Whether a leaf of `source` with no match in `target` is an error.
       required: With `strict`, the leaves of `target` that must be filled.
-      spare: Whether a leaf of `source`, by its old and new path, may fill none anyway.
+      spare: Given the old and new path of a leaf of `source`, whether it may go
+        unmatched even with `strict`.
     """
-    # A checkpoint that was read without a target shows its boxes, on either side.
+    # Either side may be restored without a target, and have paths that end in "value".
     is_boxed = all(_boxes.bare(key) != key for key in source)
     names = {key: _paths.spell(_boxes.bare(key) if is_boxed else key) for key in source}
     places = {_paths.spell(_boxes.bare(key)): key for key in target}

@@ -24,7 +24,7 @@ def move(array: Any, *, host: bool) -> jax.Array:
 
 
 def sharded_as(array: jax.Array, like: jax.Array) -> jax.Array:
-    """`array`, split over Explicit axes as `like` is; XLA sees to Auto ones."""
+    """`array`, sharded over Explicit axes as `like` is. XLA handles Auto axes."""
     own, wanted = jax.typeof(array).sharding, jax.typeof(like).sharding
     if own.spec == wanted.spec:
         return array
@@ -57,8 +57,8 @@ def require_offload() -> None:
 def copy_like(value: Any, like: Any) -> Any:
     """A fresh copy of `value`, with the dtype and placement of `like`.
 
-    It carries no gradient. Whatever holds no data (a function, a Python number, a
-    shape) is returned as it is.
+    No gradient flows through it. A value that is not an array (a function, a Python
+    number, a ShapeDtypeStruct) is returned as it is.
     """
     if _arrays.is_traced(like) and isinstance(value, (np.ndarray, np.generic)):
         value = jnp.asarray(value)
@@ -81,5 +81,5 @@ def copy_like(value: Any, like: Any) -> Any:
     if sharding is None or not getattr(like, "committed", True):
         value = jnp.asarray(value)
         if sharding is None or value.sharding == sharding:
-            return value  # device_put would commit it to a device, and `like` is free.
+            return value  # `like` is uncommitted, and device_put would commit this.
     return jax.device_put(value, sharding)

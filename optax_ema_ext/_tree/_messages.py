@@ -17,9 +17,10 @@ _CHANGED = (
 
 
 class UnfilledWarning(UserWarning):
-    """Some weights of `like` or `params` got no stored value, and kept their own.
+    """The checkpoint has no value for some weights of `like` or `params`.
 
-    That is expected if only a part of the model was saved or averaged, as with LoRA.
+    Those weights keep the values that you passed in. That is expected if only a part
+    of the model was saved or averaged, as with LoRA.
 
     Examples:
       >>> import warnings
@@ -75,13 +76,13 @@ def require_complete(averages: Mapping[Key, Any]) -> None:
     if missing:
         raise ValueError(
             f"The state has no average for {listing(missing)}: it was made with a "
-            "narrower mask. Use that mask, or carry it over with "
+            "narrower mask. Use that mask, or copy the averages to a new state with "
             "oe.set_ema(tx.init(params), old_state, strict=False)."
         )
 
 
 def require_known(stored: Mapping[Key, Any], params: Mapping[Key, Any]) -> None:
-    """Raises if `params` has weights at which `stored` has no average and no gap."""
+    """Raises if `params` has weights that `stored` neither averages nor masks out."""
     unknown = [
         key
         for key, value in params.items()

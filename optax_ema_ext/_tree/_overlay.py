@@ -1,4 +1,4 @@
-"""Lays arrays over a parameter tree or an NNX Module, by path."""
+"""Copies a parameter tree or an NNX Module, replacing some leaves by path."""
 
 from collections.abc import Callable
 from typing import Any

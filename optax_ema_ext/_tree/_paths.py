@@ -1,4 +1,4 @@
-"""One spelling of leaf paths, for every kind of parameter tree."""
+"""Leaf paths in one common form, for every kind of parameter tree."""
 
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -78,8 +78,8 @@ def leaves(tree: Tree, *, keep_boxes: bool = True) -> list[Leaf]:
     for leaf in found:
         if (other := paths.setdefault(leaf.key, leaf.path)) != leaf.path:
             raise ValueError(
-                f"The paths {other} and {leaf.path} are spelled alike, as a checkpoint "
-                "would store them. Rename one."
+                f"The paths {other} and {leaf.path} are the same as strings, so a "
+                "checkpoint could not tell them apart. Rename one."
             )
     return found
 
@@ -90,7 +90,7 @@ def by_key(tree: Tree) -> dict[Key, Any]:
 
 
 def down_to(tree: Tree, keys: Container[Key]) -> dict[Key, Any]:
-    """Like `by_key`, but what lies at one of `keys` stays whole."""
+    """Like `by_key`, but a subtree at one of `keys` is treated as one leaf."""
 
     def key_of(entries: tuple[Any, ...]) -> Key:
         return tuple(str(plain(entry)) for entry in entries)
@@ -114,7 +114,7 @@ def nest(table: Mapping[Key, Any]) -> Tree:
 
 
 def covering(table: Mapping[Key, Any], key: Key) -> Key | None:
-    """The entry of `table` that is `key` or lies above it."""
+    """The longest prefix of `key` (or `key` itself) that is in `table`."""
     return next((key[:n] for n in range(len(key), -1, -1) if key[:n] in table), None)
 
 

@@ -54,7 +54,7 @@ def matcher(selector: Selector) -> Callable[[Leaf], bool]:
 
 
 def variable_filter(wrt: nnx.filterlib.Filter) -> Callable[[Leaf], bool]:
-    """An NNX filter as a test, which every leaf that is no Variable passes."""
+    """An NNX filter as a test on leaves. Leaves that are not Variables always pass."""
     predicate: Any = nnx.filterlib.to_predicate(wrt)
     return lambda leaf: (
         not _boxes.is_variable(leaf.node) or predicate(leaf.path, leaf.node)
@@ -100,7 +100,7 @@ def advice(selector: Selector, leaves: Sequence[Leaf]) -> str:
 def warn_unused(
     selector: Selector, leaves: Sequence[Leaf], matches: Callable[[Selector], object]
 ) -> None:
-    """Warns of a likely typo: a name that matches nothing, where that is no error."""
+    """Warns about each glob or regex that matches nothing, which is likely a typo."""
     if isinstance(selector, (tuple, list)):
         for part in selector:
             warn_unused(part, leaves, matches)
@@ -171,10 +171,10 @@ def averaged_keys(mask: Any, params: Tree) -> set[Key]:
 def newly_selected(
     mask: Mask, stored: Mapping[Key, Any], params: Mapping[Key, Any]
 ) -> dict[Key, None]:
-    """The weights that `mask` selects and a state left out, as far as paths can tell.
+    """The weights that `mask` selects, but that have no average in `stored`.
 
-    A function is asked only at `init`, and so is a Variable's type. A scalar may have
-    been a Python number then.
+    Masks that are functions or Variable types are evaluated only at `init`, so they are
+    not checked. Scalars are skipped, since they may have been Python numbers at `init`.
     """
     left_out = [
         Leaf(key, value, value)

@@ -1,4 +1,4 @@
-"""The power averages that snapshots are taken of, with what describes them."""
+"""The tracker: the power averages that are kept in training and saved as snapshots."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -21,10 +21,11 @@ class TrackerState(NamedTuple):
     """State of `track`. The field names are the stored format.
 
     Attributes:
-      posthoc_step: Updates seen; it shows if an average was reset since.
+      posthoc_step: The number of updates. If an average's own count differs, that
+        average was reset.
       posthoc_every: The sampling interval, or 0 if that changed during the run.
       posthoc_origin: A checksum of the starting weights, to tell runs apart.
-      inner_averagers: One state for each width, which is in its name.
+      inner_averagers: One `EmaState` for each `sigma_rel`, named like "power_0.05".
     """
 
     posthoc_step: jax.Array
@@ -54,10 +55,11 @@ def track(
     mask: Mask = None,
     offload: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
-    """Keeps the power averages from which any window can be rebuilt later.
+    """Keeps the averages that let you choose the averaging window after training.
 
-    It goes where `ema_params` goes. `get_ema` reads each average under the name
-    `f"power_{float(sigma_rel)!r}"`.
+    Put it last in the chain, like `ema_params`. It keeps one `power_ema` for each
+    width, which `get_ema` reads under the name `f"power_{float(sigma_rel)!r}"`, such
+    as "power_0.05".
 
     Args:
       sigma_rels: The widths to keep; see `power_ema`. Each costs one float32
@@ -116,7 +118,7 @@ class Tracked(NamedTuple):
 
 
 def read(opt_state: Any) -> Tracked:
-    """Reads the tracker, or those of several groups, and checks that it is sound."""
+    """Reads the tracker (or one for each multi_transform group), and validates it."""
     trackers = _view.trackers(opt_state)
     if not trackers:
         raise ValueError(
@@ -129,7 +131,7 @@ def read(opt_state: Any) -> Tracked:
         values = jax.tree.leaves([_view.fields(node)[field] for node in trackers])
         if _arrays.is_traced(values[0]) or np.ndim(values[0]):
             raise ValueError(
-                "Save a snapshot outside jit, from one copy of the state. After pmap "
+                "Save a snapshot outside jit, from an unreplicated state. After pmap "
                 "or vmap, take jax.tree.map(lambda x: x[0], ...) of both arguments."
             )
         return [int(value) for value in values]
@@ -138,13 +140,17 @@ def read(opt_state: Any) -> Tracked:
     averagers = _view.averagers(trackers)
     if len(steps | {int(x.scalar("ema_step")) for x in averagers}) > 1:
         raise ValueError(
-            "The tracked averages did not all start together, as after reset_ema. "
-            "Start a new tracker with its init(params), and a new folder."
+            "The tracked averages did not all start together, which happens after "
+            "reset_ema. Start a new tracker with its init(params), and save its "
+            "snapshots to a new folder."
         )
     names = {averager.name for averager in averagers} - {""}
     widths = sorted(float(name.removeprefix(_PREFIX)) for name in names)
     if not widths:
-        raise ValueError("The tracker holds no leaf. Check its mask and its group.")
+        raise ValueError(
+            "The tracker holds no leaf. Check its `mask`, and any optax.masked or "
+            "multi_transform around it."
+        )
     averages = {s: _view.Average(trackers, name_of(s)) for s in widths}
     leaf_sets = {frozenset(average.keys) for average in averages.values()}
     if len(intervals) > 1 or 0 in intervals or len(leaf_sets) > 1:

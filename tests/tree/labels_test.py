@@ -106,7 +106,7 @@ class SelectorTest(common.TestCase):
         (lambda: oe.label_fn(TREE)({"bb": W}), "no label for 'bb'; the nearest.*'b'"),
         (
             lambda: oe.label_tree(lora(), {nnx.Param: "frozen", nnx.LoRAParam: "lora"}),
-            "LoRAParam.*wins no leaf.*'lora/lora_a'.*move it up",
+            "LoRAParam.*has no effect.*'lora/lora_a'.*move it up",
         ),
     )
     def test_errors(self, call, message):
