@@ -72,6 +72,59 @@ producers:
 	.venv-producers/bin/pip install -q --no-deps timm==1.0.32
 	.venv-producers/bin/python -m tests.producers
 
+# Real trainers load and resume from `average --drop_in` outputs; see docs/trainers.md.
+# Each has an environment of its own, and runs with no network. Linux only.
+PYTHON312 ?= python3.12
+TRAINERS = $(addprefix trainer-,maxtext tunix kauldron levanter transformers)
+.PHONY: trainers $(TRAINERS)
+
+trainers: $(TRAINERS)
+
+trainer-maxtext trainer-tunix trainer-kauldron trainer-levanter: trainer-%: .venv-%/has-trainer
+trainer-transformers: .venv-producers/has-trainer
+$(TRAINERS): | $(BIN)/optax-ema
+	JAX_PLATFORMS=cpu DECOUPLE_GCLOUD=TRUE WANDB_MODE=disabled HF_HUB_OFFLINE=1 \
+		HF_HUB_DISABLE_TELEMETRY=1 unshare --map-root-user --net \
+		$(dir $(filter %/has-trainer,$^))bin/python -m tests.trainers.run_$(@:trainer-%=%) $(BIN)/optax-ema
+
+$(BIN)/optax-ema:
+	$(MAKE) $(VENV)/has-posthoc
+
+TRAINER_VENV = $(PYTHON312) -m venv $(@D) && $(@D)/bin/pip install -q uv==0.13.15
+TRAINER_INSTALL = $(@D)/bin/uv pip install -q --python $(@D)
+
+# MaxText lists its requirements only in extras. This takes those of `tpu` that have no
+# platform marker, which leaves out libtpu.
+.venv-maxtext/has-trainer:
+	$(TRAINER_VENV)
+	$(TRAINER_INSTALL) --no-deps maxtext==0.2.7
+	sed -n "s/^Requires-Dist: \(.*\); extra == 'tpu'$$/\1/p" \
+		$(@D)/lib/*/site-packages/maxtext-*.dist-info/METADATA > $(@D)/requirements.txt
+	$(TRAINER_INSTALL) -r $(@D)/requirements.txt jax==0.12.1 flax==0.12.12 orbax-checkpoint==0.12.13
+	touch $@
+
+.venv-tunix/has-trainer:
+	$(TRAINER_VENV)
+	$(TRAINER_INSTALL) google-tunix==0.1.8 jax==0.11.0 flax==0.12.8 orbax-checkpoint==0.12.13
+	touch $@
+
+.venv-kauldron/has-trainer:
+	$(TRAINER_VENV)
+	$(TRAINER_INSTALL) kauldron==1.4.4 jax==0.10.2 flax==0.12.8 orbax-checkpoint==0.12.13
+	touch $@
+
+.venv-levanter/has-trainer:
+	$(TRAINER_VENV)
+	$(TRAINER_INSTALL) --prerelease=allow marin-levanter==0.2.227.dev40316220070 \
+		jax==0.11.2 tensorstore==0.1.84
+	touch $@
+
+# This is the environment of `make producers`, so it has the same Python.
+.venv-producers/has-trainer:
+	test -d $(@D) || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q torch==2.13.0 transformers==5.27.1 accelerate==1.16.0
+	touch $@
+
 $(VENV)/has-%: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install -q -e ".[$*]"

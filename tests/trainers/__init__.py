@@ -1,0 +1,1 @@
+"""Real training programs judge `--drop_in` outputs. Run them with `make trainers`."""
