@@ -17,13 +17,15 @@ py_library(
     name = "test_support",
     testonly = True,
     srcs = [
-        "tests/__init__.py",
+        "tests/bucket.py",
         "tests/common.py",
         "tests/loopback.py",
+        "tests/posthoc/accuracy_test.py",
         "tests/stored.py",
-    ],
+    ] + glob(["tests/**/__init__.py"]),
     data = [
         "README.md",
+        "pyproject.toml",
         "tests/distributed_job.py",
     ] + glob([
         "docs/*.md",
@@ -34,13 +36,14 @@ py_library(
 
 [
     py_test(
-        name = path[len("tests/"):-len(".py")],
+        name = path[len("tests/"):-len(".py")].replace("/", "_"),
         timeout = "long",
         srcs = [path],
+        main = path,
         deps = [
             ":optax_ema_ext_lib",
             ":test_support",
         ],
     )
-    for path in glob(["tests/*_test.py"])
+    for path in glob(["tests/**/*_test.py"])
 ]

@@ -55,6 +55,7 @@ nav:
       - moving.md
       - porting.md
   - After training:
+      - trainers.md
       - posthoc.md
       - large.md
   - Notebooks:
@@ -64,6 +65,8 @@ nav:
       - colabs/4_many_devices.md
       - colabs/5_existing_checkpoints.md
   - Reference:
+      - command.md
+      - formats.md
       - api.md
       - precision.md
       - performance.md

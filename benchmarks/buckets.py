@@ -1,4 +1,4 @@
-"""The mean of 6 Orbax checkpoints in the bucket emulator, beside restoring each by hand.
+"""The mean of 6 Orbax checkpoints in the bucket emulator, beside a script by hand.
 
     python -m benchmarks.buckets
 
@@ -71,7 +71,8 @@ def main():
             seconds, peak, requests = map(statistics.median, zip(*own, strict=True))
             times.append(seconds)
             print(
-                f"  {contender.__name__:<10}{seconds:6.2f} s{peak / 1e6:7.0f} MB{requests:6} requests"
+                f"  {contender.__name__:<10}{seconds:6.2f} s{peak / 1e6:7.0f} "
+                f"MB{requests:6} requests"
             )
         print(f"  ratio     {times[0] / times[1]:6.2f}", flush=True)
         server.objects.clear()

@@ -9,6 +9,7 @@ window is chosen on the validation split too, for each seed by itself.
 import functools
 import json
 import pathlib
+import warnings
 
 from absl import app, logging
 
@@ -65,7 +66,7 @@ def tuned(task, method):
 
 
 def against_every_window(task, rate, seed):
-    """How far the search ends from the best of all k, and what it reads to get there."""
+    """How far the search ends from the best of all k, and how much it reads."""
     validation, like = training.loss(task, "validation")
     run = opened(task, "constant", rate, seed)
     fits = [run.fit(last=k) for k in range(1, len(run.steps) + 1)]
@@ -82,7 +83,7 @@ def against_every_window(task, rate, seed):
 
 
 def cooldowns(task, rate, seed):
-    """At several steps of one constant run: live weights, the search, and a cooldown."""
+    """Live weights, the search and a cooldown, at several steps of one run."""
     run, rows = opened(task, "constant", rate, seed), {}
     for end in training.COOLDOWN_ENDS:
         cooled = oe.posthoc.load(training.cooled(task, rate, seed, end))
@@ -113,6 +114,8 @@ def study(task):
 
 def main(_):
     logging.set_verbosity(logging.ERROR)
+    # The longest windows reach back to the start of training, and that is meant.
+    warnings.filterwarnings("ignore", ".* look like unrelated runs")
     results = {task: study(task) for task in ("flow", "language")}
     RESULTS.write_text(json.dumps(results, indent=1) + "\n")
 

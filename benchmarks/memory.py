@@ -2,7 +2,7 @@
 
     python -m benchmarks.memory    # It needs 45 GB of disk.
 
-Each case is the mean of 3 Orbax checkpoints of float32 weights, with the default budget.
+Each case is the mean of 3 float32 Orbax checkpoints, with the default budget.
 """
 
 import pathlib

@@ -1,7 +1,10 @@
 """Fine-tunes distilgpt2 in bfloat16, with layer-wise rates and averaged weights.
 
     pip install ".[finetune]"
-    python examples/finetune_gpt2.py [--text=FILE] [--steps=100]
+    python examples/finetune_gpt2.py [--text=FILE] [--steps=96] [--folder=out/gpt2]
+
+It keeps one average while it trains. It also saves checkpoints, searches them for the
+best window, and plots the score of each window that it tried.
 
 The weights come from the Hugging Face hub, as one flat dict of arrays. The default
 text is the language reference that ships with Python.
@@ -13,28 +16,24 @@ import pydoc_data.topics
 
 import jax
 import jax.numpy as jnp
+import matplotlib.pyplot as plt
 import numpy as np
 import optax
 from absl import app, flags
 from huggingface_hub import hf_hub_download
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
 from tqdm import trange
 
 import optax_ema_ext as oe
 
 TEXT = flags.DEFINE_string("text", None, "A UTF-8 file to train on.")
-STEPS = flags.DEFINE_integer("steps", 100, "Training steps.", lower_bound=1)
+STEPS = flags.DEFINE_integer("steps", 96, "Training steps.", lower_bound=1)
+FOLDER = flags.DEFINE_string("folder", "out/gpt2", "A new folder for the results.")
 RATE = flags.DEFINE_float("learning_rate", 5e-4, "The top layer's rate.", 0)
 
-MODEL, LAYERS, HEADS, LENGTH, BATCH, HELD_OUT = (
-    "distilbert/distilgpt2",
-    6,
-    12,
-    64,
-    2,
-    32,
-)
+MODEL, LAYERS, HEADS = "distilbert/distilgpt2", 6, 12
+LENGTH, BATCH, HELD_OUT, CHECKPOINTS = 64, 2, 32, 12
 
 
 def load_params():
@@ -107,7 +106,22 @@ def make_optimizer(params):
     )
 
 
+def evaluate(params, rows):
+    return np.mean([loss(params, batch) for batch in np.split(rows, 4)])
+
+
+def plot(found, path):
+    points = sorted((int(k.removeprefix("last=")), x) for k, x in found.scores.items())
+    _, axes = plt.subplots(figsize=(6, 3), layout="constrained")
+    axes.plot(*zip(*points, strict=True), "o-")
+    axes.set(xlabel="checkpoints averaged", ylabel="held-out loss")
+    plt.savefig(path)
+
+
 def main(_):
+    folder = pathlib.Path(FOLDER.value)
+    if (folder / "run").exists():
+        raise app.UsageError(f"{folder} holds an earlier run. Pass another --folder.")
     (rows, held_out), params = load_rows(), load_params()
     tx = make_optimizer(params)
     opt_state = tx.init(params)
@@ -119,16 +133,23 @@ def main(_):
         )
         return opt_state, optax.apply_updates(params, updates)
 
-    def evaluate(params):
-        return np.mean([loss(params, batch) for batch in np.split(held_out, 4)])
-
-    scores, rng = {"pretrained": evaluate(params)}, np.random.default_rng(0)
-    for _ in trange(STEPS.value, desc="training"):
+    scores, rng = {"pretrained": evaluate(params, held_out)}, np.random.default_rng(0)
+    (folder / "run").mkdir(parents=True)
+    for n in trange(1, STEPS.value + 1, desc="training"):
         batch = rng.choice(rows, BATCH)
         opt_state, params = jax.block_until_ready(step(opt_state, params, batch))
-    scores["live"] = evaluate(params)
-    scores["averaged"] = evaluate(oe.get_ema(opt_state, params))
+        if (STEPS.value - n) % max(STEPS.value // CHECKPOINTS, 1) == 0:
+            save_file(jax.device_get(params), folder / f"run/step-{n}.safetensors")
+    scores["live"] = evaluate(params, held_out)
+    scores["power_ema"] = evaluate(oe.get_ema(opt_state, params), held_out)
 
+    run = oe.posthoc.load(folder / "run")
+    found = run.search(lambda average: evaluate(average, held_out), like=params)
+    run.export(found.fit, folder / "best.safetensors")
+    plot(found, folder / "search.png")
+    scores[found.name] = found.score
+
+    print(f"\n{found}")
     print(f"\n{'weights':<12}held-out loss")
     for name, score in scores.items():
         print(f"{name:<12}{score:.3f}")

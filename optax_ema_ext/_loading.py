@@ -80,8 +80,8 @@ def load_ema(
     places = _names.match(view.specs, live)
     if unplaced := [key for key in view.specs if key not in places]:
         raise ValueError(
-            f"The stored average has {_messages.listing(unplaced)}, and `params` has no "
-            f"such leaf; it has {_messages.listing(live)}. Pass a tree like the one "
+            f"The stored average has {_messages.listing(unplaced)}, and `params` has "
+            f"no such leaf; it has {_messages.listing(live)}. Pass a tree like the one "
             "that was trained, or use `rename` to move or drop leaves."
         )
     form = _like.Like(params, view.specs, places, "params")

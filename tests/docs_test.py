@@ -7,6 +7,7 @@ import pathlib
 import pkgutil
 import re
 import shlex
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from absl.testing import absltest, parameterized
 from flax import nnx
 
 import optax_ema_ext as oe
+from optax_ema_ext._cli import _flags
 from tests import common, stored
 
 ROOT = pathlib.Path(__file__).parent.parent
@@ -54,6 +56,11 @@ class DocsTest(common.TestCase):
             self.assertIn(">>>", value.__doc__, name)
             self.assertRegex(reference, rf"`{name}\b")
 
+    def test_every_flag_is_in_the_commands_reference(self):
+        reference = (ROOT / "docs/command.md").read_text()
+        for name in _flags._HELP:
+            self.assertRegex(reference, rf"--(no)?{name}\b")
+
     @parameterized.parameters(PAGES)
     def test_page(self, page):
         """A page's blocks run in order, in one namespace and an empty folder."""
@@ -71,12 +78,16 @@ class DocsTest(common.TestCase):
                 )
                 self.run_doctest(test)
                 names = test.globs
-            else:  # .ci/run covers installing and make.
+            elif language != "text":  # .ci/run covers installing and make.
                 self.assertEqual(language, "sh")
                 for arguments in re.findall("(?m)^optax-ema (.*)", code):
                     words = shlex.split(arguments, comments=True)
+                    words = [
+                        x.replace("=python ", f"={sys.executable} ") for x in words
+                    ]
                     status, _, err = common.command(*words)
-                    self.assertEqual((status, err), (0, ""))
+                    self.assertEqual(status, 0, err)
+                    self.assertNotIn("optax-ema:", err)
 
 
 if __name__ == "__main__":

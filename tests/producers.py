@@ -1,9 +1,11 @@
 """Real libraries on either side: their checkpoints and averages in, our results out.
 
-Run it with `make producers`; it needs torch, and downloads nothing.
+Run it with `make producers`; it needs torch, and downloads distilgpt2 and t5-small.
 """
 
+import itertools
 import pathlib
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -105,6 +107,22 @@ def check_diffusers(folder):
     assert_mean(load(type(unet), folder / "unet"), inputs)
 
 
+def check_hub(folder):
+    """A published model, and a changed copy whose file has other buffers."""
+    for name, cls in (
+        ("distilbert/distilgpt2", transformers.AutoModelForCausalLM),
+        ("google-t5/t5-small", transformers.AutoModelForSeq2SeqLM),
+    ):
+        first, second = (cls.from_pretrained(name) for _ in range(2))
+        for weight in second.parameters():
+            weight.data += 0.01 * torch.randn_like(weight)
+        second.save_pretrained(folder / "copy")
+        for inputs in itertools.permutations([f"hf://{name}", folder / "copy"]):
+            average(*inputs, "--nostrict", f"--output={folder}/out")
+            assert_mean(cls.from_pretrained(folder / "out"), [first, second])
+            shutil.rmtree(folder / "out")
+
+
 def check_moving():
     """The rows of docs/moving.md: each peer's second half, from its own first."""
     model = torch.nn.Linear(3, 2)
@@ -145,7 +163,7 @@ def check_moving():
 
 if __name__ == "__main__":
     check_moving()
-    for check in (check_transformers, check_peft, check_diffusers):
+    for check in (check_transformers, check_peft, check_diffusers, check_hub):
         with tempfile.TemporaryDirectory() as name:
             check(pathlib.Path(name))
     for library in (transformers, peft, diffusers):

@@ -1,4 +1,4 @@
-"""The `optax-ema` command. It is a client of `posthoc.Run`, and reads no file itself."""
+"""The `optax-ema` command. It is a client of `posthoc.Run`."""
 
 import gc
 import logging

@@ -31,8 +31,8 @@ def split(command: str) -> list[str]:
         )
     if not shutil.which(words[0]):
         raise ValueError(
-            f"--evaluate starts with {words[0]!r}, which is not a program. It runs with "
-            "no shell, so put pipes and variables in a script."
+            f"--evaluate starts with {words[0]!r}, which is not a program. It runs "
+            "with no shell, so put pipes and variables in a script."
         )
     return words
 

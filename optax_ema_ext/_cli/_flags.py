@@ -60,37 +60,55 @@ class _Size(flags.ArgumentParser):
         return size
 
 
+_HELP = {
+    "last": "Take the mean of the last N checkpoints.",
+    "weights": "Give each checkpoint a weight, as 1,2,1.",
+    "anneal": "Imitate this learning-rate decay: linear, cosine or sqrt.",
+    "anneal_from": "The step where that decay starts.",
+    "sigma_rel": "Rebuild the power average of this width.",
+    "decay": "Rebuild the moving average of this decay.",
+    "step": "End at this step, and not at the last.",
+    "select": "Use only these steps: a list, as 100,400,700; a range, as 100:900; or "
+    "those of a range that are at least a gap apart, as 100:900:200.",
+    "best": "Use only the N checkpoints with the best --metric.",
+    "metric": "A metric that the trainer stored, such as eval_loss.",
+    "mode": "Whether the best is the min or the max. The default is min for a score, "
+    "and for a metric with 'loss' in its name.",
+    "root": "Use only this subtree, such as state/params.",
+    "strict": "Allow inputs whose leaves or LoRA scales differ.",
+    "memory": "The budget for data in flight, such as 2GB.",
+    "output": "The folder to write, or a .safetensors, .npz or .msgpack file.",
+    "drop_in": "Write a run that the trainer opens: a copy of the last checkpoint, "
+    "with averaged weights.",
+    "optimizer": "Leave the optimizer's state out of the output.",
+    "dtype": "Write the weights in this dtype, such as bfloat16.",
+    "overwrite": "Replace a checkpoint at --output.",
+    "evaluate": "The command that scores an average. {} stands for its path, and the "
+    "score is the last number on the last line that it prints.",
+    "budget": "The most evaluations. The default is 12.",
+    "name": "The average to extract, if there are several.",
+}
+_DEFAULTS = {"strict": True, "optimizer": True, "drop_in": False, "overwrite": False}
+_PARSERS = {
+    **dict.fromkeys(("last", "step", "best", "budget"), flags.IntegerParser()),
+    **dict.fromkeys(("sigma_rel", "decay"), flags.FloatParser()),
+    "weights": flags.ListParser(),
+    "anneal": flags.EnumParser(["linear", "cosine", "sqrt"]),
+    "anneal_from": flags.IntegerParser(lower_bound=0),
+    "mode": flags.EnumParser(["min", "max"]),
+    "memory": _Size(),
+}
+
+
 def _define() -> flags.FlagValues:
     """Our own set of flags, since absl's global one has other libraries' flags too."""
     own = flags.FlagValues()
-    shapes, modes = ["linear", "cosine", "sqrt"], ["min", "max"]
-    for define, name, default, *rest in (
-        (flags.DEFINE_integer, "last", None, "Take the mean of the last N checkpoints."),
-        (flags.DEFINE_list, "weights", None, "Give each checkpoint a weight, as 1,2,1."),
-        (flags.DEFINE_enum, "anneal", None, shapes, "Imitate this learning-rate decay."),
-        (flags.DEFINE_integer, "anneal_from", None, "The step where that decay starts.", 0),
-        (flags.DEFINE_float, "sigma_rel", None, "Rebuild the power average of this width."),
-        (flags.DEFINE_float, "decay", None, "Rebuild the moving average of this decay."),
-        (flags.DEFINE_integer, "step", None, "End at this step, and not at the last."),
-        (flags.DEFINE_string, "select", None, "Use only these steps: 100,400,700; or FIRST:LAST; or FIRST:LAST:GAP for steps at least GAP apart."),
-        (flags.DEFINE_integer, "best", None, "Use only the N checkpoints with the best --metric."),
-        (flags.DEFINE_string, "metric", None, "A metric that the trainer stored, such as eval_loss."),
-        (flags.DEFINE_enum, "mode", None, modes, "Whether the lowest or the highest is best. For a score, and a metric with 'loss' in its name, the default is min."),
-        (flags.DEFINE_string, "root", None, "Average only this subtree, such as state/params."),
-        (flags.DEFINE_bool, "strict", True, "Allow inputs whose leaves or LoRA scales differ."),
-        (flags.DEFINE_string, "output", None, "The folder to write, or a .safetensors, .npz or .msgpack file."),
-        (flags.DEFINE_bool, "drop_in", False, "Write a run that the trainer opens: a copy of the last checkpoint, with averaged weights."),
-        (flags.DEFINE_bool, "optimizer", True, "Leave the optimizer's state out of the output."),
-        (flags.DEFINE_string, "dtype", None, "Write the weights in this dtype, such as bfloat16."),
-        (flags.DEFINE_bool, "overwrite", False, "Replace a checkpoint at --output."),
-        (flags.DEFINE_string, "evaluate", None, "The command that scores an average. {} stands for its path, and the score is the last number that it prints."),
-        (flags.DEFINE_integer, "budget", 12, "The most evaluations. The default is 12.", 1),
-        (flags.DEFINE_string, "name", None, "The average to extract, if there are several."),
-    ):  # fmt: skip
-        define(name, default, *rest, flag_values=own)  # pyright: ignore[reportArgumentType, reportCallIssue]
-    flags.DEFINE(
-        _Size(), "memory", None, "The budget for data in flight, such as 2GB.", own
-    )
+    for name, text in _HELP.items():
+        if name in _DEFAULTS:
+            flags.DEFINE_bool(name, _DEFAULTS[name], text, own)
+        else:
+            parser = _PARSERS.get(name, flags.ArgumentParser())
+            flags.DEFINE(parser, name, 12 if name == "budget" else None, text, own)
     return own
 
 
@@ -129,10 +147,9 @@ def help_text(command: str | None) -> str:
         ]
         end = "`optax-ema SUBCOMMAND --help` lists that subcommand's flags."
         return "\n\n".join(["Averages the weights in a run's checkpoints.", *rows, end])
-    own, options = COMMANDS[command], _define()
+    own = COMMANDS[command]
     rows = [
-        entry(f"--{'no' * (options[x].default is True)}{x}", options[x].help, 18)
-        for x in own.flags
+        entry(f"--{'no' * _DEFAULTS.get(x, False)}{x}", _HELP[x], 18) for x in own.flags
     ]
     summary, example = (
         textwrap.fill(own.summary, 88),

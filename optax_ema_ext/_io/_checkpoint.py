@@ -1,4 +1,4 @@
-"""What every format provides: a description of a checkpoint, and a sink to write one."""
+"""What every format provides: a description of a checkpoint, and a way to write one."""
 
 import abc
 import contextlib
@@ -187,7 +187,7 @@ class Checkpoint(abc.ABC):
         """Starts a checkpoint of this format at `path`, with this one as template."""
 
     def companions(self, contents: Contents) -> Mapping[str, Entry | None]:
-        """The files that an output takes from here. None marks one that the sink writes."""
+        """The files to copy to an output, with None for those that the sink writes."""
         return {}
 
     def run_files(self) -> Mapping[str, Entry]:

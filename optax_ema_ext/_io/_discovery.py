@@ -32,7 +32,7 @@ def steps_of(paths: Sequence[epath.Path]) -> list[int] | None:
 
 
 def require(path: epath.Path) -> Entry:
-    """What is at `path`. It is an error if nothing is, or if it is still being written."""
+    """What is at `path`. It raises if that is missing or is an unfinished output."""
     if not (entry := _storage.look_up(path)):
         raise FileNotFoundError(f"There is no folder or file {path}. Check the path.")
     if UNFINISHED in entry.children:
@@ -89,7 +89,7 @@ def _rank(family: Sequence[Checkpoint]) -> int | None:
 
 
 def _is_one_checkpoint(folder: Entry, family: Sequence[Checkpoint], rank: int) -> bool:
-    """Whether a folder is a checkpoint itself, in spite of these numbered things in it."""
+    """Whether a folder is a checkpoint itself, despite this numbered family in it."""
     if rank == 0 or isinstance(own := formats.identify(folder), Unsupported):
         return False
     is_named = isinstance(own, _hugging_face.Folder) and own.is_named_as_a_model()

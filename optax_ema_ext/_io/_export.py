@@ -79,7 +79,7 @@ class Export:
             with template.reading("a file to copy"):
                 _concurrency.each(lambda x: x[1].copy_to(x[0]), copies.items(), 4)
                 sink.commit()
-            template.verify()
+            template.verify()  # The copies were read after the engine's own check.
             self._reopen(place, path)
 
     def _reopen(self, place: epath.Path, path: epath.Path) -> None:

@@ -67,8 +67,8 @@ def renamed(keys: Iterable[Key], rename: Rename) -> dict[Key, Key]:
             new = key if moved == _paths.spell(name) else new
             if found.setdefault(new, key) != key:
                 raise ValueError(
-                    f"Both {_messages.listing([found[new], key])} would go to {moved!r}. "
-                    "Rename one, or drop it with None."
+                    f"Both {_messages.listing([found[new], key])} would go to "
+                    f"{moved!r}. Rename one, or drop it with None."
                 )
     return {key: new for new, key in found.items()}
 
@@ -141,8 +141,8 @@ class Like:
             has = f"the shape {leaf.shape}" if is_array else f"a {type(leaf).__name__}"
             raise ValueError(
                 f"{_messages.listing([place])} is stored with the shape {shape}, and "
-                f"`{self._argument}` has {has} there. Pass a tree like the one that was "
-                "saved, or drop that leaf with `rename`."
+                f"`{self._argument}` has {has} there. Pass a tree like the one that "
+                "was saved, or drop that leaf with `rename`."
             )
         if is_array and _arrays.is_weight(spec) and not _arrays.is_weight(leaf):
             raise ValueError(
@@ -168,9 +168,9 @@ class Like:
         if unfilled:
             _messages.warn(
                 f"No stored value fills {len(unfilled)} of the weights in "
-                f"`{self._argument}`, so they stay as they are, even if that is random or "
-                f"abstract: {_messages.listing(unfilled)}. If that is meant, as with "
-                "LoRA or a mask, ignore oe.UnfilledWarning.",
+                f"`{self._argument}`, so they stay as they are, even if that is random "
+                f"or abstract: {_messages.listing(unfilled)}. If that is meant, as "
+                "with LoRA or a mask, ignore oe.UnfilledWarning.",
                 _messages.UnfilledWarning,
             )
 

@@ -48,7 +48,8 @@ def describe(found: Any) -> list[str]:
             return ["A later release made this. Upgrade optax_ema_ext to see how."]
         root = "" if found["root"] is None else f", under the root {found['root']!r}"
         return [
-            f"Made by optax_ema_ext {found['version']} as {found['target']}{root}, from:",
+            f"Made by optax_ema_ext {found['version']} as {found['target']}{root}, "
+            "from:",
             f"{'step':>10}{'weight':>12}  input",
             *(
                 f"{x['step']:>10}{x['weight']:>12.4g}  {x['name']}"

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 import jax
 from etils import epath
 
-from optax_ema_ext._io import _discovery, _storage, formats
+from optax_ema_ext._io import _concurrency, _discovery, _storage, formats
 from optax_ema_ext._io._checkpoint import Checkpoint
 from optax_ema_ext._io._storage import Entry
 from optax_ema_ext._io.formats._file import File
@@ -34,7 +34,8 @@ def _strays(old: Entry, files: Collection[str]) -> list[str]:
     `files` are those that the new checkpoint brings, which replace their namesakes.
     """
     own = {*formats.identify(old).own_files(), *files}
-    # A drop-in output has its checkpoint one level down. Provenance tells it from a run.
+    # A drop-in output has its checkpoint one level down. So does a run that keeps only
+    # one step, but that has no provenance.
     with contextlib.suppress(ValueError):
         (inner,) = (x for name, x in old.children.items() if _is_step(name))
         checkpoint = formats.identify(inner)
@@ -86,7 +87,8 @@ class Output:
         self._check_apart()
         if is_taken and not self.overwrite:
             raise FileExistsError(
-                f"{self.path} exists. Pass --overwrite, or overwrite=True, to replace it."
+                f"{self.path} exists. Pass --overwrite, or overwrite=True, to replace "
+                "it."
             )
 
     def _check_apart(self) -> None:
@@ -110,8 +112,8 @@ class Output:
     def _check_replaceable(self, old: Entry) -> None:
         if _storage.is_remote(old.path):
             raise FileExistsError(
-                f"{self.path} exists, and a bucket cannot replace an output in one step. "
-                "Choose another output, or delete that one first."
+                f"{self.path} exists, and a bucket cannot replace an output in one "
+                "step. Choose another output, or delete that one first."
             )
         if not old.is_dir and not (
             self.is_file and isinstance(formats.identify(old), File)
@@ -121,8 +123,8 @@ class Output:
             )
         if old.is_dir and (strays := _strays(old, self.files)):
             raise ValueError(
-                f"{self.path} exists and is not a checkpoint, or holds other things too, "
-                f"such as {strays[0]}. Choose another output, or move those away."
+                f"{self.path} exists and is not a checkpoint, or holds other things "
+                f"too, such as {strays[0]}. Choose another output, or move those away."
             )
 
     @contextlib.contextmanager
@@ -155,7 +157,7 @@ class Output:
                 _storage.remove(work)
 
     def _in_place(self) -> Iterator[epath.Path]:
-        """A bucket cannot rename. A file appears whole; a folder is marked until it is."""
+        """A bucket cannot rename, so a folder holds a marker until it is complete."""
         if self.is_file:
             yield self.path
             return
@@ -173,12 +175,17 @@ class Output:
             yield self.path
         except BaseException:
             with contextlib.suppress(OSError):  # The first error says more.
-                for entry in _storage.listing(self.path).values():
-                    if entry.path != marker:
-                        _storage.remove(entry.path)
+                self._remove_own_files()
                 _storage.remove(marker)
             raise
         _storage.remove(marker)
+
+    def _remove_own_files(self) -> None:
+        """Clears a failed output in a bucket, and spares what others have put there."""
+        files = Entry(self.path, is_dir=True).files()
+        own = formats.storage_files(files)
+        own |= {x for x in files if {x, x.partition("/")[2]} & set(self.files)}
+        _concurrency.each(_storage.remove, [files[name].path for name in own])
 
 
 @contextlib.contextmanager

@@ -66,9 +66,9 @@ def check(checkpoints: Sequence[Checkpoint], *, strict: bool) -> None:
             if is_scale and strict:
                 raise ValueError(
                     f"The LoRA setting {name} is {ours} in {checkpoint.path}, and "
-                    f"{theirs} in {checkpoints[-1].path}, so their updates have different "
-                    "scales. Merge each adapter into its model first, or pass "
-                    "--nostrict (strict=False) to average them anyway."
+                    f"{theirs} in {checkpoints[-1].path}, so their updates have "
+                    "different scales. Merge each adapter into its model first, or "
+                    "pass --nostrict (strict=False) to average them anyway."
                 )
             if is_scale or not _BOOKKEEPING.search("/".join(key[1:])):
                 shown = f"{key[1]} in {key[0]}" if key[2:] and not is_scale else name

@@ -135,7 +135,7 @@ class Entry:
         return child.find(rest) if child and rest else child
 
     def files(self, enter: Callable[["Entry"], bool] = bool) -> dict[str, "Entry"]:
-        """The files at any depth, by relative path, in the folders that pass `enter`."""
+        """The files at any depth, by relative path, in folders that pass `enter`."""
         found = {}
         for name, child in self.children.items():
             if not child.is_dir:

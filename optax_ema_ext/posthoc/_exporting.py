@@ -47,9 +47,9 @@ def prepare(series: Series, fit: Fit, form: Form) -> Export:
     """Works out the output for a fit. It reads no weights."""
     if form.drop_in and series.is_snapshots:
         raise ValueError(
-            "A drop-in output is a copy of a training checkpoint, and snapshots hold only "
-            "weights. Export without drop_in, or lay the average over your state with "
-            "reconstruct(like=...)."
+            "A drop-in output is a copy of a training checkpoint, and snapshots hold "
+            "only weights. Export without drop_in, or lay the average over your state "
+            "with reconstruct(like=...)."
         )
     dtype = None if form.dtype is None else _checked(form.dtype)
     table = _planning.coefficients(series, fit)

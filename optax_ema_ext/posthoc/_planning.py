@@ -4,12 +4,12 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from optax_ema_ext._io import _concurrency, _names, _sameness
+from optax_ema_ext._io import _alignment, _concurrency, _sameness
 from optax_ema_ext._io._checkpoint import Spec, View
 from optax_ema_ext._io._regions import Box
 from optax_ema_ext._io.engine import _executor
 from optax_ema_ext._io.engine._plan import Mix, Plan
-from optax_ema_ext._tree import _arrays, _messages, _paths
+from optax_ema_ext._tree import _arrays, _messages
 from optax_ema_ext._tree._paths import Key
 from optax_ema_ext.posthoc._series._types import Series
 from optax_ema_ext.posthoc._solver import Fit
@@ -46,14 +46,15 @@ def _by_step(series: Series, fit: Fit, x: np.ndarray) -> np.ndarray:
     }
     if missing := [step for step in used if step not in rows]:
         raise ValueError(
-            f"This Fit is of another run: it uses step {missing[0]}, where this run has "
-            f"no {series.noun}. Use this run's own fit()."
+            f"This Fit is of another run: it uses step {missing[0]}, where this run "
+            f"has no {series.noun}. Use this run's own fit()."
         )
     same_columns = fit._sigma_rels == tuple(series.sigma_rels)
     if not same_columns and x[:, :-1].any():
         raise ValueError(
-            f"This Fit is of another run: it uses the tracked widths {fit._sigma_rels}, "
-            f"and this run has {tuple(series.sigma_rels)}. Use this run's own fit()."
+            "This Fit is of another run: it uses the tracked widths "
+            f"{fit._sigma_rels}, and this run has {tuple(series.sigma_rels)}. Use this "
+            "run's own fit()."
         )
     end = max(rows.get(step, 0) for step in (*used, fit.steps[-1]))
     table = np.zeros((end + 1, len(series.sigma_rels) + 1))
@@ -89,7 +90,8 @@ def plan(
     """
     live = len(series.sigma_rels)
     terms = [
-        {(*map(int, x),): table[*x] for x in np.argwhere(table)} for table in tables
+        {(*map(int, x),): float(table[*x]) for x in np.argwhere(table)}
+        for table in tables
     ]
     bases = [(len(table) - 1, live) for table in tables]
     places = sorted({*bases, *(place for own in terms for place in own)})
@@ -105,7 +107,7 @@ def plan(
             f"{_messages.listing(model.specs)}. Check the root."
         )
     views = [
-        _aligned(
+        _alignment.aligned(
             view,
             model,
             summed if column < live else model.specs.keys(),
@@ -119,84 +121,48 @@ def plan(
         _sameness.check(list(checkpoints), strict=series.strict)
 
     index = {place: n for n, place in enumerate(places)}
-    results, lacking, shares = [], set(), {}
-    for own, base in zip(terms, bases, strict=True):
-        mix = Mix(index[base], {index[place]: x for place, x in own.items()})
-        result = {key: mix if key in summed else Mix(mix.base, {}) for key in specs}
-        for n in (mix.base, *mix.weights):
-            for key in specs.keys() - views[n].specs.keys():
-                if key in summed or n == mix.base:
-                    source = (
-                        mix.base if key in views[mix.base].specs else index[places[-1]]
-                    )
-                    result[key] = Mix(source, {})
-                if key in summed:
-                    lacking.add(key)
-        results.append(result)
-        largest = max(map(abs, mix.weights.values()))
-        for n, weight in mix.weights.items() if not series.sigma_rels else ():
-            shares[n] = max(shares.get(n, 0), abs(weight) / largest)
+    mixes = [
+        Mix(index[base], {index[place]: x for place, x in own.items()})
+        for own, base in zip(terms, bases, strict=True)
+    ]
+    results = [_leaf_mixes(mix, views, specs, summed) for mix in mixes]
+    lacking = {k for x in results for k in summed & x.keys() if not x[k].weights}
     if lacking:
         _messages.warn(
-            f"Some inputs lack {len(lacking)} of the weights, so those come from the last "
-            f"input and are not averaged: {_messages.listing(sorted(lacking))}."
+            f"Some inputs lack {len(lacking)} of the weights, so those come from the "
+            f"last input and are not averaged: {_messages.listing(sorted(lacking))}."
         )
-    return Plan(views, specs, results, shares)
+    shares = {} if series.sigma_rels else _shares(mixes)
+    return Plan(
+        views,
+        specs,
+        results,
+        dict.fromkeys(shares, 0) if series.is_searched else shares,
+    )
 
 
-def _aligned(
-    view: View,
-    model: View,
-    keys: Collection[Key],
-    ignored: Collection[Key],
-    strict: bool,
-) -> View:
-    """`view` by the paths of `model`. It raises if the two differ at any of `keys`."""
-    paths = _names.match(view.specs, keys)
-    found = view.renamed({old: new for old, new in paths.items() if new not in ignored})
-
-    def describe(spec: Spec | None) -> str:
-        if spec is None:
-            return "missing"
-        return f"{'floats' if _arrays.is_weight(spec) else 'integers'} of shape {spec.shape}"
-
-    extra = [
-        key for key in view.specs if key not in paths and not _names.is_optimizer(key)
-    ]
-    absent = [key for key in keys if key not in found.specs and key not in ignored]
-    pairs = {key: (x, model.specs[key]) for key, x in found.specs.items()}
-    advice = "Average checkpoints of one model, or pass a root that they share."
-    if (absent or extra) and (strict or not found.specs):
-        pairs = {key: (view.specs[key], None) for key in extra}
-        pairs |= {key: (None, model.specs[key]) for key in absent}
-        advice = _prefix_advice(extra, absent) or (
-            "Pass --nostrict (strict=False) to take such leaves from the last input, "
-            "or a root that the checkpoints share."
-        )
-    for key in sorted(pairs):
-        ours, theirs = map(describe, pairs[key])
-        if ours != theirs:
-            raise ValueError(
-                f"The checkpoints differ: {_paths.spell(key)!r} is {ours} in "
-                f"{view.checkpoint.path}, and {theirs} in {model.checkpoint.path}. {advice}"
-            )
-    if not strict and (advice := _prefix_advice(extra, absent)):
-        raise ValueError(
-            f"{view.checkpoint.path} and {model.checkpoint.path} name their weights "
-            f"differently. {advice}"
-        )
-    return found
+def _leaf_mixes(
+    mix: Mix, views: Sequence[View], keys: Collection[Key], summed: Collection[Key]
+) -> dict[Key, Mix]:
+    """`mix` for each leaf that all its inputs can sum, and a copy for the others."""
+    shared = set(summed).intersection(
+        *(views[n].specs for n in (mix.base, *mix.weights))
+    )
+    base, last = views[mix.base].specs, len(views) - 1
+    return {
+        k: mix if k in shared else Mix(mix.base if k in base else last, {})
+        for k in keys
+    }
 
 
-def _prefix_advice(a: Collection[Key], b: Collection[Key]) -> str | None:
-    """Says so if most paths that did not match would, but for a prefix on one side."""
-    for longer, shorter in ((a, b), (b, a)):
-        prefix, count = _names.best_root(longer, shorter)
-        if prefix and 2 * count > len(shorter):
-            return (
-                f"The names in one of them start with '{prefix.replace('/', '.')}.', and "
-                "in the other they do not. Save both from the same wrapper or class."
-            )
+def _shares(mixes: Sequence[Mix]) -> dict[int, float]:
+    """Each input's greatest weight in any result, over the largest weight there."""
+    shares = {}
+    for mix in mixes:
+        largest = max(map(abs, mix.weights.values()))
+        for n, weight in mix.weights.items():
+            shares[n] = max(shares.get(n, 0), abs(weight) / largest)
+    return shares
 
 
 class _Nowhere:

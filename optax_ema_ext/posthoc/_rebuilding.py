@@ -72,7 +72,7 @@ class Builder:
         self.is_shared = bool(self._shards)
 
     def _places(self, end: int, like: Tree) -> dict[Key, Key]:
-        """Matches the stored paths to those of `like`, or says why they do not match."""
+        """Matches the stored paths to those of `like`, or says why it cannot."""
         live = _paths.present(_overlay.state(like))
         matched = _names.match(self._paths.values(), live)
         places = {
@@ -91,15 +91,17 @@ class Builder:
         root, count = _names.best_root(stored, wanted)
         if count > len(wanted - unfilled) or (count and not unfilled and root):
             raise ValueError(
-                f"`like` matches what is stored under {root!r}. Pass root={root!r} to load."
+                f"`like` matches what is stored under {root!r}. Pass root={root!r} to "
+                "load."
             )
         shown = [
             f"{_paths.spell(k)!r} with shape {self._specs[k].shape}" for k in unplaced
         ]
         raise ValueError(
             f"The {self._series.noun} has {', '.join(shown[:6]) or 'no weights'}, and "
-            f"`like` has {_messages.listing(sorted(unfilled)) or 'nothing'} instead. Pass "
-            "a tree like the one that was saved, the root that holds it, or `rename`."
+            f"`like` has {_messages.listing(sorted(unfilled)) or 'nothing'} instead. "
+            "Pass a tree like the one that was saved, the root that holds it, or "
+            "`rename`."
         )
 
     def build(self, fits: Sequence[Fit]) -> Iterator[Tree | NotFinite]:

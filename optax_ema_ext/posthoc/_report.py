@@ -92,12 +92,12 @@ def _steps(series: Series) -> Iterator[str]:
 
 
 def _interest(name: str) -> tuple[bool, bool, str]:
-    """Losses and accuracies come first, and those of an evaluation before the others."""
+    """Sorts losses and accuracies first, starting with those of an evaluation."""
     return not re.search("loss|acc|ppl|f1", name), not re.search("eval|val", name), name
 
 
 def _leaves(series: Series, end: int) -> Iterator[str]:
-    """The sizes of the subtrees. Repeated layers share a row, with "*" for the number."""
+    """The sizes of the subtrees. Repeated layers share a row, marked with "*"."""
     checkpoint = series.points[end].checkpoint
     leaves = _names.within(checkpoint.leaves, series.root or "")
     sizes = [

@@ -1,6 +1,7 @@
 """The public face of a run."""
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
@@ -313,9 +314,9 @@ class Run:
         Returns:
           A `Search`.
         """
-        builder = _rebuilding.Builder(
-            self._series, len(self.steps) - 1, like, rename, at_once
-        )
+        series = dataclasses.replace(self._series, is_searched=True)
+        end = len(self.steps) - 1
+        builder = _rebuilding.Builder(series, end, like, rename, at_once)
 
         def score(average: Tree) -> float | NotFinite:
             if isinstance(average, NotFinite):
@@ -391,15 +392,12 @@ class Run:
         budget: int,
         progress: Progress | None = None,
     ) -> Search:
-        """Like `search`, but `evaluate` takes the name and the path of a written average."""
-        series, path = (
-            self._series,
-            None if output is None else _exporting.locate(output),
-        )
+        """Like `search`, but `evaluate` gets a written average's name and path."""
+        series = dataclasses.replace(self._series, is_searched=True)
+        path = None if output is None else _exporting.locate(output)
         if path:  # A bad output fails now, and not after hours of evaluation.
-            _exporting.prepare(series, self.fit(last=1), form).output(
-                path, form.overwrite
-            ).check()
+            job = _exporting.prepare(series, self.fit(last=1), form)
+            job.output(path, form.overwrite).check()
 
         def score(fit: Fit) -> float | NotFinite:
             with _exporting.scratch_output(path) as candidate:

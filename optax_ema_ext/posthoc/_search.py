@@ -17,8 +17,7 @@ from optax_ema_ext.posthoc._solver import Fit
 Scorer = Callable[[Sequence[Fit]], Iterable[float | NotFinite]]
 
 _LAST = "last=1"
-_WIDTHS = (0.01, 0.015, 0.02, 0.025, 0.03, 0.04, 0.05, 0.06, 0.07, 0.08, 0.1, 0.12, 0.14,
-           0.16, 0.18, 0.2, 0.22, 0.25)  # fmt: skip
+_WIDTHS = tuple(n / 100 for n in (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 25))
 _COARSE_WIDTHS = (0.02, 0.04, 0.08, 0.16, 0.25)
 _REFINEMENTS = 4
 
@@ -129,7 +128,7 @@ class _Trials:
 
 
 def _climb(trials: _Trials, names: Iterable[str], patience: int) -> None:
-    """Goes from short to long, until `patience` in a row are no better than the rest."""
+    """Scores from short to long, until `patience` in a row bring no gain."""
     line, misses = [_LAST], 0
     for name in names:
         if name in trials.skipped:  # Every longer window holds the same NaN.

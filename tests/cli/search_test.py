@@ -18,7 +18,8 @@ P = pathlib.Path
 EVALUATE = """
 import glob, os, signal, struct, sys, time
 (path,) = sys.argv[1:]
-assert len(glob.glob(glob.escape(os.path.dirname(os.path.dirname(path))) + "/*.candidate-*")) == 1
+beside = glob.escape(os.path.dirname(os.path.dirname(path)))
+assert len(glob.glob(beside + "/*.candidate-*")) == 1
 data = open(os.path.join(path, {inner!r}, "model.safetensors"), "rb").read()
 w = struct.unpack("<f", data[-4:])[0]
 if w < 7.2:
@@ -77,7 +78,8 @@ class SearchCommandTest(common.FolderTestCase):
         ("sys.exit(3)", 1, "failed with status 3"),
         ("sys.exit(print('top1 is not known'))", 1, "no number: 'top1 is not known'"),
         (
-            f"time.sleep(0.2); os.kill(os.getppid(), {signal.SIGTERM:d}); time.sleep(60)",
+            f"time.sleep(0.2); os.kill(os.getppid(), {signal.SIGTERM:d}); "
+            "time.sleep(60)",
             130,
             "Interrupted",
         ),
@@ -107,9 +109,13 @@ class SearchCommandTest(common.FolderTestCase):
         self.assert_fails("overlaps the input", "run", *flags, subcommand="search")
 
     @parameterized.parameters(
-        ("loss=-1.5e-3", -0.0015), ('{"step": 9, "f1": 0.75}', 0.75), ("\x1b[1m.5\x1b[0m", 0.5),
-        ("Accuracy is 91.5%.", 91.5), ("loss: inf", np.inf), ("1.25 on top5, for info", 1.25),
-    )  # fmt: skip
+        ("loss=-1.5e-3", -0.0015),
+        ('{"step": 9, "f1": 0.75}', 0.75),
+        ("\x1b[1m.5\x1b[0m", 0.5),
+        ("Accuracy is 91.5%.", 91.5),
+        ("loss: inf", np.inf),
+        ("1.25 on top5, for info", 1.25),
+    )
     def test_the_score_is_the_last_number(self, line, score):
         self.assertEqual(_evaluation.score(["printf", "7\n%s\n", "{}"], line), score)
 

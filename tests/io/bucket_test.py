@@ -107,11 +107,12 @@ class BucketTest(common.FolderTestCase):
             self.assertNoCommonElements(self.server.under(output), marks)
             with self.assertRaisesRegex(FileExistsError, "bucket cannot replace"):
                 run.export(run.fit(last=1), output, overwrite=True)
+            self.server.put(f"{output[5:]}/NOTES.md", b"mine")
             raise KeyboardInterrupt
 
         common.after_summing(look)
         self.assertRaises(KeyboardInterrupt, run.export, run.fit(last=2), output)
-        self.assertEmpty(self.server.under(output))
+        self.assertEqual(self.server.under(output), {"NOTES.md": b"mine"})
 
     def test_an_output_inside_its_run(self):
         run = self.upload("safetensors")

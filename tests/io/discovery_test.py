@@ -64,8 +64,8 @@ class StepsTest(common.FolderTestCase):
         self.assert_fails("steps .* are unclear", "run", "--last=1")
 
     @parameterized.parameters(
-        "final_run_{}", "best_{}", "m-{}.SAFETENSORS", "last-{}.safetensors", "w.npz-{:09}",
-        "epoch1-step{}-loss0.5",
+        "final_run_{}", "best_{}", "m-{}.SAFETENSORS", "last-{}.safetensors",
+        "w.npz-{:09}", "epoch1-step{}-loss0.5",
     )  # fmt: skip
     def test_names_that_are_steps(self, name):
         write = (

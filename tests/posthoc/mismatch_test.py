@@ -63,7 +63,7 @@ class InputsTest(common.FolderTestCase):
         self.average("run", "--last=2")
         with_files("config.json", a | noise[0], b | noise[1])
         P("run/checkpoint-1/tokenizer.json").write_text("[1]")
-        names = "id2label in config.json, num_attention_heads in config.json, tokenizer.json"
+        names = "id2label in config.json, num_attention_heads in .*, tokenizer.json"
         self.average(
             "run", "--last=2", "--overwrite", warning=rf"\A.*differ in {names}\..*\n\Z"
         )

@@ -40,7 +40,7 @@ def _is_remote(plan: Plan) -> bool:
 
 
 def budget(plan: Plan, memory: int | None) -> int:
-    """The bytes for the tasks, and as many for a sink. A bucket needs more in flight."""
+    """Half of the memory: one half is for the tasks, and the other for a sink."""
     return (memory or (_REMOTE_MEMORY if _is_remote(plan) else _LOCAL_MEMORY)) // 2
 
 
@@ -252,5 +252,6 @@ def _cast(key: Key, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 def _too_large(key: Key, dtype: np.dtype) -> ValueError:
     return ValueError(
-        f"{_paths.spell(key)!r} has values too large for {dtype}. Ask for a wider dtype."
+        f"{_paths.spell(key)!r} has values too large for {dtype}. Ask for a wider "
+        "dtype."
     )

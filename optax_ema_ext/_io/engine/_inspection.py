@@ -70,7 +70,7 @@ class Inspection:
                 self._sampled[index] += pair.shape[1]
 
     def conclude(self, word_sums: list[int]) -> None:
-        """Raises on a wrong checksum, given the sums of all processes. Then it warns."""
+        """Checks the word sums of all processes together, and issues any warnings."""
         checkpoints = [view.checkpoint for view in self._plan.inputs]
         for checkpoint, total in zip(checkpoints, word_sums, strict=True):
             expected = checkpoint.checksum
@@ -80,7 +80,8 @@ class Inspection:
             _messages.warn(
                 f"The quantized weights {_messages.listing(sorted(self._quantized))} "
                 "differ between the inputs. Their codes and scales cannot be averaged "
-                "separately: average full-precision checkpoints, and quantize the result."
+                "separately: average full-precision checkpoints, and quantize the "
+                "result."
             )
         strangers = [
             str(checkpoints[index].path)

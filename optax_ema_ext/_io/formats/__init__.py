@@ -1,10 +1,19 @@
 """The formats. Each is a `Checkpoint` that reads one, and writes one like itself."""
 
+import re
+from collections.abc import Collection
+
 from etils import epath
 
 from optax_ema_ext._io._checkpoint import Checkpoint
 from optax_ema_ext._io._storage import Entry
-from optax_ema_ext._io.formats import _hugging_face, _levanter, _orbax, _unsupported
+from optax_ema_ext._io.formats import (
+    _hugging_face,
+    _levanter,
+    _orbax,
+    _unsupported,
+    _zarr,
+)
 from optax_ema_ext._io.formats._file import File
 
 _FORMATS = (
@@ -16,7 +25,7 @@ _FORMATS = (
 
 
 def identify(entry: Entry) -> Checkpoint:
-    """The checkpoint at `entry`. If it has no known format, it fails when it is read."""
+    """The checkpoint at `entry`. One of no known format fails when it is read."""
     kind = next((x for x in _FORMATS if x.recognises(entry)), _unsupported.Unsupported)
     return kind(entry)
 
@@ -25,3 +34,11 @@ def by_suffix(path: epath.Path) -> type[File] | None:
     """The single-file format that a name asks for, if it asks for one."""
     suffix = path.suffix.lower()
     return next((x for x in _hugging_face.FILE_FORMATS if suffix == x.SUFFIX), None)
+
+
+def storage_files(names: Collection[str]) -> set[str]:
+    """Those of these files that Orbax's and Levanter's sinks write by themselves."""
+    metadata = (
+        rf"(.*/)?({_orbax.METADATA_FILES}|_ROOT_METADATA|(manifest|metadata)\.json)"
+    )
+    return _zarr.store_files(names) | {x for x in names if re.fullmatch(metadata, x)}

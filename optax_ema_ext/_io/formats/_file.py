@@ -26,7 +26,10 @@ class File(Checkpoint):
             return False
         if re.fullmatch(r"\.[a-z]\w*", suffix := entry.path.suffix.lower()):
             return suffix == cls.SUFFIX
-        return entry.version is not None and cls._starts_like_one(entry.head(512))
+        try:
+            return cls._starts_like_one(entry.head(512))
+        except (FileNotFoundError, EOFError):  # A live run may have just deleted it.
+            return False
 
     @staticmethod
     @abc.abstractmethod

@@ -1,5 +1,6 @@
 """A model on the Hugging Face Hub, as `hf://ORG/NAME[@REVISION]`."""
 
+import glob
 import re
 
 from etils import epath
@@ -29,24 +30,27 @@ class Hub(_hugging_face.Folder):
             import huggingface_hub
         except ImportError as error:
             raise ImportError(
-                f"{self.path} needs huggingface_hub. Run `pip install huggingface_hub`, "
-                "or install this package with its `hub` extra."
+                f"{self.path} needs huggingface_hub. Run `pip install "
+                "huggingface_hub`, or install this package with its `hub` extra."
             ) from error
         try:
             info = huggingface_hub.model_info(
                 self._name, revision=self._revision, files_metadata=True
             )
             sizes = {x.rfilename: x.size or 0 for x in info.siblings or ()}
-            names = _wanted(sizes)
-            folder = names and huggingface_hub.snapshot_download(
-                self._name, revision=info.sha, allow_patterns=names
-            )
+            folder = None
+            if names := _wanted(sizes):
+                folder = huggingface_hub.snapshot_download(
+                    self._name,
+                    revision=info.sha,
+                    allow_patterns=[*map(glob.escape, names)],
+                )
         except Exception as error:  # Its HTTP client's errors share no base class.
             raise OSError(
                 f"Could not fetch {self.path}. Check its name and revision, your "
                 f"connection, and `hf auth login` if it is private. {error}"
             ) from error
-        if not folder:
+        if folder is None:
             raise _unsupported.error(self.path, sizes)
         return _storage.look_up(epath.Path(folder)) or Entry(epath.Path(folder), True)
 

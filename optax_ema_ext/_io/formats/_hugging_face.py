@@ -1,4 +1,4 @@
-"""A folder of weight files and companions, as transformers, diffusers and PEFT save it."""
+"""A model's folder, as transformers, diffusers and PEFT save it."""
 
 import re
 import zlib
@@ -52,7 +52,7 @@ _USUAL_COMPANIONS = re.compile(
 def _components(
     entry: Entry, prefix: str = "", depth: int = 3
 ) -> Iterator[tuple[str, Entry]]:
-    """The folder and its subfolders that may hold weights, each with its relative path."""
+    """The folder and the subfolders that may hold weights, with relative paths."""
     yield prefix, entry
     for name, child in entry.children.items():
         if depth and child.is_dir and _roles.of_folder(child) is Role.COMPANION:
@@ -118,12 +118,12 @@ class Folder(Checkpoint):
     def _models(
         self, prefix: str, folder: Entry, suffix: str
     ) -> dict[str, tuple[list[str], str | None]]:
-        """The files and the index of each model in one folder, by a name like "model.fp16"."""
+        """The files and the index of each model in one folder, by the model's name."""
         found, models = _weights(folder, suffix), {}
         files = {x: x[: -len(suffix)] for x in found if not x.endswith(".json")}
         for index in set(found) - set(files):
             name = index.replace(f"{suffix}.index", "").removesuffix(".json")
-            # As transformers has it, a single file wins over an index that was left over.
+            # As in transformers, a single file wins over an index that was left over.
             if name not in files.values():
                 models[name] = self._shards(prefix + index, folder), prefix + index
         indexed = {file for shards, _ in models.values() for file in shards}
@@ -147,7 +147,8 @@ class Folder(Checkpoint):
                     if file not in folder.children:
                         raise Unreadable(
                             folder.path / file,
-                            "is missing. Copy that shard in, or leave its checkpoint out.",
+                            "is missing. Copy that shard in, or leave its checkpoint "
+                            "out.",
                         )
                     parts.append(
                         Part(prefix + file, kind(folder.children[file]), key, index)
@@ -164,8 +165,10 @@ class Folder(Checkpoint):
                         f"another shard holds {_paths.spell(inner)!r} too"
                     )
                 leaves[key] = Stored(key, x.value, x.is_number)
-        held = {(x.index, _names.parts(k)) for x in self._parts for k in x.file.leaves}
-        for index in filter(None, {part.index for part in self._parts}):
+        held = {
+            (x.index_name, _names.parts(k)) for x in self._parts for k in x.file.leaves
+        }
+        for index in filter(None, {part.index_name for part in self._parts}):
             for name, file in self._config(index)["weight_map"].items():
                 if (index, _names.parts([name])) not in held:
                     raise self.damaged(f"{file} lacks {name!r}, which its index lists")
@@ -174,7 +177,7 @@ class Folder(Checkpoint):
     @once
     def _others(self) -> dict[str, tuple[Entry, Role]]:
         """The files that are not averaged, apart from unrelated ones."""
-        used = {name for part in self._parts for name in (part.name, part.index)}
+        used = {name for part in self._parts for name in (part.name, part.index_name)}
         files = self.entry.files(lambda x: _roles.of_folder(x) is not Role.UNRELATED)
         found = {}
         for name, file in files.items():
@@ -216,7 +219,7 @@ class Folder(Checkpoint):
         for part in self._parts:
             if part.kept(contents):
                 files[part.name] = part.file.entry if part.is_same(contents) else None
-                files |= {part.index: None} if part.index else {}
+                files |= {part.index_name: None} if part.index_name else {}
         files |= dict.fromkeys(
             _hugging_face_writer.configs(self._parts, contents, files)
         )
@@ -231,7 +234,9 @@ class Folder(Checkpoint):
             self._parts, contents, self._carried(contents)
         )
         names += [
-            part.index for part in self._parts if part.index and part.kept(contents)
+            part.index_name
+            for part in self._parts
+            if part.index_name and part.kept(contents)
         ]
         return _hugging_face_writer.Sink(
             path,
@@ -267,7 +272,7 @@ class Folder(Checkpoint):
         return found
 
     def metrics(self) -> Mapping[str, Any]:
-        """The rows of the Trainer's log for this step; training and evaluation are apart."""
+        """Joins the Trainer's log rows for this step, of training and evaluation."""
         state = self.read_json("trainer_state.json")
         with self.reading("trainer_state.json"):
             rows = (state or {}).get("log_history") or [{}]

@@ -26,13 +26,13 @@ class Part(NamedTuple):
       name: Its path in the folder.
       file: The file.
       prefix: What the folder adds to the paths of its leaves.
-      index: The path of the index that lists it, if one does.
+      index_name: The path of the index that lists it, if one does.
     """
 
     name: str
     file: File
     prefix: Key
-    index: str | None
+    index_name: str | None
 
     def kept(self, contents: Contents) -> dict[Key, Key]:
         """Maps the paths in this file to those in the output, where it has them."""
@@ -96,10 +96,10 @@ class Sink:
             if not part.is_same(contents):
                 self._start(part)
         self.wanted = list(self._targets)
-        if loose := [x.name for x in parts if "-of-" in x.name and not x.index]:
+        if loose := [x.name for x in parts if "-of-" in x.name and not x.index_name]:
             _messages.warn(
-                f"The last input has shards such as {loose[0]}, but no index of them, as "
-                "if its save were unfinished. So the output has none either."
+                f"The last input has shards such as {loose[0]}, but no index of them, "
+                "as if its save were unfinished. So the output has none either."
             )
 
     def _start(self, part: Part) -> None:
@@ -135,7 +135,7 @@ class Sink:
         kept = {
             _names.parts(inner): self._contents.specs[key]
             for part in self._parts
-            if part.index == name
+            if part.index_name == name
             for inner, key in part.kept(self._contents).items()
         }
         size = sum(map(_checkpoint.nbytes, kept.values()))
@@ -146,7 +146,7 @@ class Sink:
         }
 
     def commit(self) -> None:
-        indexes = {part.index for part in self._parts}
+        indexes = {part.index_name for part in self._parts}
         for name, old in self._documents.items():
             if name in indexes:
                 new = self._index(name, old)

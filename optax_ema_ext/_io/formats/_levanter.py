@@ -1,6 +1,7 @@
 """Levanter's checkpoints: zarr3 arrays in one OCDBT store, named by their paths.
 
-`metadata.json` is written last and marks a finished one. `manifest.json` lists the arrays.
+`metadata.json` is written last and marks a finished checkpoint. `manifest.json` lists
+the arrays.
 """
 
 import json

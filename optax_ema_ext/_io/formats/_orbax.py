@@ -35,14 +35,15 @@ from optax_ema_ext._io.formats._orbax_writer import (
 from optax_ema_ext._tree._paths import Key, Tree
 
 TEMPORARY = ".orbax-checkpoint-tmp"
-_OWN = re.compile(
+METADATA_FILES = (
     rf"([^/]+/)?({INDEX}|{COMMIT}|_sharding|_strings\.json|orbax\.checkpoint"
     rf"|array_metadatas/process_\d+)|{STEP_METADATA}|{METRICS}"
 )
+_OWN = re.compile(METADATA_FILES)
 
 
 class Orbax(Checkpoint):
-    """A leaf's path starts with the name of its item. The item `default` adds nothing."""
+    """A leaf's path starts with the name of its item, unless that is `default`."""
 
     @classmethod
     def recognises(cls, entry: Entry) -> bool:
@@ -153,7 +154,7 @@ class Orbax(Checkpoint):
 
     def provenance(self) -> Any:
         _ = self.tree
-        found = (item.index.get("custom_metadata") for item in self._items)
+        found = (item.metadata.get("custom_metadata") for item in self._items)
         return next(
             (x[PROVENANCE] for x in found if isinstance(x, dict) and PROVENANCE in x),
             None,

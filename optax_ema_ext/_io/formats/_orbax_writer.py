@@ -25,8 +25,12 @@ from optax_ema_ext._tree._paths import Key, Tree
 INDEX, STEP_METADATA = "_METADATA", "_CHECKPOINT_METADATA"
 COMMIT, METRICS = "commit_success.txt", "metrics/metrics"
 EMPTY_NODES = {
-    "None": type(None), "NamedTuple": type(None), "Dict": dict, "List": list, "Tuple": tuple,
-}  # fmt: skip
+    "None": type(None),
+    "NamedTuple": type(None),
+    "Dict": dict,
+    "List": list,
+    "Tuple": tuple,
+}
 
 
 class Item(NamedTuple):
@@ -35,13 +39,13 @@ class Item(NamedTuple):
     Attributes:
       folder: Its folder in the checkpoint, with a final "/"; or "" if it is the whole.
       prefix: What it adds to the paths of its leaves.
-      index: The content of its `_METADATA`.
+      metadata: The content of its `_METADATA`.
       tree: Its structure, with a `Stored` for each leaf.
     """
 
     folder: str
     prefix: Key
-    index: dict[str, Any]
+    metadata: dict[str, Any]
     tree: Tree
 
 
@@ -151,7 +155,7 @@ def _kept(item: Item, contents: Contents) -> list[Key]:
 
 
 def _rewritten(items: Iterable[Item], contents: Contents) -> list[Item]:
-    """The items in which something changes. The others are copied as files, or dropped."""
+    """The items in which something changes. Others are copied as files, or dropped."""
     same = {*contents.unchanged, *contents.texts}
     return [
         item
@@ -205,8 +209,8 @@ class DropIn:
                     for key in _kept(item, contents)
                     if key in contents.specs
                 },
-                driver="zarr3" if item.index.get("use_zarr3") else "zarr",
-                ocdbt=item.index["use_ocdbt"],
+                driver="zarr3" if item.metadata.get("use_zarr3") else "zarr",
+                ocdbt=item.metadata["use_ocdbt"],
             )
             for item in self._items
         ]
@@ -217,7 +221,7 @@ class DropIn:
         self._by_key[key].write(key, box, array)
 
     def _index(self, item: Item) -> dict[str, Any]:
-        index, kept = dict(item.index), set(self._contents.leaves.values())
+        index, kept = dict(item.metadata), set(self._contents.leaves.values())
         if (
             not kept.issuperset(jax.tree.leaves(item.tree))
             or not self._contents.optimizer

@@ -41,7 +41,7 @@ class Array(_checkpoint.Array):
         return self._spec
 
     def read(self, box: Box) -> Pending:
-        """It takes one request, for all the bytes from the first element to the last."""
+        """Makes one request, for the bytes from the first element to the last."""
         shape, dtype, strides = (
             _regions.extent(box),
             self._spec.dtype,

@@ -80,7 +80,8 @@ class Unsupported(Checkpoint):
             raise Unreadable(
                 self.path,
                 "has no _METADATA file, so it is from an early Orbax, which is not "
-                "supported. Restore it, and save it again with ocp.StandardCheckpointer.",
+                "supported. Restore it, and save it again with "
+                "ocp.StandardCheckpointer.",
             )
         raise error(self.path, self.entry.children)
 

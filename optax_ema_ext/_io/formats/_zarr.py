@@ -42,7 +42,7 @@ class Store(NamedTuple):
     Attributes:
       kvstore: Their keys and values.
       driver: "zarr" or "zarr3".
-      is_complete: Whether even a chunk of zeros is stored, so that a missing one is lost.
+      is_complete: Whether chunks of zeros are stored too, so that none may be missing.
     """
 
     kvstore: ts.KvStore
@@ -157,7 +157,7 @@ class Array(_checkpoint.Array):
 
 
 class _Value(io.RawIOBase):
-    """One value of a kvstore, read from start to end, with the next request under way."""
+    """Reads one value of a kvstore in order, and keeps the next request under way."""
 
     def __init__(self, kvstore: ts.KvStore, key: str, request_size: int) -> None:
         self._kvstore, self._key, self._size = kvstore, key, request_size

@@ -106,7 +106,7 @@ class Writer:
             ) from error
 
     def _add(self, size: int, write: Callable[[ts.Transaction], Any]) -> None:
-        """Makes a write. Writes are committed in batches, since each commit is a file."""
+        """Adds a write to the batch. Each commit makes a file, so they are few."""
         with self._lock:
             self._wait(write(self._transaction))
             self._held += size
@@ -125,7 +125,8 @@ class Writer:
 
     def _copy(self, value: tuple[Key, bytes]) -> None:
         (key, name), source = value, self._copied[value[0]]
-        data = source.kvstore.read(name, staleness_bound=0).result().value
+        if not (data := source.kvstore.read(name, staleness_bound=0).result().value):
+            raise EOFError(f"A chunk of {source.name} is missing.")
         target = self._kvstore / f"{self._names[key]}/"
         self._add(
             len(data), lambda batch: target.with_transaction(batch).write(name, data)

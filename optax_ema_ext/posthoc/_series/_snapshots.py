@@ -45,12 +45,17 @@ class _Item(_orbax.Orbax):
 
 def _records(folder: epath.Path, names: list[Name]) -> tuple[list[Record], set[Name]]:
     """The records, checked against each other, and the names that they continue."""
-    if not names:
-        return [], set()
-    first, continued = _folder.read_record(folder / str(names[0])), set()
+    continued: set[str] = set()
+    shared: dict[str, Record] = {}
 
-    def read(name: Name) -> Record:
-        record = _folder.read_record(folder / str(name))
+    def read(name: Name) -> Record | None:
+        try:
+            record = _folder.read_record(folder / str(name))
+        except Unreadable:
+            if name in _folder.listing(folder).snapshots:
+                raise
+            return None  # The run is live, and has just deleted it.
+        first = shared.setdefault("first", record)
         if cause := _folder.difference(record, first):
             for x in (first, record):  # This raises if a record is what is wrong.
                 _ = _Item(folder / str(x.name), x, "live").tree
@@ -65,7 +70,7 @@ def _records(folder: epath.Path, names: list[Name]) -> tuple[list[Record], set[N
         )
 
     records = _concurrency.each(read, names, 32 if _storage.is_remote(folder) else 1)
-    return records, {name for name in map(_folder.parse, continued) if name}
+    return [*filter(None, records)], {*filter(None, map(_folder.parse, continued))}
 
 
 def holds_snapshots(folder: Entry) -> bool:

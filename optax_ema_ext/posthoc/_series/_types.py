@@ -26,7 +26,7 @@ class Average(NamedTuple):
 
     Attributes:
       checkpoint: Where it is stored.
-      leaves: Its leaves, by the paths of the weights; None if it is the whole checkpoint.
+      leaves: Its leaves by the paths of the weights, or None for all that is there.
     """
 
     checkpoint: Checkpoint
@@ -43,7 +43,7 @@ class Point:
       averages: The tracked averages, narrowest first.
       lag: The squared distance from the narrowest to the live weights, if it is known.
       rounding: The expected squared rounding error of each, if it is known.
-      named_step: In a list, whose steps count from 1, the step in the checkpoint's name.
+      named_step: The step in its name, if it is in a list, whose steps count from 1.
     """
 
     step: int
@@ -67,6 +67,8 @@ class Series:
       is_snapshots: Whether a `SnapshotWriter` wrote them. They hold nothing but tracked
         weights, in a dtype that need not be the model's.
       is_chosen: Whether the user picked the points, so that their mean is a default.
+      is_searched: Whether the averages are being scored. Then inputs that are far apart
+        need no warning.
       strict: As in `load`.
       memory: As in `load`.
     """
@@ -78,6 +80,7 @@ class Series:
     every: int = 1
     is_snapshots: bool = False
     is_chosen: bool = False
+    is_searched: bool = False
     strict: bool = True
     memory: int | None = None
 
@@ -163,8 +166,8 @@ class Series:
         steps = [step for step, value in values.items() if not math.isnan(value)]
         if not isinstance(k, numbers.Integral) or not 1 <= k <= len(steps):
             raise ValueError(
-                f"Cannot pick the best {k!r}: {len(steps)} {self.noun}s have a number for "
-                f"{metric!r}. Ask for a whole number from 1 to that."
+                f"Cannot pick the best {k!r}: {len(steps)} {self.noun}s have a number "
+                f"for {metric!r}. Ask for a whole number from 1 to that."
             )
         sign = -1 if mode == "max" else 1
         return self.select(sorted(steps, key=lambda x: (sign * values[x], -x))[:k])

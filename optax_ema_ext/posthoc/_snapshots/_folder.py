@@ -158,8 +158,8 @@ def difference(a: Record, b: Record) -> str | None:
 def damaged(path: epath.Path, cause: str) -> Unreadable:
     return Unreadable(
         path,
-        f"is damaged: {cause}. Restore that snapshot from a copy, or move it out of the "
-        "folder; the others work without it.",
+        f"is damaged: {cause}. Restore that snapshot from a copy, or move it out of "
+        "the folder; the others work without it.",
     )
 
 

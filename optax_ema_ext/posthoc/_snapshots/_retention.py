@@ -108,7 +108,10 @@ class Keeper:
     def abandon(self, name: Name) -> None:
         """Removes what a save that failed has left."""
         unfinished = _folder.listing(self._folder, trusted=self._finished).unfinished
-        self.clear({text for text, x in unfinished.items() if x == name})
+        own = {text for text, x in unfinished.items() if x == name}
+        # Its other threads may still be writing, so the next save clears it again.
+        self._remains |= own
+        self.clear(own)
 
     def clear(self, names: set[str]) -> None:
         while names:

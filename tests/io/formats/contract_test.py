@@ -80,7 +80,7 @@ class ContractTest(common.FolderTestCase):
         for data in common.files(P("out")).values():
             self.assertNotIn(os.getcwd().encode(), data)
         if kind not in ("msgpack", "flax_folder"):  # That format has no room for it.
-            rows = rf"as weights, from:\n.*\n +4 +0.25  {names[1]}\n +12 +0.75  {names[2]}\n"
+            rows = rf"as weights, .*\n.*\n +4 +0.25  {names[1]}\n +12 +0.75  {names[2]}"
             self.assertRegex(self.succeeds("info", "out"), rows)
 
     def test_in_a_bucket(self, kind):

@@ -183,6 +183,22 @@ class TrainerLayoutsTest(common.FolderTestCase):
         )
         self.assertNotIn("optimizer.pt", found)
 
+    def test_a_bare_tree_with_a_folder_for_each_array(self):
+        """Its optimizer's state is in a list, and so has no name."""
+        handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=True)
+        for n in (1, 3):
+            tree = [
+                weights(n),
+                optax.adam(0.1).init(weights(n))[0]._replace(mu=weights(n)),
+            ]
+            ocp.Checkpointer(handler).save(P(f"run/{n}").resolve(), tree)
+        found = ocp.PyTreeCheckpointer().restore(self.drop_in() / "3", tree)
+        common.assert_same_bits(found, [weights(2), tree[1]])
+        self.assertTrue(P("out/3/1.mu.w/zarr.json").exists())
+        step = self.drop_in("--nooptimizer", "--overwrite") / "3"
+        found = ocp.PyTreeCheckpointer().restore(step)
+        common.assert_same_bits(found, [weights(2), None])
+
     def test_chunks_are_no_coarser_and_the_optimizer_is_not_decoded(self):
         trees = {n: {"params": weights(n), "opt_state": moments(n)} for n in (1, 2)}
         run = oe.posthoc.load(stored.manager(P("run").resolve(), trees))

@@ -179,6 +179,16 @@ class WriterTest(common.TestCase):
         self.assertEqual(os.listdir(folder), ["snapshot_0001_step_2"])
         self.assertEqual(steps(folder), [2])
 
+    def test_a_snapshot_that_is_thinned_while_the_run_is_opened(self):
+        folder, real = save(self.folder(), 1, 2), _folder.read_record
+
+        def read(path):
+            shutil.rmtree(folder / "snapshot_0000_step_1", ignore_errors=True)
+            return real(path)
+
+        with mock.patch.object(_folder, "read_record", read):
+            self.assertEqual(steps(folder), [2])
+
     def test_a_half_copied_snapshot(self):
         folder = save(self.folder(), 1, 2)
         shutil.rmtree(folder / "snapshot_0001_step_2/live")
