@@ -6,7 +6,7 @@ BIN = $(VENV)/bin
 SITE ?= out/site
 
 .PHONY: demo test lint docs notebooks bench bench-gpu bench-posthoc bench-checkpoints \
-	evidence peers producers
+	bench-buckets bench-memory evidence peers producers
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/train_mnist.py
@@ -42,6 +42,12 @@ bench-checkpoints: $(VENV)/has-posthoc
 	$(PYTHON) -m venv .venv-mergekit
 	.venv-mergekit/bin/pip install -q torch==2.13.0 mergekit==0.1.5
 	$(BIN)/python -m benchmarks.checkpoints --mergekit=.venv-mergekit/bin/mergekit-yaml
+
+bench-buckets: $(VENV)/has-gcs
+	$(BIN)/python -m benchmarks.buckets
+
+bench-memory: $(VENV)/has-posthoc
+	$(BIN)/python -m benchmarks.memory
 
 evidence: $(VENV)/has-examples
 	$(BIN)/python -m benchmarks.evidence

@@ -190,8 +190,8 @@ class Checkpoint(abc.ABC):
         """The files to copy to an output, with None for those that the sink writes."""
         return {}
 
-    def run_files(self) -> Mapping[str, Entry]:
-        """The files beside this checkpoint that describe its whole run."""
+    def run_files(self, run: Entry | None) -> Mapping[str, Entry]:
+        """The files that describe the whole run. `run` is its folder, if it has one."""
         return {}
 
     def left_behind(self, contents: Contents) -> list[str]:

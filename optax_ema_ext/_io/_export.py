@@ -14,6 +14,7 @@ from optax_ema_ext._io import (
     formats,
 )
 from optax_ema_ext._io._checkpoint import Checkpoint, Contents, Unreadable
+from optax_ema_ext._io._concurrency import once
 from optax_ema_ext._io._storage import Entry
 from optax_ema_ext._io.engine import _executor
 from optax_ema_ext._io.engine._plan import Plan
@@ -45,6 +46,15 @@ class Export:
             )
         return {}
 
+    @once
+    def _run_files(self) -> Mapping[str, Entry]:
+        if not self.contents.drop_in:
+            return {}
+        folder = self.template.path.parent
+        return self.template.run_files(
+            Entry(folder, True) if folder in self.inputs else None
+        )
+
     def output(self, path: epath.Path, overwrite: bool) -> _publish.Output:
         used = {view.checkpoint for view in self.plan.inputs}
         # An input's files may be links that lead anywhere.
@@ -52,7 +62,8 @@ class Export:
         linked = [x.path for x in entries if os.path.islink(x.path)]
         inputs = [*self.inputs, *(x.entry.path for x in used), *linked]
         is_file = formats.by_suffix(path) is not None
-        return _publish.Output(path, is_file, inputs, self._files(path), overwrite)
+        files = {*self._files(path), *self._run_files}
+        return _publish.Output(path, is_file, inputs, files, overwrite)
 
     def write(
         self, path: epath.Path, overwrite: bool, progress: _executor.Progress | None
@@ -65,7 +76,7 @@ class Export:
                 provenance = {**contents.provenance, "drop_in": name}
                 contents = dataclasses.replace(contents, provenance=provenance)
                 place = work / name
-                copies = {work / k: x for k, x in template.run_files().items()}
+                copies = {work / k: x for k, x in self._run_files.items()}
             copies |= {place / name: file for name, file in files.items() if file}
             if kind := formats.by_suffix(path):
                 sink = kind.create(place, contents, template)

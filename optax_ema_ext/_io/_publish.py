@@ -36,23 +36,23 @@ def _strays(old: Entry, files: Collection[str]) -> list[str]:
     own = {*formats.identify(old).own_files(), *files}
     # A drop-in output has its checkpoint one level down. So does a run that keeps only
     # one step, but that has no provenance.
-    with contextlib.suppress(ValueError):
-        (inner,) = (x for name, x in old.children.items() if _is_step(name))
-        checkpoint = formats.identify(inner)
-        if not own.intersection(old.children) and _is_ours(checkpoint, inner):
-            name = inner.path.name
-            own = {name, *(f"{name}/{x}" for x in (*checkpoint.own_files(), *files))}
-            own |= checkpoint.run_files().keys()
+    others = old.children.keys() - own - {"metadata", ".DS_Store"}
+    if len(others) == 1 and _is_ours(
+        inner := formats.identify(old.children[min(others)])
+    ):
+        name = inner.path.name
+        own |= {name, *(f"{name}/{x}" for x in (*inner.own_files(), *files))}
+        own |= inner.run_files(None).keys()
     return [x for x in old.files() if x not in own and not x.endswith(".DS_Store")]
 
 
-def _is_step(name: str) -> bool:
-    return name not in ("metadata", ".DS_Store")
-
-
-def _is_ours(checkpoint: Checkpoint, entry: Entry) -> bool:
-    provenance = checkpoint.provenance()
-    return isinstance(provenance, dict) and provenance.get("drop_in") == entry.path.name
+def _is_ours(checkpoint: Checkpoint) -> bool:
+    """Whether it is the checkpoint that a drop-in export wrote."""
+    try:
+        made = checkpoint.provenance()
+    except ValueError:
+        return False
+    return isinstance(made, dict) and made.get("drop_in") == checkpoint.path.name
 
 
 @dataclasses.dataclass(frozen=True)

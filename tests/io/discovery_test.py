@@ -154,6 +154,10 @@ class UnfinishedTest(common.FolderTestCase):
         P("run", name).write_text("weights")
         self.assert_fails(f"{message}, which is not supported", "run", "--last=1")
 
+    def test_a_trainers_work_folder(self):
+        stored.orbax(P("work/checkpoints/1").resolve(), stored.level(1))
+        self.assert_fails("Did you mean .*/work/checkpoints", "work", "--last=1")
+
     def test_an_npz_of_objects_is_not_unpickled(self):
         stored.npz(P("a.npz"), {"w": np.array([{}], object)})
         self.assert_fails("Nothing is unpickled", "a.npz", "--last=1")

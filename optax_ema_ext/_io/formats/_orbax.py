@@ -40,6 +40,7 @@ METADATA_FILES = (
     rf"|array_metadatas/process_\d+)|{STEP_METADATA}|{METRICS}"
 )
 _OWN = re.compile(METADATA_FILES)
+_NOTE, _LARGEST_NOTE = re.compile(r"\w.*\.(txt|json|ya?ml|toml|gin)"), 2**16
 
 
 class Orbax(Checkpoint):
@@ -166,10 +167,16 @@ class Orbax(Checkpoint):
         files = self.entry.files()
         return {*filter(_OWN.fullmatch, files), *_zarr.store_files(files)}
 
-    def run_files(self) -> Mapping[str, Entry]:
+    def run_files(self, run: Entry | None) -> Mapping[str, Entry]:
+        """Orbax's root metadata, and small notes such as the ID of the run's log."""
         folder = _storage.listing(self.path.parent / "metadata")
         names = folder.keys() & {"_ROOT_METADATA", "metadata"}
-        return {f"metadata/{name}": folder[name] for name in names}
+        notes = {
+            name: x
+            for name, x in (run.children if run else {}).items()
+            if _NOTE.fullmatch(name) and not x.is_dir and x.size <= _LARGEST_NOTE
+        }
+        return notes | {f"metadata/{name}": folder[name] for name in names}
 
     def left_behind(self, contents: Contents) -> list[str]:
         if contents.drop_in or INDEX in self.entry.children:

@@ -1,6 +1,7 @@
 """Says why something that looks like a checkpoint cannot be read."""
 
 import pathlib
+import re
 from collections.abc import Iterable
 
 from etils import epath
@@ -82,6 +83,14 @@ class Unsupported(Checkpoint):
                 "has no _METADATA file, so it is from an early Orbax, which is not "
                 "supported. Restore it, and save it again with "
                 "ocp.StandardCheckpointer.",
+            )
+        inner = [
+            x for x in self.entry.children if re.fullmatch("checkpoints?|ckpts?", x)
+        ]
+        if inner and not _foreign(self.entry.children):
+            raise Unreadable(
+                self.path,
+                f"holds no steps itself. Did you mean {self.path / inner[0]}?",
             )
         raise error(self.path, self.entry.children)
 

@@ -121,7 +121,11 @@ class TrainerLayoutsTest(common.FolderTestCase):
                 manager.wait_until_finished()
                 os.makedirs(f"run/{n}/assets/droid")
                 P(f"run/{n}/assets/droid/norm_stats.json").write_text(f"[{n}]")
-        step = self.drop_in() / "14999"
+        P("run/wandb_id.txt").write_text("abc")
+        P("run/train.log").touch()
+        self.drop_in()
+        step = self.drop_in("--overwrite") / "14999"
+        self.assertCountEqual(os.listdir("out"), ["14999", "wandb_id.txt"])
         for name, expected in items(14999, 9999).items():
             found = ocp.PyTreeCheckpointer().restore(step / name, expected)
             common.assert_same_bits(found, expected)
