@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        # These are loaded on first use, because they import Orbax.
+        # These are loaded on first use, because training does not need their imports.
         if name == "load_ema":
             return importlib.import_module(f"{__name__}._loading").load_ema
         if name == "posthoc":

@@ -58,9 +58,7 @@ def _selected(text: str, steps: Sequence[int]) -> list[int]:
         int(found[3] or 0),
     )
     chosen: list[int] = []
-    for step in reversed(
-        steps
-    ):  # From the end, so that the newest is always among them.
+    for step in reversed(steps):  # So that the newest is always among them.
         if first <= step <= last and (not chosen or chosen[-1] - step >= gap):
             chosen.append(step)
     return chosen

@@ -130,9 +130,7 @@ def _subtree(tree: Tree, leaves: Mapping[Key, Stored], drop_optimizer: bool) -> 
     new, leaf = next(iter(leaves.items()))
     above = leaf.key[: len(leaf.key) - len(new)]
     if any(above + key != x.key for key, x in leaves.items()):
-        return _paths.nest(
-            leaves
-        )  # The root ends inside a name such as "model.layers".
+        return _paths.nest(leaves)  # The root ends inside a name such as "a.b".
     for part in above:
         tree = tree[part] if isinstance(tree, dict) else tree[int(part)]
     return _checkpoint.pruned(tree, set(leaves.values()), by_name=drop_optimizer)
@@ -183,9 +181,8 @@ def left_behind(job: Export, *, files: bool = True) -> list[str]:
 
 
 def listed(names: Sequence[str], most: int = 12) -> str:
-    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (
-        len(names) > most
-    )
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
 
 
 @contextlib.contextmanager

@@ -14,10 +14,8 @@ from optax_ema_ext.posthoc._snapshots import _folder
 from optax_ema_ext.posthoc._solver import Fit
 
 _WIDTHS = (0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.2, 0.25)
-_ROWS, _METRICS = (
-    24,
-    4,
-)  # The most rows in a table, and the most metrics beside the steps.
+_ROWS = 24  # The most rows in a table.
+_METRICS = 4  # The most metrics that are shown beside the steps.
 
 
 def describe(series: Series, step: int | None) -> str:

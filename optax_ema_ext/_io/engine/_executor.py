@@ -68,16 +68,12 @@ def execute(
     Returns:
       The results that are not finite, by index, each with the error that says why.
     """
-    run = _Run(plan, sinks, progress)
-    error = None
+    room, error = budget(plan, memory), None
+    run = _Run(plan, sinks, room, progress)
     try:
         is_first = not shards or jax.process_index() == 0
-        room = budget(plan, memory)
         keys = sinks[0].wanted
-        run.all(
-            [*_tasks.cut(plan, keys, shards or {}, budget=room, is_first=is_first)],
-            room,
-        )
+        run.all(list(_tasks.cut(plan, keys, shards or {}, room, is_first)))
         checkpoints = {view.checkpoint: None for view in plan.inputs}
         _concurrency.each(lambda x: x.verify(), checkpoints)
     except Exception as caught:  # The other processes must hear of it, or they hang.
@@ -118,16 +114,16 @@ class _Run:
     """The state that the threads of one pass share."""
 
     def __init__(
-        self, plan: Plan, sinks: Sequence[Sink], progress: Progress | None
+        self, plan: Plan, sinks: Sequence[Sink], room: int, progress: Progress | None
     ) -> None:
         self._plan, self._sinks, self._progress = plan, sinks, progress
         self.inspection = _inspection.Inspection(plan)
         self.failed: dict[int, NotFinite] = {}
         self._stop, self._lock = threading.Event(), threading.Lock()
         self._done = self._total = 0
-        self._heap = _heap.Heap()
+        self._room, self._heap = room, _heap.Heap(room)
 
-    def all(self, tasks: Sequence[Task], room: int) -> None:
+    def all(self, tasks: Sequence[Task]) -> None:
         """Starts each task when there is room. One that is too large runs alone."""
         self._total = sum(task.bytes_read(task.region) for task in tasks)
         threads = min((os.cpu_count() or 1) + 1, 32)
@@ -144,7 +140,7 @@ class _Run:
                 for task in tasks:
                     while running and (
                         len(running) > 2 * threads
-                        or sum(running.values()) + task.memory > room
+                        or sum(running.values()) + task.memory > self._room
                     ):
                         finish_one()
                     running[pool.submit(self._task, task)] = task.memory

@@ -6,13 +6,17 @@ import platform
 import numpy as np
 import psutil
 
-_SLACK = 2**24  # The bytes by which resident memory may grow before it is trimmed.
-
 
 class Heap:
-    """Results never depend on this; if it stops working, time or memory grows."""
+    """Results never depend on this; if it stops working, time or memory grows.
 
-    def __init__(self) -> None:
+    Args:
+      slack: The bytes by which resident memory may grow before it is trimmed. Memory
+        that is trimmed and then used again costs a page fault for each page.
+    """
+
+    def __init__(self, slack: int = 2**24) -> None:
+        self._slack = slack
         self._glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
         self._process = psutil.Process()
         self._trimmed_to = self._process.memory_info().rss
@@ -26,6 +30,9 @@ class Heap:
 
         Without this, resident memory grows to several times what is in use.
         """
-        if self._glibc and self._process.memory_info().rss > self._trimmed_to + _SLACK:
+        if (
+            self._glibc
+            and self._process.memory_info().rss > self._trimmed_to + self._slack
+        ):
             self._glibc.malloc_trim(0)
             self._trimmed_to = self._process.memory_info().rss

@@ -23,6 +23,7 @@ import jax.experimental
 import jax.numpy as jnp
 import numpy as np
 
+from optax_ema_ext._io import _storage
 from optax_ema_ext._io.engine._plan import Mix
 
 BLOCK = 2**17  # Elements. With one size, each dtype is compiled once.
@@ -104,7 +105,9 @@ def _own_settings(compiled: bool) -> Iterator[None]:
 def _padded(array: np.ndarray) -> np.ndarray:
     if array.size == BLOCK:
         return array
-    return np.concatenate([array, np.zeros(BLOCK - array.size, array.dtype)])
+    padded = _storage.buffer(BLOCK * array.itemsize)
+    padded[: array.nbytes], padded[array.nbytes :] = array.view(np.uint8), 0
+    return padded.view(array.dtype)
 
 
 def _is_finite(array: np.ndarray) -> bool:

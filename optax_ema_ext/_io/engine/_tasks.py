@@ -62,7 +62,6 @@ def cut(
     plan: Plan,
     keys: Sequence[Key],
     shards: Mapping[Key, Shards],
-    *,
     budget: int,
     is_first: bool,
 ) -> Iterator[Task]:

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 from etils import epath
 from flax import traverse_util
 
@@ -101,6 +100,8 @@ class Plain:
 
     def _write_prng_keys(self, leaves: Mapping[str, Stored]) -> None:
         """Orbax restores a typed key only as a `jax.Array`, which needs a sharding."""
+        import orbax.checkpoint as ocp
+
         device = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
         sharding = ocp.metadata.SingleDeviceShardingMetadata.from_jax_sharding(device)
         encoded = [base64.urlsafe_b64encode(name.encode()).decode() for name in leaves]
@@ -124,6 +125,8 @@ class Plain:
         )
 
     def commit(self) -> None:
+        import orbax.checkpoint as ocp  # It is slow to import, and reading needs none.
+
         contents, names = self._contents, self._names
         self._arrays.commit()
         if texts := {names[key]: text for key, text in contents.texts.items()}:

@@ -33,11 +33,10 @@ def open_series(
         series = _in_folder(_storage.locate(inputs, hub=True), root)
     else:
         series = _listed(inputs, root)
-    newest = series.points[
-        series.newest_readable()
-    ].checkpoint  # A wrong root fails now.
+    end = series.newest_readable()  # A wrong root fails now.
     if not series.is_snapshots:
         is_one_run = isinstance(inputs, (str, os.PathLike, Mapping))
+        newest = series.points[end].checkpoint
         series = _embedded.with_tracker(series, newest, is_one_run=is_one_run)
     return dataclasses.replace(series, strict=strict, memory=memory and int(memory))
 

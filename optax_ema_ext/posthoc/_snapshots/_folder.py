@@ -11,10 +11,9 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Container, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Container, Iterable
+from typing import NamedTuple
 
-import orbax.checkpoint as ocp
 from etils import epath
 
 from optax_ema_ext._io import _concurrency, _storage
@@ -77,9 +76,7 @@ def listing(folder: epath.Path, *, trusted: Container[Name] = ()) -> Listing:
             found.unfinished[text] = name
         elif not dot and name in trusted:
             found.snapshots.add(name)
-        elif (
-            not dot and is_remote
-        ):  # There, Orbax saves in place and adds a file at the end.
+        elif not dot and is_remote:  # There, a file marks the end of a save.
             unknown[text] = name
         elif not dot and os.path.isdir(folder / text):
             found.snapshots.add(name)
@@ -184,8 +181,3 @@ def read_record(path: epath.Path) -> Record:
     if missing := set(record.items) - snapshot.children.keys():
         raise damaged(path, f"it lacks {min(missing)}, as if it were half copied")
     return record
-
-
-def save_args(record: Record, items: Mapping[str, list[Any]]) -> ocp.args.Composite:
-    arrays = {name: ocp.args.PyTreeSave(item) for name, item in items.items()}
-    return ocp.args.Composite(record=ocp.args.JsonSave(vars(record)), **arrays)

@@ -117,8 +117,9 @@ class SnapshotWriter:
             raise earlier_failures[0]
 
     def _start(self, name: str, record: _folder.Record, items: dict[str, Any]) -> None:
+        arrays = {key: ocp.args.PyTreeSave(item) for key, item in items.items()}
+        args = ocp.args.Composite(record=ocp.args.JsonSave(vars(record)), **arrays)
         try:
-            args = _folder.save_args(record, items)
             self._checkpointer.save(self._folder / name, args=args)
         except Exception as error:
             raise self._give_up(record, error) from error

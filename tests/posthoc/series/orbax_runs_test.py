@@ -143,6 +143,26 @@ class EmbeddedTrackerTest(common.TestCase):
             run = oe.posthoc.load(stored.manager(self.folder(), trees))
         self.assertEqual((run.steps, run.sigma_rels), ([1, 2], []))
 
+    @common.named(
+        every=({"every": 2}, 0),
+        widths=({"sigma_rels": [0.05, 0.2]}, 0),
+        mask=({"mask": "w"}, 0),
+        start=({}, 1),
+    )
+    def test_one_that_changes_is_not_used(self, options, start):
+        def tree(steps, start=0, **options):
+            tx = common.with_sgd(oe.posthoc.track(**options))
+            params = {"w": jnp.full(2, 1.0 * start), "b": jnp.zeros(2)}
+            state, params = common.climb(tx, params, steps)
+            return {"params": params, "opt_state": state}
+
+        folder = stored.manager(
+            self.folder(), {1: tree(2), 2: tree(4, start, **options)}
+        )
+        with self.assertWarnsRegex(UserWarning, "is not used. Its settings or its"):
+            run = oe.posthoc.load(folder)
+        self.assertEqual((run.steps, run.sigma_rels), ([1, 2], []))
+
 
 class LoadEmaTest(common.TestCase):
     @parameterized.parameters(None, "mean")
