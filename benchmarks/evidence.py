@@ -17,6 +17,7 @@ import optax_ema_ext as oe
 from benchmarks import measuring, training
 
 SEEDS = range(3)
+DECAYS = "linear", "cosine"
 RESULTS = pathlib.Path(__file__).parent.parent / "docs/evidence.json"
 # For each method: the schedule, the folder, and the checkpoints that it may average.
 METHODS = {
@@ -55,12 +56,11 @@ def result(task, method, rate, seed):
     return searched(task, run.select(run.steps[steps]))
 
 
-def tuned(task, method):
+def tuned(task, method, start):
     """The best rate, and the grid, which grows by factors of 2 until that is inside."""
-    best, grid = training.task(task).learning_rate, {}
-    while best / 2 not in grid or best * 2 not in grid:
-        for rate in (best / 2, best, best * 2):
-            grid[rate] = result(task, method, rate, 0)["validation"]
+    best, grid = start, {}
+    while untried := [x for x in (best, best * 2, best / 2) if x not in grid]:
+        grid[untried[0]] = result(task, method, untried[0], 0)["validation"]
         best = min(grid, key=grid.get)
     return best, dict(sorted(grid.items()))
 
@@ -97,13 +97,16 @@ def cooldowns(task, rate, seed):
 
 
 def study(task):
-    rates, grids = {}, {}
+    rates, grids, start = {}, {}, training.task(task).learning_rate
     for method in METHODS:
-        rates[method], grids[method] = tuned(task, method)
-    decay = min(("linear", "cosine"), key=lambda x: min(grids[x].values()))
+        rates[method], grids[method] = tuned(task, method, start)
+        start = rates[method]
+    decay = min(DECAYS, key=lambda x: min(grids[x].values()))
     seeds = []
     for seed in SEEDS:
-        row = {name: result(task, name, rates[name], seed) for name in METHODS}
+        names = [name for name in METHODS if name not in DECAYS]
+        row = {name: result(task, name, rates[name], seed) for name in names}
+        row["decay"] = result(task, decay, rates[decay], seed)
         row["decay, searched"] = searched(task, opened(task, decay, rates[decay], seed))
         row["every window"] = against_every_window(task, rates["search 64"], seed)
         row["cooldowns"] = cooldowns(task, rates["search 64"], seed)

@@ -11,6 +11,7 @@ import jax
 import optax
 import orbax.checkpoint as ocp
 from flax import nnx
+from safetensors import numpy as safetensors
 
 import optax_ema_ext as oe
 from benchmarks import tasks
@@ -56,17 +57,23 @@ def _trainer(name, seed, schedule):
     return (tx.init(params), params), update
 
 
+def _save(params, path):
+    """Writes safetensors, which is far quicker than Orbax for tiny models."""
+    flat = {".".join(map(str, k)): x[...] for k, x in nnx.to_flat_state(params)}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    safetensors.save_file(jax.device_get(flat), path)
+
+
 def _train(folder, name, shape, peak, seed):
     carry, update = _trainer(name, seed, _schedule(shape, peak))
     with (
-        ocp.CheckpointManager(folder / "plain") as manager,
         oe.posthoc.SnapshotWriter(folder / "tracked") as writer,
         ocp.CheckpointManager(folder / "branches") as branches,
     ):
         for step in range(1, STEPS + 1):
             carry = update(*carry, step)
             if step % (STEPS // CHECKPOINTS) == 0:
-                manager.save(step, args=ocp.args.StandardSave(carry[1]))
+                _save(carry[1], folder / f"plain/{step}.safetensors")
             if shape == "constant" and step % (STEPS // SNAPSHOTS) == 0:
                 writer.save(*carry)
             if shape == "constant" and any(
@@ -88,14 +95,14 @@ def run(name, shape, peak, seed):
 def cooled(name, peak, seed, end):
     """A checkpoint that left the constant run for a linear decay to zero at `end`."""
     folder = run(name, "constant", peak, seed)
-    if not (path := folder / f"cooled-to-{end}").exists():
+    if not (path := folder / f"cooled-to-{end}.safetensors").exists():
         start, schedule = _cooldown(peak, end)
         carry, update = _trainer(name, seed, schedule)
         with ocp.CheckpointManager(folder / "branches") as branches:
             carry = branches.restore(start, args=ocp.args.StandardRestore(carry))
         for step in range(start + 1, end + 1):
             carry = update(*carry, step)
-        ocp.PyTreeCheckpointer().save(path, carry[1])
+        _save(carry[1], path)
     return path
 
 

@@ -19,8 +19,7 @@ METHODS = {
 
 
 def losses(result, method):
-    name = result["decay"] if method == "decay" else method
-    return [seed[name]["loss"] for seed in result["seeds"]]
+    return [seed[method]["loss"] for seed in result["seeds"]]
 
 
 def draw(results):
@@ -45,12 +44,10 @@ def draw(results):
 
 def summarise(result):
     live, decay = (np.mean(losses(result, x)) for x in ("live", "decay"))
-    for method in (*METHODS, "linear", "cosine"):
+    for method in METHODS:
         own = losses(result, method)
-        share, spread = (
-            (live - np.mean(own)) / (live - decay),
-            abs(own - np.mean(own)).max(),
-        )
+        share = (live - np.mean(own)) / (live - decay)
+        spread = abs(own - np.mean(own)).max()
         print(
             f"  {method:<16}{np.mean(own):.4f} +-{spread:.4f}{share:6.0%} of the gain"
         )

@@ -1,6 +1,7 @@
 """What the tests share: devices, a float64 reference, and small models."""
 
 import contextlib
+import gc
 import io
 import os
 import pathlib
@@ -27,6 +28,14 @@ from tests import stored
 DEVICES = 4
 DATA = pathlib.Path(__file__).parent / "data"
 jax.config.update("jax_num_cpu_devices", DEVICES)
+# Most of the tests' time is XLA compiling tiny programs. That is much quicker without
+# LLVM's optimizations, and with XLA's older code generator. Later releases of jax have
+# only the new one, so CI covers both.
+_QUICK = "jax_disable_most_optimizations"
+jax.config.update(_QUICK, True)
+if jax.__version_info__ < (0, 11):
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+gc.freeze()  # So that Python's collector stops scanning what the imports made.
 
 
 class TestCase(chex.TestCase):
@@ -53,6 +62,17 @@ class TestCase(chex.TestCase):
             checkpointer.save(path, tree)
             checkpointer.wait_until_finished()
             return checkpointer.restore(path, target)
+
+
+class OptimizedTestCase(TestCase):
+    """Compiles as in production. That takes longer, and can change the last bits."""
+
+    @classmethod
+    def setUpClass(cls):
+        super().setUpClass()
+        jax.clear_caches()
+        jax.config.update(_QUICK, False)
+        cls.addClassCleanup(jax.config.update, _QUICK, True)
 
 
 class FolderTestCase(TestCase):

@@ -80,9 +80,11 @@ def _open(paths: Sequence[str], options: FlagValues) -> posthoc.Run:
     if options.best is not None:
         # In a search, --mode is about the score, and a loss is still best when lowest.
         is_own = options.evaluate is None or "loss" not in options.metric.lower()
-        run = run.best(
-            options.best, options.metric, mode=options.mode if is_own else None
-        )
+        mode = options.mode if is_own else None
+        run = run.best(options.best, options.metric, mode=mode)
+        if options.evaluate is not None:
+            way = "highest" if mode == "max" else "lowest"
+            print(f"Searching the steps with the {way} {options.metric}: {run.steps}")
     return run
 
 
@@ -191,7 +193,10 @@ def search(paths: Sequence[str], options: FlagValues) -> None:
     if options.output:
         _write(run, found.fit, options)
     else:
-        print(f"To write the best, run `average` with --{found.name} and --output.")
+        print(
+            f"To write the best, run `average` with --{found.name} and --output, and "
+            "the same flags for the inputs."
+        )
 
 
 def extract(paths: Sequence[str], options: FlagValues) -> None:

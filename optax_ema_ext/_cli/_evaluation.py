@@ -15,6 +15,7 @@ _NUMBER = re.compile(
     r"(?<![\w.])[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan\b|inf(?:inity)?\b)",
     re.IGNORECASE,
 )
+_ENDS_IN_THOUSANDS = re.compile(r"(?<![\d.])\d{1,3},\d{3}(\.\d*)?\D*$")  # 1,234.5
 _COLOR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 
@@ -59,6 +60,10 @@ def score(words: list[str], path: str | os.PathLike[str]) -> float:
         raise ValueError(
             "The evaluation must print its score on its last line of standard output, "
             f"and that line has no number: {last!r}."
+        )
+    if _ENDS_IN_THOUSANDS.search(last):
+        raise ValueError(
+            f"The score in {last!r} is unclear. Print it with no thousands separator."
         )
     return float(numbers[-1])
 

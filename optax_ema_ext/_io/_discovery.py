@@ -11,6 +11,7 @@ from optax_ema_ext._io._checkpoint import Checkpoint, Unreadable
 from optax_ema_ext._io._storage import Entry
 from optax_ema_ext._io.formats import _hub, _hugging_face, _orbax, _unsupported
 from optax_ema_ext._io.formats._unsupported import Unsupported
+from optax_ema_ext._tree import _messages
 
 UNFINISHED = ".unfinished"  # This file is in a remote output until that is complete.
 
@@ -72,9 +73,8 @@ def _families(folder: Entry) -> list[list[Checkpoint]]:
     families = collections.defaultdict(list)
     for found in _concurrency.each(formats.identify, entries):
         stem = _stem(found.path)
-        families[_steps.pattern(stem), found.path.name[len(stem) :].lower()].append(
-            found
-        )
+        suffix = found.path.name.removeprefix(stem).lower()
+        families[_steps.pattern(stem), suffix].append(found)
     return list(families.values())
 
 
@@ -92,9 +92,12 @@ def _is_one_checkpoint(folder: Entry, family: Sequence[Checkpoint], rank: int) -
     """Whether a folder is a checkpoint itself, despite this numbered family in it."""
     if rank == 0 or isinstance(own := formats.identify(folder), Unsupported):
         return False
-    is_named = isinstance(own, _hugging_face.Folder) and own.is_named_as_a_model()
+    is_folder = isinstance(own, _hugging_face.Folder)
+    is_named = is_folder and own.is_named_as_a_model()
     if rank == 1:  # Such as "best_2" beside a final model.
         return is_named and len(family) == 1
+    if rank == 2 and is_folder and not is_named and len(family) > 1:
+        return False  # Such as "checkpoint_1" and "checkpoint_2" beside an export.
     return not own.is_weak_match or (rank == 3 and is_named)
 
 
@@ -110,8 +113,14 @@ def _finished(by_step: dict[int, Checkpoint]) -> dict[int, Checkpoint]:
         if _orbax.COMMIT in names:
             commits = True
         elif UNFINISHED in names or (
-            is_orbax and (commits or _storage.is_remote(x.path) or _is_under_way(x))
+            is_orbax and (_storage.is_remote(x.path) or _is_under_way(x))
         ):
+            continue
+        elif is_orbax and commits:
+            _messages.warn(
+                f"{x.path} is left out as unfinished: it has no {_orbax.COMMIT}, and "
+                "earlier steps have one. If it is complete, create that file in it."
+            )
             continue
         found[step] = x
     return found

@@ -62,8 +62,8 @@ class Export:
         linked = [x.path for x in entries if os.path.islink(x.path)]
         inputs = [*self.inputs, *(x.entry.path for x in used), *linked]
         is_file = formats.by_suffix(path) is not None
-        files = {*self._files(path), *self._run_files}
-        return _publish.Output(path, is_file, inputs, files, overwrite)
+        files, notes = self._files(path), self._run_files
+        return _publish.Output(path, is_file, inputs, files, notes, overwrite)
 
     def write(
         self, path: epath.Path, overwrite: bool, progress: _executor.Progress | None

@@ -13,11 +13,18 @@ from optax_ema_ext._tree import _boxes, _messages, _paths
 from optax_ema_ext._tree._paths import Key, Path, Tree
 
 _OPTIMIZER = re.compile(
-    r"/((\w+_)?(optimi[sz]ers?|(opt|optim|optimi[sz]er)_?states?)(_\d+)?|opt/\d+)/",
+    r"/(optimi[sz]ers?|(\w+_)?(opt|optim|optimi[sz]er)_?states?)(_\d+)?/"
+    # A layer may have one of these names too, so they count by what is below them.
+    r"|/\w+_optimi[sz]ers?/(\d+/|step/|state/|$)|/opt/\d+/(\d+|count|mu|nu|trace)/",
     re.IGNORECASE,
 )
-# The fields of Adam's state, of an averager's and of a tracker's.
-_STATE_FIELDS = ({"count", "mu", "nu"}, {"ema_step"}, {"ema_parked"}, {"posthoc_step"})
+# The fields of Adam's state, of an averager's (swapped or not) and of a tracker's.
+_STATE_FIELDS = (
+    {"count", "mu", "nu"},
+    {"ema_step", "ema_average"},
+    {"ema_parked"},
+    {"posthoc_step"},
+)
 
 
 def parts(key: Iterable[str]) -> Key:

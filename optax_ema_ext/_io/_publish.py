@@ -13,6 +13,7 @@ from optax_ema_ext._io import _concurrency, _discovery, _storage, formats
 from optax_ema_ext._io._checkpoint import Checkpoint
 from optax_ema_ext._io._storage import Entry
 from optax_ema_ext._io.formats._file import File
+from optax_ema_ext._io.formats._unsupported import Unsupported
 
 
 def real(path: epath.Path) -> epath.Path:
@@ -28,21 +29,21 @@ def _identity(path: epath.Path) -> object:
     return str(path)
 
 
-def _strays(old: Entry, files: Collection[str]) -> list[str]:
+def _strays(old: Entry, files: Collection[str], notes: Collection[str]) -> list[str]:
     """The files in a folder that do not belong to one checkpoint.
 
-    `files` are those that the new checkpoint brings, which replace their namesakes.
+    The new output's `files` and `notes` replace their namesakes; see `Output`.
     """
-    own = {*formats.identify(old).own_files(), *files}
     # A drop-in output has its checkpoint one level down. So does a run that keeps only
     # one step, but that has no provenance.
-    others = old.children.keys() - own - {"metadata", ".DS_Store"}
-    if len(others) == 1 and _is_ours(
-        inner := formats.identify(old.children[min(others)])
-    ):
-        name = inner.path.name
-        own |= {name, *(f"{name}/{x}" for x in (*inner.own_files(), *files))}
-        own |= inner.run_files(None).keys()
+    inner = [x for x in map(formats.identify, old.children.values()) if _is_ours(x)]
+    if len(inner) == 1:
+        name, own = inner[0].path.name, {*inner[0].run_files(None), *notes}
+        own |= {name, *(f"{name}/{x}" for x in (*inner[0].own_files(), *files))}
+    elif isinstance(whole := formats.identify(old), Unsupported):
+        own = set()
+    else:
+        own = {*whole.own_files(), *files}
     return [x for x in old.files() if x not in own and not x.endswith(".DS_Store")]
 
 
@@ -64,6 +65,7 @@ class Output:
       is_file: Whether it is to be one file.
       inputs: The paths that it must keep clear of.
       files: The files of the new checkpoint that come from its template.
+      notes: The files beside that checkpoint, in a drop-in output.
       overwrite: Whether it may replace a checkpoint.
     """
 
@@ -71,6 +73,7 @@ class Output:
     is_file: bool
     inputs: Collection[epath.Path]
     files: Collection[str]
+    notes: Collection[str]
     overwrite: bool
 
     def check(self) -> None:
@@ -121,7 +124,7 @@ class Output:
             raise ValueError(
                 f"{self.path} exists and is not a checkpoint. Choose another output."
             )
-        if old.is_dir and (strays := _strays(old, self.files)):
+        if old.is_dir and (strays := _strays(old, self.files, self.notes)):
             raise ValueError(
                 f"{self.path} exists and is not a checkpoint, or holds other things "
                 f"too, such as {strays[0]}. Choose another output, or move those away."
@@ -183,7 +186,7 @@ class Output:
     def _remove_own_files(self) -> None:
         """Clears a failed output in a bucket, and spares what others have put there."""
         files = Entry(self.path, is_dir=True).files()
-        own = formats.storage_files(files)
+        own = formats.storage_files(files) | (files.keys() & self.notes)
         own |= {x for x in files if {x, x.partition("/")[2]} & set(self.files)}
         _concurrency.each(_storage.remove, [files[name].path for name in own])
 

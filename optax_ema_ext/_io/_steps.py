@@ -1,8 +1,8 @@
 """Which number in a checkpoint's name is its step.
 
 It is the number after "step" or "iter", or else the only number that differs between
-the names. It must be a plain whole number, and no other whole number in the names may
-fall while it rises. Anything else is unclear, and is never guessed.
+the names. It must be a plain whole number, and neither an epoch nor a number before it
+may fall while it rises. Anything else is unclear, and is never guessed.
 """
 
 import itertools
@@ -13,10 +13,11 @@ from collections.abc import Sequence
 # "fp16" is not one.
 _NUMBER = re.compile(
     r"(?<![0-9])(?<!\bfp)(?<!\bbf)(?<!_fp)(?<!_bf)"
-    r"[0-9]+(?:[.,][0-9]+|_000)*(?:e[-+]?[0-9]+|[kmbgt](?![a-z]))?",
+    r"[0-9]+(?:[.,][0-9]+|_000(?![0-9]))*(?:e[-+]?[0-9]+|[kmbgt](?![a-z]))?",
     re.IGNORECASE,
 )
 _LABEL = re.compile(r"(steps?|iter|iteration)[-_=]?$", re.IGNORECASE)
+_EPOCH = re.compile(r"(\b|_)(e|ep|epochs?)[-_=]?$", re.IGNORECASE)
 
 
 def pattern(name: str) -> str | None:
@@ -38,8 +39,11 @@ def of(names: Sequence[str]) -> list[int] | None:
     if len(chosen) != 1 or not all(map(str.isdigit, chosen[0])):
         return None
     steps = list(map(int, chosen[0]))
-    for column in (x for x in columns if all(map(str.isdigit, x))):
-        by_step = sorted(zip(steps, map(int, column), strict=True))
-        if any(a > b for (_, a), (_, b) in itertools.pairwise(by_step)):
-            return None  # As in "epoch0-step800" and "epoch1-step200".
+    for n, (column, text) in enumerate(zip(columns, texts, strict=False)):
+        is_thousands = text == "_" and {len(x) for x in column} == {3}  # As in 1_250.
+        counts = n < columns.index(chosen[0]) or _EPOCH.search(text) or is_thousands
+        if counts and all(map(str.isdigit, column)):
+            by_step = sorted(zip(steps, map(int, column), strict=True))
+            if any(a > b for (_, a), (_, b) in itertools.pairwise(by_step)):
+                return None  # As in "epoch0-step800" and "epoch1-step200".
     return steps

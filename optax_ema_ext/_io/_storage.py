@@ -24,7 +24,7 @@ from optax_ema_ext._io._concurrency import once
 Location = str | os.PathLike[str]
 Pending = Callable[[], np.ndarray]  # Waits for a read that has been started.
 
-_STEP = 2**23  # The bytes that are copied at once.
+STEP = 2**23  # The bytes that are copied at once.
 _URL = re.compile(r"([A-Za-z][\w+.-]*)://(.*)", re.DOTALL)
 
 
@@ -189,12 +189,12 @@ class Entry:
                 if is_remote(source):
                     bucket.cp_file(source, path)
                 else:
-                    bucket.put_file(source, path, chunksize=_STEP, mode="create")
+                    bucket.put_file(source, path, chunksize=STEP, mode="create")
             return
         os.makedirs(target.parent, exist_ok=True)
         with open(path, "xb") as file:
-            for offset in range(0, self.size, _STEP):
-                file.write(self.read(offset, min(_STEP, self.size - offset))().data)
+            for offset in range(0, self.size, STEP):
+                file.write(self.read(offset, min(STEP, self.size - offset))().data)
 
 
 def _links_to_ancestor(path: epath.Path) -> bool:

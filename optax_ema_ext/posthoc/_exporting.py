@@ -67,7 +67,7 @@ def prepare(series: Series, fit: Fit, form: Form) -> Export:
             k for k, x in specs.items() if model[k].is_number and x.dtype == float
         }
     specs = {key: x for key, x in specs.items() if key not in ignored}
-    plan = _planning.plan(series, [table], specs, ignored)
+    plan = _planning.plan(series, [table], specs, end, ignored)
     averaged = {key for key, mix in plan.results[0].items() if mix.weights}
     for key in (averaged if form.drop_in else specs) if dtype is not None else ():
         if _arrays.is_weight(specs[key]) and specs[key].dtype.kind != "c":
@@ -99,7 +99,8 @@ def prepare(series: Series, fit: Fit, form: Form) -> Export:
         form.optimizer,
         dtype,
     )
-    if end and not series.is_snapshots:
+    # On the Hub, looking at a step downloads it, and a revision is always complete.
+    if end and not series.is_snapshots and not _storage.is_on_hub(template.path):
         with contextlib.suppress(Unreadable, FileNotFoundError):  # It may not be used.
             _sameness.check_complete(template, series.points[end - 1].checkpoint)
     return Export(plan, template, contents, series.inputs)

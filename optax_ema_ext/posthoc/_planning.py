@@ -78,6 +78,7 @@ def plan(
     series: Series,
     tables: Sequence[np.ndarray],
     specs: Mapping[Key, Spec],
+    end: int,
     ignored: Collection[Key] = (),
 ) -> Plan:
     """The plan that gives a result for each table of `coefficients`.
@@ -86,6 +87,7 @@ def plan(
       series: The run.
       tables: The coefficients of each result.
       specs: The leaves to compute, by their paths under the root.
+      end: The index of the point that has all those leaves.
       ignored: Paths that are not averaged, and need not agree between the inputs.
     """
     live = len(series.sigma_rels)
@@ -94,7 +96,7 @@ def plan(
         for table in tables
     ]
     bases = [(len(table) - 1, live) for table in tables]
-    places = sorted({*bases, *(place for own in terms for place in own)})
+    places = sorted({(end, live), *bases, *(place for own in terms for place in own)})
     *views, model = _concurrency.each(lambda place: series.source(*place), places)
     summed = {
         k for k, x in model.specs.items() if _arrays.is_weight(x) and k not in ignored
@@ -197,7 +199,7 @@ def _is_clean(series: Series, index: int) -> bool:
     table[0, -1] = table[index] = 1
     try:
         specs = series.default_specs(index)
-        job = plan(series, [table], specs)._replace(compared={})
+        job = plan(series, [table], specs, index)._replace(compared={})
         return not _executor.execute(job, [_Nowhere(list(specs))], memory=series.memory)
     except (ValueError, FileNotFoundError):
         return False

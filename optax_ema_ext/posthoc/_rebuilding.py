@@ -61,7 +61,7 @@ class Builder:
             isinstance(at_once, numbers.Integral) and at_once > 0
         ):
             raise ValueError(f"`at_once` must be None or at least 1; got {at_once!r}.")
-        self._series, self._at_once = series, at_once
+        self._series, self._end, self._at_once = series, end, at_once
         specs = series.default_specs(end)
         self._paths = _like.renamed([*specs, *series.texts(end)], rename)
         self._specs = {key: x for key, x in specs.items() if key in self._paths}
@@ -111,7 +111,7 @@ class Builder:
         if self.is_shared:
             at_once = _agree(series, tables, at_once)
         batches = [tables[n : n + at_once] for n in range(0, len(tables), at_once)]
-        plans = [_planning.plan(series, batch, self._specs) for batch in batches]
+        plans = [_planning.plan(series, x, self._specs, self._end) for x in batches]
         return (
             x for pair in zip(plans, batches, strict=True) for x in self._run(*pair)
         )

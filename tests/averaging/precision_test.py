@@ -24,7 +24,7 @@ def plain(decay, **options):
     return oe.ema_params(decay, debias=False, **options)
 
 
-class PrecisionTest(common.TestCase):
+class PrecisionTest(common.OptimizedTestCase):
     @parameterized.parameters(jnp.bfloat16, jnp.float16)
     def test_narrow_weights_get_a_float32_average(self, dtype):
         one = jnp.ones((), dtype)
@@ -183,7 +183,7 @@ class PrecisionTest(common.TestCase):
         np.testing.assert_allclose(newest, (1 - decay) / (1 - decay**n), rtol=2e-6)
 
 
-class InjectTest(common.TestCase):
+class InjectTest(common.OptimizedTestCase):
     def test_a_bfloat16_decay_is_refused(self):
         params = jnp.zeros((), jnp.bfloat16)
         for init in (lambda tx: tx.init, lambda tx: jax.jit(tx.init)):

@@ -75,6 +75,7 @@ class SearchCommandTest(common.FolderTestCase):
         self.assertEqual({x.split("/")[0] for x in server.under(f"{url}/a")}, {"best"})
 
     @parameterized.parameters(
+        ("sys.exit(print('ppl 1,234.5'))", 1, "no thousands separator"),
         ("sys.exit(3)", 1, "failed with status 3"),
         ("sys.exit(print('top1 is not known'))", 1, "no number: 'top1 is not known'"),
         (
@@ -113,6 +114,7 @@ class SearchCommandTest(common.FolderTestCase):
         ('{"step": 9, "f1": 0.75}', 0.75),
         ("\x1b[1m.5\x1b[0m", 0.5),
         ("Accuracy is 91.5%.", 91.5),
+        ("100,0.25", 0.25),
         ("loss: inf", np.inf),
         ("1.25 on top5, for info", 1.25),
     )

@@ -41,9 +41,7 @@ class StepsTest(common.FolderTestCase):
             )
             end = rng.choice(["", "_fp16", "-seed3"])
             found = _steps.of([f"{start}{spell(n)}{end}" for n in steps])
-            if found and len(set(found)) == len(
-                found
-            ):  # Equal steps are refused later.
+            if found and len(set(found)) == len(found):  # Equal ones fail later.
                 accepted += 1
                 self.assertEqual(found, sorted(found), [start, *map(spell, steps)])
             if spell in SPELLINGS[:2]:
@@ -65,7 +63,7 @@ class StepsTest(common.FolderTestCase):
 
     @parameterized.parameters(
         "final_run_{}", "best_{}", "m-{}.SAFETENSORS", "last-{}.safetensors",
-        "w.npz-{:09}", "epoch1-step{}-loss0.5",
+        "w.npz-{:09}", "epoch1-step{}-loss0.5", "gpt2_{:08}",
     )  # fmt: skip
     def test_names_that_are_steps(self, name):
         write = (
@@ -89,6 +87,15 @@ class StepsTest(common.FolderTestCase):
             self.average(P("run").resolve().as_uri(), "--last=3"), stored.level(3)
         )
 
+    def test_a_score_after_the_step_may_fall(self):
+        self.assertEqual(_steps.of(["step100-acc91", "step200-acc89"]), [100, 200])
+
+    @parameterized.parameters("npz", "msgpack")
+    def test_an_export_beside_a_run_of_files_is_ignored(self, kind):
+        stored.run(P("run"), kind, {n: stored.level(n) for n in (1, 2)})
+        stored.file(P("run/final.safetensors"), stored.level(9))
+        self.assertEqual(oe.posthoc.load("run").steps, [1, 2])
+
     def test_a_list_out_of_order(self):
         paths = stored.run(
             P("run"), "safetensors", {n: stored.level(n) for n in (500, 1000)}
@@ -108,14 +115,13 @@ class UnfinishedTest(common.FolderTestCase):
         (folder / "3/commit_success.txt").unlink()
         options = ocp.CheckpointManagerOptions(atomicity_options=mode, read_only=True)
         theirs = ocp.CheckpointManager(folder, options=options).all_steps()
-        self.assertEqual((oe.posthoc.load(folder).steps, theirs), ([1, 2], [1, 2]))
+        with self.assertWarnsRegex(UserWarning, "run/3 is left out as unfinished"):
+            self.assertEqual((oe.posthoc.load(folder).steps, theirs), ([1, 2], [1, 2]))
 
     def test_a_first_step_that_is_being_written_in_place(self):
         step = stored.manager(P("run").resolve(), {1: stored.level(1)}) / "1"
         (step / "commit_success.txt").unlink()
-        self.assertEqual(
-            oe.posthoc.load("run").steps, [1]
-        )  # As an early Orbax left it.
+        self.assertEqual(oe.posthoc.load("run").steps, [1])  # As in an early Orbax.
         (step / "_CHECKPOINT_METADATA").write_text(
             json.dumps({"init_timestamp_nsecs": 1})
         )
@@ -153,6 +159,15 @@ class UnfinishedTest(common.FolderTestCase):
         P("run", name).parent.mkdir(parents=True)
         P("run", name).write_text("weights")
         self.assert_fails(f"{message}, which is not supported", "run", "--last=1")
+
+    def test_a_half_written_log_costs_only_its_metrics(self):
+        stored.trainer_run()
+        P("run/checkpoint-1/trainer_state.json").write_text('{"log_hi')
+        self.succeeds("info", "run", warning="metrics of step 1 are left out")
+
+    def test_an_npz_name_that_is_an_array_and_a_group(self):
+        stored.npz(P("a.npz"), {"a.b": np.ones(2), "a": np.ones(2)})
+        self.assert_fails("'a' both as an array and as a group", "a.npz", "--last=1")
 
     def test_a_trainers_work_folder(self):
         stored.orbax(P("work/checkpoints/1").resolve(), stored.level(1))

@@ -6,6 +6,7 @@ import pathlib
 import shutil
 from unittest import mock
 
+import jax
 import numpy as np
 import orbax.checkpoint as ocp
 from absl.testing import absltest, parameterized
@@ -83,6 +84,28 @@ class PublishTest(common.FolderTestCase):
             "such as base_model", "run", "--last=2", "--output=out", "--overwrite"
         )
 
+    @parameterized.parameters("model.npz", "model-00001-of-00001.safetensors")
+    def test_a_second_copy_of_a_model_is_foreign(self, name):
+        make_run("hugging_face")
+        self.average("run", "--last=1")
+        shutil.copy("out/model.safetensors", f"out/{name}")
+        flags = "--last=2", "--output=out", "--overwrite"
+        self.assert_fails(f"such as {name}", "run", *flags)
+
+    @parameterized.product(
+        name=["model.safetensors", "config.json", "README.md"], had_output=[True, False]
+    )
+    def test_files_beside_a_drop_in_checkpoint_are_foreign(self, name, had_output):
+        *_, last = make_run("hugging_face")
+        (last / "README.md").write_text("The trainer's")
+        flags = "run", "--last=2", "--output=out", "--drop_in", "--overwrite"
+        if had_output:
+            self.succeeds("average", *flags)
+        elif name == "model.safetensors":
+            name = "tokenizer.json"  # A model by itself is one checkpoint.
+        stored.file(P("out", name), stored.level(9))
+        self.assert_fails(f"such as {name}", *flags)
+
     @parameterized.parameters("orbax", "hugging_face", "npz")
     def test_a_drop_in_output_is_replaced_but_a_run_is_not(self, kind):
         *_, last = make_run(kind)
@@ -124,6 +147,10 @@ class PublishTest(common.FolderTestCase):
         self.succeeds("average", "run", "--last=2", "--output=exp[lr=0.1]/out")
         found = ocp.PyTreeCheckpointer().restore(P("exp[lr=0.1]/out").resolve())
         np.testing.assert_equal(found, stored.level(2))
+
+    def test_brackets_are_refused_where_orbax_would_lose_a_prng_key(self):
+        stored.orbax(P.cwd() / "a", {"w": np.ones(2), "key": jax.random.key(0)})
+        self.assert_fails("PRNG keys", "a", "--last=1", "--output=exp[1]/out")
 
     def test_an_output_that_would_not_open_replaces_nothing(self):
         make_run()

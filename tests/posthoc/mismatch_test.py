@@ -12,7 +12,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 from absl.testing import absltest, parameterized
-from flax import nnx
+from flax import nnx, serialization
 
 import optax_ema_ext as oe
 from tests import common, stored
@@ -112,14 +112,59 @@ class InputsTest(common.FolderTestCase):
         )
 
     @parameterized.parameters(
-        ("opt_state.0.mu.w", False), ("optimizer_state.w", False), ("opt.1.w", False),
-        ("d_optimizer.w", False), ("opt_model.w", True), ("optimizer_lora.w", True),
+        ("opt_state.0.mu.w", False), ("optimizer_state.w", False), ("opt.1.0.w", False),
+        ("d_optimizer.0.w", False), ("camera_optimizer.pose", True), ("opt.0.w", True),
+        ("opt_model.w", True), ("optimizer_lora.w", True),
     )  # fmt: skip
     def test_the_optimizers_state_is_left_out(self, name, is_weight):
         stored.file(P("a.safetensors"), stored.level(1) | {name: np.ones(2, "f")})
         self.assertEqual(
             name in oe.posthoc.load("a.safetensors").reconstruct(last=1), is_weight
         )
+
+    def test_a_counter_named_like_ours_does_not_hide_weights(self):
+        trees = {n: stored.level(n) | {"ema_step": np.int32(n)} for n in (1, 3)}
+        stored.run(P("run"), "safetensors", trees)
+        found = self.average("run", "--last=2", "--drop_in")
+        np.testing.assert_equal(found, stored.level(2) | {"ema_step": 3})
+
+    @parameterized.parameters(None, 1)
+    def test_fits_that_end_before_a_leaf_was_added(self, at_once):
+        trees = {1: stored.level(1), 2: stored.level(2) | {"x": np.ones(1, "f")}}
+        stored.run(P("run"), "safetensors", trees)
+        run = oe.posthoc.load("run", strict=False)
+        fits = [run.fit(last=1, step=step) for step in trees]
+        with self.assertWarnsRegex(UserWarning, "come from the last input.*'x'"):
+            first, _ = run.reconstruct_all(fits, at_once=at_once)
+        np.testing.assert_equal(first, stored.level(1) | {"x": 1})
+
+    def test_small_data_and_the_optimizers_hidden_files_are_copied(self):
+        stored.trainer_run({"w": np.ones(1000, "f")}, shards=1)
+        small = "norm_stats.npz", "dataloader.pt", "optimizer_0/.metadata"
+        for name, size in {**dict.fromkeys(small, 8), "ema.pt": 4000}.items():
+            P("run/checkpoint-1", name).parent.mkdir(exist_ok=True)
+            P("run/checkpoint-1", name).write_bytes(bytes(size))
+        out = self.succeeds("average", "run", "--last=1", "--drop_in", "--output=out")
+        self.assertIn("Left out: ema.pt.", out)
+        for name in small:
+            self.assertTrue(P("out/checkpoint-1", name).exists(), name)
+
+    def test_a_drop_in_msgpack_keeps_its_lists(self):
+        os.mkdir("run")
+        data = serialization.msgpack_serialize({"layers": [np.ones(2, "f")]})
+        P("run/checkpoint_1").write_bytes(data)
+        self.succeeds("average", "run", "--last=1", "--drop_in", "--output=out")
+        self.assertEqual(P("out/checkpoint_1").read_bytes(), data)
+
+    @parameterized.parameters("orbax", "hugging_face")
+    def test_an_average_of_outputs_has_its_own_record_alone(self, kind):
+        write = stored.FORMATS[kind][1]
+        for item in ("ema", "params"):
+            write(P.cwd() / "run/step-1" / item, stored.level(1))
+        self.succeeds("average", "run", "--last=1", "--drop_in", "--output=first")
+        flags = "--weights=1", "--root=params", "--drop_in", "--output=out"
+        self.succeeds("average", "first", *flags)
+        self.assertIn("as weights, under the root", self.succeeds("info", "out"))
 
     def test_a_python_int_and_a_bool(self):
         tree = {"w": np.ones(2, "f"), "n": 3, "on": True, "a/b": "text"}

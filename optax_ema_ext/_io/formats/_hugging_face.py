@@ -25,15 +25,10 @@ from optax_ema_ext._tree import _paths
 from optax_ema_ext._tree._paths import Tree
 
 SHARD = re.compile(r"-(\d+)-of-(\d+)")
-PIPELINES = {
-    "model_index.json",
-    "modules.json",
-}  # These have a folder for each component.
-FILE_FORMATS = (
-    _safetensors.Safetensors,
-    _msgpack.Msgpack,
-    _npz.Npz,
-)  # In order of choice.
+# A model with one of these files has a folder for each component.
+PIPELINES = {"model_index.json", "modules.json"}
+# If a folder has several of these formats, the first is used.
+FILE_FORMATS = _safetensors.Safetensors, _msgpack.Msgpack, _npz.Npz
 
 _CONFIGS = ("config.json", "adapter_config.json")
 _VOCABULARY = re.compile(r"tokenizer\.json|vocab\.\w+|merges\.txt|.*\.(model|tiktoken)")
@@ -179,15 +174,15 @@ class Folder(Checkpoint):
         """The files that are not averaged, apart from unrelated ones."""
         used = {name for part in self._parts for name in (part.name, part.index_name)}
         files = self.entry.files(lambda x: _roles.of_folder(x) is not Role.UNRELATED)
-        found = {}
+        found, size = {}, sum(part.file.entry.size for part in self._parts)
         for name, file in files.items():
             folders = [
                 self.entry.find(name[: x.start()]) for x in re.finditer("/", name)
             ]
             roles = [_roles.of_folder(x) for x in folders if x]
-            roles.append(_roles.of_file(file.path.name, file.size))
+            roles.append(_roles.of_file(file.path.name, file.size, size))
             role = next((x for x in roles if x is not Role.COMPANION), Role.COMPANION)
-            if name not in used and Role.UNRELATED not in roles:
+            if name not in used and role is not Role.UNRELATED:
                 found[name] = file, role
         return found
 
@@ -250,7 +245,9 @@ class Folder(Checkpoint):
         is_pipeline, own = not PIPELINES.isdisjoint(self.entry.children), []
         for prefix, folder in _components(self.entry, depth=is_pipeline):
             weights = [*filter(None, map(_USUAL_WEIGHTS.fullmatch, folder.children))]
-            own += [prefix + x[0] for x in weights if x[1] == weights[0][1]]
+            # Another name, format or sharding is another model.
+            if len({(x[1], x[3], bool(x[2] or x[4])) for x in weights}) == 1:
+                own += [prefix + x[0] for x in weights]
             own += [
                 prefix + x for x in folder.children if _USUAL_COMPANIONS.fullmatch(x)
             ]

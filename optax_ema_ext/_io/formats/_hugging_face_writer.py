@@ -42,8 +42,11 @@ class Part(NamedTuple):
     def is_same(self, contents: Contents) -> bool:
         """Whether the output can have a plain copy of this file."""
         kept = self.kept(contents).values()
-        is_whole = len(kept) == len(self.file.leaves)
-        return is_whole and all(key in contents.unchanged for key in kept)
+        return (
+            len(kept) == len(self.file.leaves)
+            and all(key in contents.unchanged for key in kept)
+            and not self.file.provenance()  # That would describe an earlier output.
+        )
 
 
 def configs(

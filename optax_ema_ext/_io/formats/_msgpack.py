@@ -53,12 +53,12 @@ class Msgpack(_file.File):
 
     @staticmethod
     def create(path: epath.Path, contents: Contents, template: Checkpoint) -> "_Sink":
-        return _Sink(path, contents)
+        return _Sink(path, contents, keeps_lists=isinstance(template, Msgpack))
 
 
 class _Sink:
-    def __init__(self, path: epath.Path, contents: Contents) -> None:
-        self._path, self._contents = path, contents
+    def __init__(self, path: epath.Path, contents: Contents, keeps_lists: bool) -> None:
+        self._path, self._contents, self._keeps_lists = path, contents, keeps_lists
         self._arrays = {
             k: np.empty(x.shape, x.dtype) for k, x in contents.specs.items()
         }
@@ -74,9 +74,9 @@ class _Sink:
             array = self._arrays.pop(leaf.key)
             return array.item() if leaf.value.is_number else array
 
-        tree = serialization.to_state_dict(
-            _paths.map_leaves(value, self._contents.tree)
-        )
+        tree = _paths.map_leaves(value, self._contents.tree)
+        if not self._keeps_lists:  # Flax's `from_bytes` expects dicts in their place.
+            tree = serialization.to_state_dict(tree)
         draft = _raw.Draft(self._path)
         _storage.write(
             draft.local, serialization.msgpack_serialize(tree, in_place=True)

@@ -25,13 +25,12 @@ from optax_ema_ext._io._checkpoint import (
 )
 from optax_ema_ext._io._concurrency import once
 from optax_ema_ext._io._regions import Box, Shape
-from optax_ema_ext._io._storage import Entry, Pending
+from optax_ema_ext._io._storage import STEP, Entry, Pending
 from optax_ema_ext._io.formats import _file, _raw
 from optax_ema_ext._tree import _paths
 from optax_ema_ext._tree._paths import Tree
 
 _LONGEST_COMMENT = 2**16 - 1
-_STEP = 2**23  # The bytes that are copied at once.
 
 
 class _Bytes(io.RawIOBase):
@@ -123,6 +122,12 @@ class Npz(_file.File):
                     f"holds {name!r} as {member.dtype}, which is not numbers. Nothing "
                     "is unpickled: save the file again with plain arrays.",
                 )
+        if both := leaves.keys() & {k[:n] for k in leaves for n in range(len(k))}:
+            raise Unreadable(
+                self.path,
+                f"has {_paths.spell(min(both))!r} both as an array and as a group of "
+                "arrays. Rename one of them.",
+            )
         return _paths.nest(leaves)
 
     def provenance(self) -> Any:
@@ -149,11 +154,8 @@ class _Sink(_raw.Writer):
                     f"An .npz file cannot hold {self._names[key]!r}, which is "
                     f"{spec.dtype}. Write a folder or a .safetensors file instead."
                 )
-        self._contents, self._draft, self._scratch = (
-            contents,
-            _raw.Draft(path),
-            _raw.Scratch(),
-        )
+        self._contents = contents
+        self._draft, self._scratch = _raw.Draft(path), _raw.Scratch()
         super().__init__(self._scratch.path, contents.specs)
 
     @contextlib.contextmanager
@@ -176,8 +178,8 @@ class _Sink(_raw.Writer):
                     np.lib.format.write_array_header_1_0(
                         file, header | {"shape": spec.shape}
                     )
-                    for left in range(_checkpoint.nbytes(spec), 0, -_STEP):
-                        file.write(scratch.read(min(left, _STEP)))
+                    for left in range(_checkpoint.nbytes(spec), 0, -STEP):
+                        file.write(scratch.read(min(left, STEP)))
             for key, text in contents.texts.items():
                 with self._member(archive, self._names[key]) as file:
                     np.lib.format.write_array(file, np.array(text))

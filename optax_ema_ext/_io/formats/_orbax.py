@@ -14,7 +14,6 @@ from etils import epath
 
 from optax_ema_ext._io import _names, _storage
 from optax_ema_ext._io._checkpoint import (
-    PROVENANCE,
     Checkpoint,
     Contents,
     Sink,
@@ -54,16 +53,13 @@ class Orbax(Checkpoint):
             if TEMPORARY not in name
         )
 
-    def is_committed(self) -> bool:
-        return COMMIT in self.entry.children
-
     @once
     def _step_metadata(self) -> dict[str, Any]:
         return self.read_json(STEP_METADATA) or {}
 
     def is_under_way(self) -> bool:
         """Whether Orbax began to write it in place, and has not recorded the end."""
-        return not self.is_committed() and bool(
+        return COMMIT not in self.entry.children and bool(
             self._step_metadata.get("init_timestamp_nsecs")
             and not self._step_metadata.get("commit_timestamp_nsecs")
         )
@@ -155,11 +151,7 @@ class Orbax(Checkpoint):
 
     def provenance(self) -> Any:
         _ = self.tree
-        found = (item.metadata.get("custom_metadata") for item in self._items)
-        return next(
-            (x[PROVENANCE] for x in found if isinstance(x, dict) and PROVENANCE in x),
-            None,
-        )
+        return next(filter(None, (item.provenance for item in self._items)), None)
 
     def own_files(self) -> Collection[str]:
         if self.entry.children.keys().isdisjoint([INDEX, STEP_METADATA]):
@@ -191,6 +183,11 @@ class Orbax(Checkpoint):
         return _orbax_writer.DropIn.files(self.entry, self._items, contents)
 
     def sink(self, path: epath.Path, contents: Contents) -> Sink:
+        if "[" in str(path) and any(x.key_impl for x in contents.leaves.values()):
+            raise ValueError(
+                "Under a path with '[' in it, Orbax would restore this checkpoint's "
+                "PRNG keys as plain integers. Choose another output."
+            )
         if contents.drop_in:
             files = self.companions(contents)
             return _orbax_writer.DropIn(

@@ -47,6 +47,11 @@ class Item(NamedTuple):
     metadata: dict[str, Any]
     tree: Tree
 
+    @property
+    def provenance(self) -> Any:
+        custom = self.metadata.get("custom_metadata")
+        return custom.get(PROVENANCE) if isinstance(custom, dict) else None
+
 
 def _write_json(path: epath.Path, content: Any) -> None:
     _storage.write(path, json.dumps(content).encode())
@@ -160,12 +165,12 @@ def _kept(item: Item, contents: Contents) -> list[Key]:
 def _rewritten(items: Iterable[Item], contents: Contents) -> list[Item]:
     """The items in which something changes. Others are copied as files, or dropped."""
     same = {*contents.unchanged, *contents.texts}
-    return [
-        item
-        for item in items
-        if (kept := _kept(item, contents))
-        and not (same.issuperset(kept) and len(kept) == len(jax.tree.leaves(item.tree)))
-    ]
+
+    def changes(item: Item, kept: Sequence[Key]) -> bool:
+        is_whole = len(kept) == len(jax.tree.leaves(item.tree))
+        return not (is_whole and same.issuperset(kept)) or bool(item.provenance)
+
+    return [x for x in items if (kept := _kept(x, contents)) and changes(x, kept)]
 
 
 class DropIn:

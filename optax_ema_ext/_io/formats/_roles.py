@@ -20,6 +20,8 @@ _WEIGHTS = re.compile(
     r"|onnx\w*|ot|gguf|ggml|distcp|eqx|nemo|mlmodel|pdparams|engine|pte)(\.data.*)?"
     r"|.*\.index.*\.json|latest|zero_to_fp32\.py"
 )
+# Such as norm_stats.npz or dataloader.pt, if they are too small to be the weights.
+_SMALL_DATA = re.compile(r"(?!.*model).*\.(npz|pt|pth|pkl)")
 _WEIGHTS_FOLDER = re.compile(
     r"onnx|openvino|coreml|pytorch_model_fsdp.*|global_step\d+"
 )
@@ -31,12 +33,15 @@ _UNRELATED = re.compile(r"\..*|events\.out\..*|runs|logs|wandb|(tmp-)?checkpoint
 _STEP_FOLDER = re.compile(r"(.*step|ckpt|epoch).*\d|\d+")
 
 
-def of_file(name: str, size: int) -> Role:
+def of_file(name: str, size: int, model_size: int = 0) -> Role:
+    """A file's role. `model_size` is the bytes of the weights beside it, if known."""
     name = name.lower()
     if _UNRELATED.fullmatch(name):
         return Role.UNRELATED
     if _TRAINER.fullmatch(name):
         return Role.TRAINER
+    if size < model_size / 100 and _SMALL_DATA.fullmatch(name):
+        return Role.COMPANION if name.endswith(".npz") else Role.TRAINER
     if _WEIGHTS.fullmatch(name) or size > _LARGEST_COMPANION:
         return Role.WEIGHTS
     return Role.COMPANION

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from etils import epath
@@ -13,6 +13,7 @@ from flax import traverse_util
 from optax_ema_ext._io import _concurrency, _names
 from optax_ema_ext._io._checkpoint import Checkpoint, Spec, Stored, Unreadable, View
 from optax_ema_ext._io._concurrency import once
+from optax_ema_ext._tree import _messages
 from optax_ema_ext._tree._paths import Key
 
 _NO_METRICS = (
@@ -185,11 +186,10 @@ def _metrics(point: Point) -> dict[str, float]:
         stored = point.checkpoint.metrics()
     except FileNotFoundError:  # The trainer has deleted it since the run was opened.
         return {}
-    flat = (
-        traverse_util.flatten_dict(stored, sep="/") if isinstance(stored, dict) else {}
-    )
-    return {
-        name: x
-        for name, x in flat.items()
-        if isinstance(x, numbers.Real) and not isinstance(x, bool)
-    }  # pyright: ignore[reportReturnType]
+    except Unreadable as error:
+        _messages.warn(f"The metrics of step {point.step} are left out. {error}")
+        return {}
+    if not isinstance(stored, dict):
+        return {}
+    flat: dict[Any, Any] = traverse_util.flatten_dict(stored, sep="/")
+    return {name: x for name, x in flat.items() if type(x) in (int, float)}

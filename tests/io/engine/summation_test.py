@@ -44,7 +44,7 @@ def nearest(exact, dtype):
     return np.ldexp(np.rint(np.ldexp(exact, -exponent)), exponent).astype(dtype)
 
 
-class SummationTest(common.TestCase):
+class SummationTest(common.OptimizedTestCase):
     @parameterized.parameters(range(12))
     def test_random_runs_equal_float64_rounded_once(self, seed):
         rng, folder = np.random.default_rng(seed), self.folder()
