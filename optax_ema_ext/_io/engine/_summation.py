@@ -27,7 +27,8 @@ from optax_ema_ext._io import _storage
 from optax_ema_ext._io.engine._plan import Mix
 
 BLOCK = 2**17  # Elements. With one size, each dtype is compiled once.
-_ZEROS = np.zeros(BLOCK)
+_ZEROS = _storage.buffer(8 * BLOCK).view(np.float64)
+_ZEROS[:] = 0
 _COMPILED_DTYPES = tuple(map(np.dtype, (jnp.bfloat16, np.float16, np.float32)))
 # It moved out of jax.experimental in jax 0.8.
 _enable_x64 = vars(jax if hasattr(jax, "enable_x64") else jax.experimental)[
@@ -68,10 +69,11 @@ def _finish(sums: Any, divisor: Any, base: Any, dtype: np.dtype) -> Any:
     if not isinstance(exact, np.ndarray):
         exact = jnp.where((exact != 0) & (abs(exact) < 2.0**-126), np.nan, exact)
     if dtype.itemsize < 4:
-        # The cast may go by way of float32, and so round twice. That is harmless if the
-        # bits that float32 drops are first collected in its last bit ("round to odd").
+        # A cast by way of float32 is far quicker, but rounds twice. That is harmless if
+        # the bits that float32 drops are collected in its last bit ("round to odd").
         bits, dropped = exact.view(np.uint64), np.uint64(2**29 - 1)
         exact = ((bits | ((bits & dropped) + dropped)) & ~dropped).view(np.float64)
+        exact = exact.astype(np.float32)
     return exact.astype(dtype)
 
 

@@ -18,7 +18,7 @@ from optax_ema_ext._tree._paths import Key
 # The parts of a leaf that this process holds, and whether it is the first to hold each.
 Shards = Mapping[Box, bool]
 
-_GROUP = 8  # The most inputs that are read and added in one step.
+_GROUP = 16  # The most inputs that are read and added in one step.
 _WINDOW = 2**21  # The bytes that a decompressor holds.
 
 
