@@ -56,12 +56,14 @@ def score(words: list[str], path: str | os.PathLike[str]) -> float:
         raise ValueError(
             f"The evaluation failed with status {status}: {shlex.join(words)}"
         )
-    if not (numbers := _NUMBER.findall(last)):
+    # The script may print the candidate's path too, and that has digits in it.
+    text = re.sub(rf"{re.escape(os.fspath(path))}(/[^\s:,]*)?", "", last)
+    if not (numbers := _NUMBER.findall(text)):
         raise ValueError(
             "The evaluation must print its score on its last line of standard output, "
             f"and that line has no number: {last!r}."
         )
-    if _ENDS_IN_THOUSANDS.search(last):
+    if _ENDS_IN_THOUSANDS.search(text):
         raise ValueError(
             f"The score in {last!r} is unclear. Print it with no thousands separator."
         )

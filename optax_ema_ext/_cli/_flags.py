@@ -26,7 +26,7 @@ COMMANDS = {
         "info FOLDER",
         "Lists a run's steps, metrics and weights, or says what made an output.",
         "info ckpts",
-        ("root", "select", "step"),
+        ("step", *_INPUTS),
     ),
     "search": _Command(
         "search FOLDER --evaluate=COMMAND [--output=OUT]",
@@ -36,8 +36,9 @@ COMMANDS = {
     ),
     "average": _Command(
         "average (FOLDER | CHECKPOINT...) [TARGET] --output=OUT",
-        "Writes one average. Without a target, it is the mean of the checkpoints that "
-        "you name or select. `reconstruct` is another name for it.",
+        "Writes one average. TARGET says which, as --last=5 does. Without one, it is "
+        "the mean of the checkpoints that you name or select. `reconstruct` is another "
+        "name for this subcommand.",
         "average ckpts --last=5 --output=averaged --drop_in",
         (*TARGETS, "anneal_from", "step", *_OUTPUTS, *_INPUTS),
     ),
@@ -64,9 +65,9 @@ _HELP = {
     "last": "Take the mean of the last N checkpoints.",
     "weights": "Give each checkpoint a weight, as 1,2,1.",
     "anneal": "Imitate this learning-rate decay: linear, cosine or sqrt.",
-    "anneal_from": "The step where that decay starts.",
-    "sigma_rel": "Rebuild the power average of this width.",
-    "decay": "Rebuild the moving average of this decay.",
+    "anneal_from": "The step where --anneal starts.",
+    "sigma_rel": "Approximate power_ema, whose window grows with this value.",
+    "decay": "Approximate ema_params with this decay.",
     "step": "End at this step, and not at the last.",
     "select": "Use only these steps: a list, as 100,400,700; a range, as 100:900; or "
     "those of a range that are at least a gap apart, as 100:900:200.",
@@ -76,10 +77,10 @@ _HELP = {
     "and for a metric with 'loss' in its name.",
     "root": "Use only this subtree, such as state/params.",
     "strict": "Allow inputs whose leaves or LoRA scales differ.",
-    "memory": "The budget for data in flight, such as 2GB.",
+    "memory": "The memory for data that is being read or written, such as 2GB.",
     "output": "The folder to write, or a .safetensors, .npz or .msgpack file.",
-    "drop_in": "Write a run that the trainer opens: a copy of the last checkpoint, "
-    "with averaged weights.",
+    "drop_in": "Write a run that the trainer opens: a copy of the latest "
+    "checkpoint that is used, with averaged weights.",
     "optimizer": "Leave the optimizer's state out of the output.",
     "dtype": "Write the weights in this dtype, such as bfloat16.",
     "overwrite": "Replace a checkpoint at --output.",

@@ -22,8 +22,8 @@ def describe(series: Series, step: int | None) -> str:
     """Describes the run's steps, and its newest checkpoint that can be read."""
     end = series.newest_readable()
     checkpoint, specs = series.points[end].checkpoint, series.model(end).specs
-    count = sum(math.prod(x.shape) for x in specs.values() if _arrays.is_weight(x))
-    head = [f"{checkpoint.path}: {count:,} weights in {len(specs):,} arrays"]
+    sizes = [math.prod(x.shape) for x in specs.values() if _arrays.is_weight(x)]
+    head = [f"{checkpoint.path}: {sum(sizes):,} weights in {len(sizes):,} arrays"]
     if series.sigma_rels:
         head.append(
             f"tracked sigma_rels {list(series.sigma_rels)}, every {series.every}"
@@ -111,7 +111,7 @@ def _leaves(series: Series, end: int) -> Iterator[str]:
         groups = collections.defaultdict(list)
         for path, is_left_out, size in sizes:
             name = _paths.spell(path[: min(depth, 2) if is_left_out else depth])
-            groups[name + "  (left out)" * is_left_out].append(size)
+            groups[name + "  (not averaged)" * is_left_out].append(size)
         return groups
 
     deepest = max(len(path) for path, _, _ in sizes)

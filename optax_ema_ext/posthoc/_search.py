@@ -86,12 +86,8 @@ class _Trials:
     """The averages that have been tried."""
 
     def __init__(self, series: Series, scorer: Scorer, mode: str, budget: int) -> None:
-        self.series, self._scorer, self._mode, self._budget = (
-            series,
-            scorer,
-            mode,
-            budget,
-        )
+        self.series, self._scorer = series, scorer
+        self._mode, self._budget = mode, budget
         self.fits: dict[str, Fit] = {}
         self.scores: dict[str, float] = {}
         self.skipped: dict[str, NotFinite] = {}
@@ -168,11 +164,13 @@ def _around(
 def _explore(trials: _Trials) -> None:
     series, count = trials.series, len(trials.series.points)
     widths = [x for x in _WIDTHS if series.sigma_rels and _is_accurate(series, x)]
-    rungs = max(trials.left // 3 if widths else 2 * (trials.left + 1) // 3 - 1, 1)
+    rungs = max(trials.left // 3 if widths else 2 * (trials.left + 1) // 3 - 1, 2)
     windows = _windows(count, min(rungs, trials.left))
-    _climb(
-        trials, (x for k in windows for x in trials.each(trials.named("last", [k]))), 2
-    )
+    names = (x for k in windows for x in trials.each(trials.named("last", [k])))
+    _climb(trials, names, patience=2)
+    if trials.best == _LAST and trials.left and not widths and windows[:1] > [2]:
+        # Even the shortest window was too long, but a shorter one may still gain.
+        trials.all(trials.named("last", [round(math.sqrt(windows[0]))]))
     coarse = [x for x in widths if x in _COARSE_WIDTHS][: trials.left]
     if coarse:
         patience = 1 if trials.best == _LAST else 2

@@ -115,11 +115,14 @@ class SearchCommandTest(common.FolderTestCase):
         ("\x1b[1m.5\x1b[0m", 0.5),
         ("Accuracy is 91.5%.", 91.5),
         ("100,0.25", 0.25),
+        ("0.3 for {}/8/items", 0.3),
+        ("{}/8:0.3", 0.3),
         ("loss: inf", np.inf),
         ("1.25 on top5, for info", 1.25),
     )
     def test_the_score_is_the_last_number(self, line, score):
-        self.assertEqual(_evaluation.score(["printf", "7\n%s\n", "{}"], line), score)
+        words = ["printf", "7\n%s\n", line]
+        self.assertEqual(_evaluation.score(words, "/x.candidate-50b/best"), score)
 
 
 if __name__ == "__main__":

@@ -43,7 +43,7 @@ class SearchTest(common.TestCase):
             )
         tried = [int(name.removeprefix("last=")) for name in found.scores]
         self.assertEqual((tried[0], len(set(tried))), (1, len(tried)))
-        self.assertLessEqual(len(tried), 12 if best > 1 else 3)
+        self.assertLessEqual(len(tried), 12 if best > 1 else 4)
         self.assertLessEqual(abs(found.score), 0.16)
         self.assertEqual(
             found.score, sign * min(sign * x for x in found.scores.values())
@@ -67,6 +67,13 @@ class SearchTest(common.TestCase):
         )
         self.assertBetween(len(calls), min(budget, 3), budget)
         self.assertEqual(found.name, "last=64" if budget > 1 else "last=1")
+
+    @parameterized.parameters((6, 2), (64, 3))
+    def test_a_small_budget_still_tries_a_short_window(self, count, best):
+        found = oe.posthoc.load(folder(count).name).search(
+            lambda x: abs(window(x, count) - best), budget=4
+        )
+        self.assertEqual(found.name, f"last={best}")
 
     def test_windows_that_hold_nan_are_skipped(self):
         with self.assertWarnsRegex(UserWarning, "skipped last=16.*step-53.* has NaN"):

@@ -101,7 +101,7 @@ class TreesTest(common.TestCase):
         folder = stored.manager(self.folder(), {n: linen_state(n) for n in (5, 10)})
         status, out, err = common.command("info", folder)
         self.assertEqual((status, err), (0, ""))
-        self.assertRegex(out, r"(?s)2 weights.* 5  5\n +10  10\n.*opt_state.*left out")
+        self.assertRegex(out, r"(?s)2 weights.* 5  5\n +10  10\n.*opt_state.*not aver")
 
 
 class EmbeddedTrackerTest(common.TestCase):
