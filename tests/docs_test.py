@@ -66,8 +66,9 @@ class DocsTest(common.TestCase):
         """A page's blocks run in order, in one namespace and an empty folder."""
         text, names = (ROOT / page).read_text(), {"__name__": __name__}
         self.enter_context(contextlib.chdir(folder := self.folder()))
-        if page == "README.md":  # Its reader has a run already.
+        if page == "README.md":  # Its reader has a run and a script already.
             stored.manager(folder / "ckpts", {n: stored.level(n) for n in range(5)})
+            (folder / "eval.py").write_text("print(1)")
         for block in re.finditer(r"(?ms)^```(\w*)\n(.*?)^```", text):
             (language, code), line = block.groups(), text.count("\n", 0, block.start(2))
             if language == "python":
