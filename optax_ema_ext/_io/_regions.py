@@ -43,19 +43,21 @@ def tiles(box: Box, shape: Shape) -> Iterator[Box]:
     return itertools.product(*spans)
 
 
-def piece_shape(shape: Shape, chunk: Shape) -> Shape:
+def piece_shape(shape: Shape, chunk: Shape, results: int = 1) -> Shape:
     """A shape of about `PIECE` elements that suits an array stored in such chunks.
 
-    A piece is either several whole chunks, or a contiguous part of one.
+    A piece is either several whole chunks, or a contiguous part of one. Each result
+    holds a running sum of it, so it is up to four times smaller if there are several.
     """
+    target = PIECE // min(results, 4)
     piece = [max(min(a, b), 1) for a, b in zip(chunk, shape, strict=True)]
-    if math.prod(piece) <= PIECE:
+    if math.prod(piece) <= target:
         for axis in reversed(range(len(shape))):
-            grown = piece[axis] * (PIECE // math.prod(piece))
+            grown = piece[axis] * (target // math.prod(piece))
             piece[axis] = max(min(grown, shape[axis]), 1)
         return tuple(piece)
     for axis, length in enumerate(piece):
-        wanted = max(PIECE // math.prod(piece[axis + 1 :]), 1)
+        wanted = max(target // math.prod(piece[axis + 1 :]), 1)
         if wanted >= length:
             break
         # If other chunks follow on this axis, pieces must end where each chunk does.

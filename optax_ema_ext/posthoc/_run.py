@@ -68,7 +68,7 @@ def load(
       strict: Whether all checkpoints must have the same leaves and LoRA scales. If
         not, a leaf that one of them lacks comes from the last, with a warning.
       memory: The budget for data in flight, in bytes. By default it is 256 MiB, or
-        1 GiB for a run in a bucket.
+        1 GiB for a run in a bucket and for a pass that builds several averages.
 
     Returns:
       A `Run`. If the checkpoints hold the state of `track`, it uses those averages

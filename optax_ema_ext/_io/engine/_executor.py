@@ -20,7 +20,7 @@ from optax_ema_ext._tree._paths import Key
 
 Progress = Callable[[int, int], object]  # Takes the bytes read, and the bytes to read.
 
-_LOCAL_MEMORY, _REMOTE_MEMORY = 2**28, 2**30
+_SMALL_MEMORY, _LARGE_MEMORY = 2**28, 2**30
 
 
 class NotFinite(ValueError):
@@ -41,7 +41,8 @@ def _is_remote(plan: Plan) -> bool:
 
 def budget(plan: Plan, memory: int | None) -> int:
     """Half of the memory: one half is for the tasks, and the other for a sink."""
-    return (memory or (_REMOTE_MEMORY if _is_remote(plan) else _LOCAL_MEMORY)) // 2
+    needs_more = _is_remote(plan) or len(plan.results) > 1
+    return (memory or (_LARGE_MEMORY if needs_more else _SMALL_MEMORY)) // 2
 
 
 def execute(

@@ -8,6 +8,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from optax_ema_ext._io import _regions
 from optax_ema_ext._io._checkpoint import Array
 from optax_ema_ext._io._regions import Box, Shape
@@ -71,16 +73,16 @@ def cut(
         arrays, spec = _inputs(plan, key), plan.specs[key]
         read.update(arrays.values())
         bases = len({result[key].base for result in plan.results})
-        per_element = len(plan.results) * (8 + spec.dtype.itemsize)
+        results = [spec.dtype] * len(plan.results)
         own = shards.get(key, {_regions.whole(spec.shape): is_first})
-        yield from _of_leaf(key, arrays, own, bases, per_element, budget)
+        yield from _of_leaf(key, arrays, own, bases, results, budget)
     # A checksum covers all of its checkpoint, and so the other arrays are read too.
     for index, view in enumerate(plan.inputs):
         if view.checkpoint.checksum is not None and is_first:
             for array in view.checkpoint.view(view.checkpoint.leaves).arrays.values():
                 if array not in read:
                     own = {_regions.whole(array.spec.shape): True}
-                    yield from _of_leaf(None, {index: array}, own, 0, 0, budget)
+                    yield from _of_leaf(None, {index: array}, own, 0, [], budget)
 
 
 def _of_leaf(
@@ -88,21 +90,27 @@ def _of_leaf(
     arrays: Mapping[int, Array],
     shards: Shards,
     bases: int,
-    per_element: int,
+    results: Sequence[np.dtype],
     budget: int,
 ) -> Iterator[Task]:
     inputs = list(arrays.values())
     itemsize = max(x.spec.dtype.itemsize for x in inputs)
     chunk = tuple(map(max, zip(*(x.chunk for x in inputs), strict=True)))
-    piece = _regions.piece_shape(inputs[0].spec.shape, chunk)
+    piece = _regions.piece_shape(inputs[0].spec.shape, chunk, max(len(results), 1))
+    per_element = sum(8 + dtype.itemsize for dtype in results)  # With float64 sums.
     chunked = sum(math.prod(x.chunk) > 1 for x in inputs)
     request_size = min(max(budget // (16 * len(inputs)), 2**17), 2**23)
 
     def estimate(elements: int, fixed: int, decoding: int) -> tuple[int, int]:
-        """The largest group that leaves room for a second task, and the memory."""
+        """How many inputs to add in one step, and the memory that this needs.
+
+        A large group is several times faster. It leaves room for a second task if it
+        can, but may always add a quarter to what the task needs anyway.
+        """
         fixed += elements * (per_element + bases * itemsize)
         each, others = elements * itemsize + decoding, max(len(inputs) - bases, 1)
-        most = min(max((budget // 2 - fixed) // each, 1), _GROUP)
+        spare = max(budget // 2 - fixed, fixed // 4)
+        most = min(max(spare // each, 1), _GROUP)
         group = math.ceil(others / math.ceil(others / most))  # Groups of equal size.
         return group, fixed + group * each
 

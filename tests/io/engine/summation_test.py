@@ -2,6 +2,7 @@
 
 import collections
 import platform
+import shutil
 import sys
 import time
 import tracemalloc
@@ -167,6 +168,19 @@ class SummationTest(common.OptimizedTestCase):
         ):
             oe.posthoc.load(paths, memory=memory).reconstruct()
         self.assertBetween(max(peaks), min(memory // 8, 2**21), memory // 2)
+
+    @parameterized.parameters((None, 2), (2**28, 1))
+    def test_a_pass_for_many_results_adds_many_inputs_at_once(self, memory, at_once):
+        folder, w = self.folder(), np.zeros((1000, 2000), "f")
+        ocp.PyTreeCheckpointer().save(folder / "0", {"w": w})
+        for step in range(1, 24):
+            shutil.copytree(folder / "0", folder / str(step))
+        run = oe.posthoc.load(folder, memory=memory)
+        with mock.patch.object(_executor._Run, "all", autospec=True) as start:
+            next(run.reconstruct_all([run.fit(last=k) for k in range(3, 25, 3)]))
+        (under_way, (task,)), _ = start.call_args
+        self.assertGreaterEqual(task.group, 8)
+        self.assertEqual(under_way._room // task.memory, at_once)
 
     @parameterized.parameters("zarr2", "zarr3", "folders", "levanter")
     def test_a_large_chunk_is_streamed_and_comes_out_in_smaller_ones(self, kind):
