@@ -82,12 +82,6 @@ def against_every_window(task, rate, seed):
     }
 
 
-def last_half(task, run):
-    """The test loss of the mean of the second half of a run."""
-    test, like = training.loss(task, "test")
-    return round(test(run.reconstruct(last=len(run.steps) // 2, like=like)), 5)
-
-
 def cooldowns(task, rate, seed):
     """Live weights, the search and a cooldown, at several steps of one run."""
     run, rows = opened(task, "constant", rate, seed), {}
@@ -115,7 +109,6 @@ def study(task):
         row["decay"] = result(task, decay, rates[decay], seed)
         decayed = opened(task, decay, rates[decay], seed)
         row["decay, searched"] = searched(task, decayed)
-        row["decay, last half"] = {"loss": last_half(task, decayed)}
         row["every window"] = against_every_window(task, rates["search 64"], seed)
         row["cooldowns"] = cooldowns(task, rates["search 64"], seed)
         seeds.append(row)

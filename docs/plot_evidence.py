@@ -44,7 +44,7 @@ def draw(results):
 
 def summarise(result):
     live, decay = (np.mean(losses(result, x)) for x in ("live", "decay"))
-    for method in (*METHODS, "decay, last half"):
+    for method in METHODS:
         own = losses(result, method)
         share = (live - np.mean(own)) / (live - decay)
         spread = abs(own - np.mean(own)).max()
