@@ -9,11 +9,12 @@ An evaluation script takes the path of an average, and prints its score last.
 import pathlib
 
 import finetune_gpt2
-from absl import app
+from absl import app, logging
 from safetensors.numpy import load_file
 
 
 def main(argv):
+    logging.set_verbosity(logging.WARNING)
     if len(argv) != 2:
         raise app.UsageError("Pass one .safetensors file, or a folder that holds one.")
     path = pathlib.Path(argv[1])

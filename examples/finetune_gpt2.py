@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
 import optax
-from absl import app, flags
+from absl import app, flags, logging
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
@@ -119,6 +119,7 @@ def plot(found, path):
 
 
 def main(_):
+    logging.set_verbosity(logging.WARNING)
     folder = pathlib.Path(FOLDER.value)
     if (folder / "run").exists():
         raise app.UsageError(f"{folder} holds an earlier run. Pass another --folder.")
