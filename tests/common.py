@@ -8,6 +8,8 @@ import pathlib
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 import warnings
 from unittest import mock
 
@@ -113,6 +115,34 @@ def reads():
 
     with mock.patch.object(_executor._Run, "_read", read):
         yield found
+
+
+@contextlib.contextmanager
+def switching_threads():
+    """Makes new threads give way to each other often, so that rare races show.
+
+    They do so after each use of a file, and in the garbage collector, which Python
+    3.11 runs in the middle of functions that are written in C.
+    """
+
+    def after_file_calls(frame, event, function):
+        if event == "return" and frame.f_code.co_name in ("read", "seek", "write"):
+            time.sleep(1e-4)
+
+    def in_collector(phase, details):
+        if threading.current_thread() is not threading.main_thread():
+            time.sleep(1e-4)
+
+    thresholds = gc.get_threshold()
+    gc.set_threshold(5, 10**6, 10**6)
+    gc.callbacks.append(in_collector)
+    threading.setprofile(after_file_calls)
+    try:
+        yield
+    finally:
+        threading.setprofile(None)
+        gc.callbacks.remove(in_collector)
+        gc.set_threshold(*thresholds)
 
 
 def after_summing(action):

@@ -284,7 +284,7 @@ class Checkpoint(abc.ABC):
         """Turns a failure to read into an error that names its true cause."""
         try:
             yield
-        except (ImportError, MemoryError):
+        except (ImportError, MemoryError, SystemError):  # The file is not at fault.
             raise
         except Exception as error:  # Each decoder has error types of its own.
             is_missing = isinstance(error, FileNotFoundError | NotADirectoryError)

@@ -1,6 +1,7 @@
 """Helpers for work that mostly waits for storage."""
 
 import concurrent.futures
+import threading
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeVar
 
@@ -19,10 +20,10 @@ def each(fn: Callable[[_T], _U], items: Iterable[_T], most: int = 32) -> list[_U
 
 
 class once(Generic[_T]):
-    """A cached property that several threads can compute for different objects.
+    """A cached property with a lock for each object, so that it is computed once.
 
     In Python 3.11, `functools.cached_property` holds one lock for the whole class, so
-    checkpoints would be opened one after another.
+    checkpoints would be opened one after another. In later versions it holds none.
     """
 
     def __init__(self, compute: Callable[[Any], _T]) -> None:
@@ -31,6 +32,9 @@ class once(Generic[_T]):
     def __get__(self, instance: Any, owner: type | None = None) -> _T:
         if instance is None:
             return self  # pyright: ignore[reportReturnType]
-        return vars(instance).setdefault(
-            self._compute.__name__, self._compute(instance)
-        )
+        name, values = self._compute.__name__, vars(instance)
+        with values.setdefault(f"lock of {name}", threading.Lock()):
+            if name not in values:
+                values[name] = self._compute(instance)
+        values.pop(f"lock of {name}", None)  # A lock cannot be copied or pickled.
+        return values[name]

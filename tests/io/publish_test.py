@@ -131,13 +131,14 @@ class PublishTest(common.FolderTestCase):
     def test_an_input_that_is_replaced_during_the_sum(self):
         first, _ = make_run("safetensors")
         run, real = oe.posthoc.load("run"), _raw.Writer.write
+        new = stored.file(P("new.safetensors"), stored.level(7))
 
         def write(*arguments):
-            os.replace(stored.file(P("new.safetensors"), stored.level(7)), first)
+            with contextlib.suppress(FileNotFoundError):  # Only the first call has it.
+                os.replace(new, first)
             real(*arguments)
 
         self.enter_context(mock.patch.object(_raw.Writer, "write", write))
-        self.enter_context(mock.patch("os.cpu_count", return_value=1))
         with self.assertRaisesRegex(OSError, "step-1.safetensors was written again"):
             run.export(run.fit(last=2), "out.safetensors")
         self.assertFalse(P("out.safetensors").exists())

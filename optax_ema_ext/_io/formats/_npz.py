@@ -6,6 +6,8 @@ Names are paths joined by "/". NumPy has no bfloat16, so that is stored as `V2`.
 import contextlib
 import io
 import json
+import math
+import threading
 import zipfile
 from collections.abc import Iterator
 from typing import IO, Any
@@ -31,6 +33,9 @@ from optax_ema_ext._tree import _paths
 from optax_ema_ext._tree._paths import Tree
 
 _LONGEST_COMMENT = 2**16 - 1
+_READ_SIZE = 2**18
+# NumPy parses a header with `ast`, which fails in Python 3.11 if two threads use it.
+_PARSING = threading.Lock()
 
 
 class _Bytes(io.RawIOBase):
@@ -56,24 +61,37 @@ class _Bytes(io.RawIOBase):
         return size
 
 
-def _native(dtype: np.dtype) -> np.dtype:
-    return np.dtype(jnp.bfloat16) if dtype == "V2" else dtype.newbyteorder("=")
+class _Archive(zipfile.ZipFile):
+    """A zip file that threads may share."""
+
+    def __init__(self, entry: Entry) -> None:
+        super().__init__(io.BufferedReader(_Bytes(entry), 2**20))
+        self._in_use = threading.Lock()
+
+    @contextlib.contextmanager
+    def member(self, name: str) -> Iterator[IO[bytes]]:
+        # In Python 3.12 and 3.13, opening one member while another is read can fail.
+        with self._in_use, self.open(name) as file:
+            yield file
 
 
 class _Member(_checkpoint.Array):
     """One array. It is read whole, which lets zipfile check its checksum."""
 
-    def __init__(self, archive: zipfile.ZipFile, name: str) -> None:
+    def __init__(self, archive: _Archive, name: str) -> None:
         self._archive, self._name = archive, name
-        with archive.open(name) as file:
+        with archive.member(name) as file:
             is_first = np.lib.format.read_magic(file) == (1, 0)
             read = (
                 np.lib.format.read_array_header_1_0
                 if is_first
                 else np.lib.format.read_array_header_2_0
             )
-            self._shape, _, dtype = read(file)
-        self.dtype = _native(dtype)
+            with _PARSING:
+                self._shape, self._is_fortran, dtype = read(file)
+            self._header_size = file.tell()
+        self._stored_dtype = np.dtype(jnp.bfloat16) if dtype == "V2" else dtype
+        self.dtype = self._stored_dtype.newbyteorder("=")
 
     @property
     def spec(self) -> Spec:
@@ -84,9 +102,15 @@ class _Member(_checkpoint.Array):
         return tuple(max(size, 1) for size in self._shape)
 
     def load(self) -> np.ndarray:
-        with self._archive.open(self._name) as file:
-            array = np.lib.format.read_array(file, allow_pickle=False)
-        return array.view(self.dtype) if array.dtype == "V2" else array
+        data = np.empty(math.prod(self._shape) * self.dtype.itemsize, np.uint8)
+        with self._archive.member(self._name) as file:
+            file.read(self._header_size)
+            for start in range(0, data.size, _READ_SIZE):
+                part = data[start : start + _READ_SIZE]
+                part.data[:] = file.read(part.size)  # This raises if it is too short.
+            file.read()  # The checksum is compared at the member's end.
+        order = "F" if self._is_fortran else "C"
+        return data.view(self._stored_dtype).reshape(self._shape, order=order)
 
     def read(self, box: Box) -> Pending:
         return lambda: np.asarray(self.load()[_regions.slices(box)], self.dtype, "C")
@@ -104,8 +128,8 @@ class Npz(_file.File):
         return head.startswith(b"PK") and name.endswith(b".npy")
 
     @once
-    def _archive(self) -> zipfile.ZipFile:
-        return zipfile.ZipFile(io.BufferedReader(_Bytes(self.entry), 2**20))
+    def _archive(self) -> _Archive:
+        return _Archive(self.entry)
 
     def _read_tree(self) -> Tree:
         leaves = {}

@@ -116,7 +116,7 @@ class SummationTest(common.OptimizedTestCase):
             _summation, "_compiled_add", wraps=_summation._compiled_add
         ) as add:
             run.export(run.fit(), path, dtype=output)
-        self.assertEqual(add.call_count, 4)
+        self.assertLen(add.call_args_list, 4)  # `call_count` is not thread-safe.
         mean = inputs.astype(float).sum(0) / 3
         mean[-1] = -0.0
         common.assert_same_bits(stored.read(path)["w"], nearest(mean, output or dtype))

@@ -96,6 +96,16 @@ class ContractTest(common.FolderTestCase):
         found = stored.flat(oe.posthoc.load(f"{url}/plain").reconstruct(last=1))
         common.assert_same_bits(found, without_optimizer(arrays(12, 6)))
 
+    def test_threads_that_interrupt_each_other(self, kind):
+        def many(x):
+            return {f"w{n}": np.full(3, x + n, "f") for n in range(12)}
+
+        stored.run(P.cwd() / "run", kind, {n: many(n) for n in (2, 4, 12)})
+        with common.switching_threads():
+            run = oe.posthoc.load("run")
+            run.export(run.fit(last=3), "out")
+        common.assert_same_bits(stored.read("out"), many(6))
+
     def test_an_input_that_is_written_again(self, kind):
         first, *_ = self.save(kind)
         run = oe.posthoc.load("run")
