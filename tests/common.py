@@ -11,6 +11,7 @@ import tempfile
 import threading
 import time
 import warnings
+import zipfile
 from unittest import mock
 
 import chex
@@ -119,29 +120,30 @@ def reads():
 
 @contextlib.contextmanager
 def switching_threads():
-    """Makes new threads give way to each other often, so that rare races show.
+    """Makes other threads give way to each other often, so that rare races show.
 
-    They do so after each use of a file, and in the garbage collector, which Python
-    3.11 runs in the middle of functions that are written in C.
+    They do so after each read from a zip file, and in the garbage collector, which
+    Python 3.11 runs even in the middle of functions that are written in C.
     """
+    main, thresholds = threading.get_ident(), gc.get_threshold()
+    real = zipfile._SharedFile.read
 
-    def after_file_calls(frame, event, function):
-        if event == "return" and frame.f_code.co_name in ("read", "seek", "write"):
+    def give_way(*_):
+        if threading.get_ident() != main:
             time.sleep(1e-4)
 
-    def in_collector(phase, details):
-        if threading.current_thread() is not threading.main_thread():
-            time.sleep(1e-4)
+    def read(*arguments):
+        data = real(*arguments)
+        give_way()
+        return data
 
-    thresholds = gc.get_threshold()
     gc.set_threshold(5, 10**6, 10**6)
-    gc.callbacks.append(in_collector)
-    threading.setprofile(after_file_calls)
+    gc.callbacks.append(give_way)
     try:
-        yield
+        with mock.patch.object(zipfile._SharedFile, "read", read):
+            yield
     finally:
-        threading.setprofile(None)
-        gc.callbacks.remove(in_collector)
+        gc.callbacks.remove(give_way)
         gc.set_threshold(*thresholds)
 
 
