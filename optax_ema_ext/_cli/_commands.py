@@ -78,11 +78,12 @@ def _open(paths: Sequence[str], options: FlagValues) -> posthoc.Run:
     if options.select is not None:
         run = run.select(_selected(options.select, run.steps))
     if options.best is not None:
-        # In a search, --mode is about the score, and a loss is still best when lowest.
-        is_own = options.evaluate is None or "loss" not in options.metric.lower()
-        mode = options.mode if is_own else None
+        # In a search, --mode=max describes the evaluation's score. It must not also
+        # pick the checkpoints with the highest loss.
+        is_search = options.evaluate is not None
+        mode = None if is_search and "loss" in options.metric.lower() else options.mode
         run = run.best(options.best, options.metric, mode=mode)
-        if options.evaluate is not None:
+        if is_search:
             way = "highest" if mode == "max" else "lowest"
             print(f"Searching the steps with the {way} {options.metric}: {run.steps}")
     return run

@@ -32,10 +32,10 @@ def _identity(path: epath.Path) -> object:
 def _strays(old: Entry, files: Collection[str], notes: Collection[str]) -> list[str]:
     """The files in a folder that do not belong to one checkpoint.
 
-    The new output's `files` and `notes` replace their namesakes; see `Output`.
+    A file that the new output also has, among its `files` or `notes`, is not a stray.
     """
-    # A drop-in output has its checkpoint one level down. So does a run that keeps only
-    # one step, but that has no provenance.
+    # A drop-in output has its checkpoint one level down. A run that keeps only one step
+    # looks the same and must not be replaced, so provenance tells the two apart.
     inner = [x for x in map(formats.identify, old.children.values()) if _is_ours(x)]
     if len(inner) == 1:
         name, own = inner[0].path.name, {*inner[0].run_files(None), *notes}

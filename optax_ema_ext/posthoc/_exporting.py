@@ -1,9 +1,7 @@
 """Averages as files: which leaves an output has, and which of them are averaged."""
 
 import contextlib
-import tempfile
-import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -99,9 +97,11 @@ def prepare(series: Series, fit: Fit, form: Form) -> Export:
         form.optimizer,
         dtype,
     )
-    # On the Hub, looking at a step downloads it, and a revision is always complete.
+    # The previous step shows whether the last one's save is unfinished. The average may
+    # not use that step, so it need not be readable. The Hub is skipped, since opening a
+    # step there downloads it, and a revision is always complete.
     if end and not series.is_snapshots and not _storage.is_on_hub(template.path):
-        with contextlib.suppress(Unreadable, FileNotFoundError):  # It may not be used.
+        with contextlib.suppress(Unreadable, FileNotFoundError):
             _sameness.check_complete(template, series.points[end - 1].checkpoint)
     return Export(plan, template, contents, series.inputs)
 
@@ -161,7 +161,7 @@ def export(
     form: Form,
     progress: _executor.Progress | None = None,
 ) -> list[str]:
-    """See `Run.export`. It returns the names of what the output does not get."""
+    """See `Run.export`. It returns the names of what was left out of the output."""
     job = prepare(series, fit, form)
     _planning.warn_if_rough(series, fit)
     job.write(path, form.overwrite, progress)
@@ -184,15 +184,3 @@ def left_behind(job: Export, *, files: bool = True) -> list[str]:
 def listed(names: Sequence[str], most: int = 12) -> str:
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
-
-
-@contextlib.contextmanager
-def scratch_output(beside: epath.Path | None) -> Iterator[epath.Path]:
-    """A path for an output that is removed afterwards. It has the name of `beside`."""
-    place = beside or _storage.locate(tempfile.gettempdir()) / "average"
-    folder = place.with_name(f"{place.name}.candidate-{uuid.uuid4().hex[:8]}")
-    with _publish.making_parents(folder):
-        try:
-            yield folder / place.name
-        finally:
-            _storage.remove(folder)

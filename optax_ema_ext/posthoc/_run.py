@@ -16,6 +16,7 @@ from optax_ema_ext._tree._matching import Rename
 from optax_ema_ext._tree._paths import Tree
 from optax_ema_ext.posthoc import (
     _exporting,
+    _file_search,
     _fitting,
     _planning,
     _rebuilding,
@@ -99,7 +100,7 @@ class Run:
     """The checkpoints or snapshots of one training run; see `load`.
 
     Attributes:
-      steps: The updates at which there is one, in order.
+      steps: The step of each checkpoint or snapshot, in order.
       sigma_rels: The tracked widths; empty if there is no tracker.
       every: The tracker's sampling interval.
 
@@ -169,7 +170,7 @@ class Run:
         anneal: optax.Schedule | None = None,
         step: int | None = None,
     ) -> Fit:
-        """Works out how to build an average, and how well. It reads no weights.
+        """Plans an average and estimates its error. It reads no weights.
 
         Give one of the first five arguments. With none, a selection, a list or a dict
         gives its plain mean. Without a tracker, it warns if much of the window lies
@@ -241,14 +242,14 @@ class Run:
         rename: Rename = None,
         at_once: int | None = None,
     ) -> Iterator[Tree]:
-        """Builds several averages, and reads each stored array once for `at_once`.
+        """Builds averages in groups, and reads each stored array once for each group.
 
         Args:
           fits: Results of `fit`.
           like: As in `reconstruct`.
           rename: As in `reconstruct`.
-          at_once: How many results to hold in host memory. By default, as many as fit
-            in half of what is free.
+          at_once: How many averages are in a group. By default, as many as fit in half
+            of the host's free memory.
 
         Returns:
           An iterator over the averages, in the order of `fits`.
@@ -375,7 +376,7 @@ class Run:
     def _export(
         self, fit: Fit, output: Location, form: Form, progress: Progress | None = None
     ) -> tuple[Location, list[str]]:
-        """Gives the output's full path, and the names of what it does not get."""
+        """Exports, and returns the full path and the names of what was left out."""
         path = _exporting.locate(output)
         try:
             return path, _exporting.export(self._series, fit, path, form, progress)
@@ -392,21 +393,12 @@ class Run:
         budget: int,
         progress: Progress | None = None,
     ) -> Search:
-        """Like `search`, but `evaluate` gets a written average's name and path."""
-        series = dataclasses.replace(self._series, is_searched=True)
-        path = None if output is None else _exporting.locate(output)
-        if path:  # A bad output fails now, and not after hours of evaluation.
-            job = _exporting.prepare(series, self.fit(last=1), form)
-            job.output(path, form.overwrite).check()
-
-        def score(fit: Fit) -> float | NotFinite:
-            with _exporting.scratch_output(path) as candidate:
-                try:
-                    _exporting.export(series, fit, candidate, form, progress)
-                except NotFinite as error:
-                    return error
-                return evaluate(fit._target, candidate)
-
-        return _search.search(
-            series, lambda fits: map(score, fits), mode=mode, fits=None, budget=budget
+        return _file_search.search(
+            self._series,
+            evaluate,
+            output,
+            form,
+            mode=mode,
+            budget=budget,
+            progress=progress,
         )

@@ -13,7 +13,7 @@ from optax_ema_ext.posthoc import _fitting, _planning
 from optax_ema_ext.posthoc._series._types import Series
 from optax_ema_ext.posthoc._solver import Fit
 
-# Gives the score of each fit as it is asked for, or the error if that is not finite.
+# Lazily yields each fit's score, or a `NotFinite` error if its average is not finite.
 Scorer = Callable[[Sequence[Fit]], Iterable[float | NotFinite]]
 
 _LAST = "last=1"
@@ -63,7 +63,7 @@ def check_mode(mode: object) -> None:
 def score(evaluate: Callable[[Any], Any], average: Any) -> float:
     try:
         found = evaluate(average)
-    except StopIteration as error:  # Or the loop around this would end, silently.
+    except StopIteration as error:  # It would silently end the loop over candidates.
         raise RuntimeError(
             "`evaluate` raised StopIteration, as an exhausted dataset does. Make a new "
             "iterator for each call."
@@ -154,7 +154,7 @@ def _around(
     low = max((x for x in tried if x < best), default=options[0])
     high = min((x for x in tried if x > best), default=best)
     inside = [x for x in options if low <= x <= high and x not in tried]
-    # An odd number of points, less the middle one, which is about where `best` is.
+    # Spread one point more than needed, and drop the one that is nearest to `best`.
     ideals = np.geomspace(low, high, most + 3)[1:-1]
     ideals = np.delete(ideals, abs(np.log(ideals / best)).argmin())
     nearest = (min(inside, key=lambda x, y=y: abs(x - y)) for y in ideals if inside)

@@ -98,7 +98,7 @@ class Series:
         return self.points[index].checkpoint.model(self.root)
 
     def newest_readable(self) -> int:
-        """Its index. One that is being written or deleted fails only if it is used."""
+        """The index of the last point that opens. Later ones may be half written."""
         errors = []
         for index in reversed(range(len(self.points))):
             try:
