@@ -195,8 +195,8 @@ def search(paths: Sequence[str], options: FlagValues) -> None:
         _write(run, found.fit, options)
     else:
         print(
-            f"To write the best, run `average` with --{found.name} and --output, and "
-            "the same flags for the inputs."
+            f"To write the best, run `average` with --{found.name} and --output. Keep "
+            "any flags that describe the inputs or the output, such as --drop_in."
         )
 
 

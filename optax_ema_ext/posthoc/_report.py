@@ -30,7 +30,10 @@ def describe(series: Series, step: int | None) -> str:
         )
     sections = [head, _steps(series), _leaves(series, end), _drop_in(series, end)]
     if provenance := checkpoint.provenance():
-        sections.insert(1, _shortened(_provenance.describe(provenance)))
+        made = _shortened(_provenance.describe(provenance))
+        if series.metrics[series.steps[end]]:
+            made.append("The metrics below are the original run's, not this average's.")
+        sections.insert(1, made)
     if series.sigma_rels:
         sections.append(
             [f"{'sigma_rel':>10}  expected error, over the distance to live weights"]

@@ -297,10 +297,10 @@ class Run:
     ) -> Search:
         """Finds the average with the best score.
 
-        It tries the last checkpoint first, and a tie goes to that, so the result never
-        scores worse. Then it tries means of the last k checkpoints from short to long,
-        until they get worse, and a few more around the best. With a tracker, it tries
-        widths in the same way. It skips averages that hold NaN, with a warning.
+        It tries the last checkpoint first, so the result never scores worse than that,
+        which also wins a tie. Then it tries means of the last k checkpoints from short
+        to long, until they get worse, and a few more around the best. With a tracker,
+        it tries widths in the same way. It skips averages that hold NaN, and warns.
 
         Args:
           evaluate: Takes what `reconstruct` returns, and gives one number. If `like`

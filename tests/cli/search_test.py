@@ -66,7 +66,7 @@ class SearchCommandTest(common.FolderTestCase):
         out = self.succeeds(
             "search", "run", flag, "--mode=max", "--budget=2", warning="2"
         )
-        self.assertIn("`average` with --last=1", out)
+        self.assertRegex(out, "`average` with --last=1.*--drop_in")
         server, url = bucket.fresh()
         server.upload(P("run"), f"{url}/run")
         self.succeeds(
@@ -108,6 +108,12 @@ class SearchCommandTest(common.FolderTestCase):
     def test_a_bad_output_fails_before_any_evaluation(self):
         flags = "--evaluate=false {}", "--output=run/best"
         self.assert_fails("overlaps the input", "run", *flags, subcommand="search")
+        # Candidates can be written beside this one, so only the early check refuses it.
+        self.succeeds("average", "run", "--last=2", "--output=taken")
+        flags = "--evaluate=false {}", "--output=taken"
+        self.assert_fails(
+            "exists. Pass --overwrite", "run", *flags, subcommand="search"
+        )
 
     @parameterized.parameters(
         ("loss=-1.5e-3", -0.0015),

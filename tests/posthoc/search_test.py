@@ -160,6 +160,12 @@ class MetricsTest(common.FolderTestCase):
             self.average("run", "--best=2", "--metric=eval_loss")["b"][0], 4
         )
         self.assertIn("the best 2 by eval_loss", self.succeeds("info", "out"))
+        self.succeeds("average", "run", "--last=2", "--drop_in", "--output=copy")
+        # The Trainer's metrics are copied with its state, and Orbax's are left out.
+        is_trainer = pathlib.Path("run/checkpoint-6").exists()
+        for path, has_note in (("copy", is_trainer), ("out", False), ("run", False)):
+            shown = self.succeeds("info", path)
+            self.assertEqual("not this average's" in shown, has_note, shown)
         self.assertRegex(
             self.succeeds("info", "run"),
             r"step +eval_loss +acc  checkpoint\n +1 +0.5 +1  ",
