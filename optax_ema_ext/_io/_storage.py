@@ -100,12 +100,6 @@ def kvstore_spec(folder: epath.Path) -> dict[str, Any]:
     return {"driver": "gcs", "bucket": bucket, "path": prefix}
 
 
-def buffer(size: int) -> np.ndarray:
-    """Uninitialised bytes, aligned so that XLA can use them without a copy."""
-    raw = np.empty(size + 64, np.uint8)
-    return raw[-raw.ctypes.data % 64 :][:size]
-
-
 @dataclasses.dataclass(eq=False)
 class Entry:
     """A file or a folder, as it was when it was listed.
@@ -157,7 +151,7 @@ class Entry:
             span = slice(offset, offset + size)
             future = self._store.read(self.path.name, byte_range=span)
             return lambda: self._whole(np.frombuffer(future.result().value, "B"), size)
-        data, count = buffer(size), 0
+        data, count = np.empty(size, np.uint8), 0
         if size:
             with open(self.path, "rb") as file:
                 file.seek(offset)

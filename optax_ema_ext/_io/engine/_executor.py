@@ -225,7 +225,7 @@ class _Run:
         """Takes a step in a sum. If that is not finite, the other results go on."""
         try:
             return None if result in self.failed else step()
-        except _summation.NotFinite as error:
+        except _summation.NonFiniteInput as error:
             culprit = self._plan.inputs[error.index].checkpoint
             message = f"{culprit.path} has NaN or infinity in {_paths.spell(key)!r}."
             self.failed.setdefault(result, NotFinite(message, culprit))

@@ -7,115 +7,58 @@ A result's base is the last input that it uses. With weights w,
 in float64, rounded once. Differences leave a frozen weight exact, and keep large
 weights of opposite signs from cancelling. Dividing last keeps a plain mean exact.
 
-Large blocks run compiled by XLA. XLA flushes subnormal numbers to zero, so the compiled
-code turns them into NaN. NumPy then repeats any block that is not finite, with the same
-two functions, and finds out whether an input is at fault.
+Inputs of equal weight share one difference, `k * base - (x_1 + ... + x_k)`, so each
+costs one addition. That is as exact, since float64 has at least 29 bits to spare for
+narrower inputs. float64 inputs get a difference each.
 """
 
-import contextlib
-import functools
+import collections
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
-import jax
-import jax.experimental
-import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 
-from optax_ema_ext._io import _storage
 from optax_ema_ext._io.engine._plan import Mix
 
-BLOCK = 2**17  # Elements. With one size, each dtype is compiled once.
-_ZEROS = _storage.buffer(8 * BLOCK).view(np.float64)
-_ZEROS[:] = 0
-_COMPILED_DTYPES = tuple(map(np.dtype, (jnp.bfloat16, np.float16, np.float32)))
-# It moved out of jax.experimental in jax 0.8.
-_enable_x64 = vars(jax if hasattr(jax, "enable_x64") else jax.experimental)[
-    "enable_x64"
-]
+BLOCK = 2**17  # Elements. The buffers for one block stay in the processor's cache.
+_DROPPED = np.uint64(2**29 - 1)  # The bits that float64 has and float32 lacks.
 
 
-class NotFinite(ArithmeticError):
+class NonFiniteInput(ArithmeticError):
     """The input with this index holds NaN, or an infinity that the others lack."""
 
     def __init__(self, index: int) -> None:
         self.index = index
 
 
-def _widen(array: Any) -> Any:
-    if isinstance(array, np.ndarray):
-        return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
-    if array.dtype == np.float16:  # Its subnormal numbers are normal in float32.
-        return array.astype(np.float64)
-    shift = 32 - 8 * array.dtype.itemsize
-    bits = array.view(f"u{array.dtype.itemsize}").astype(np.uint32) << shift
-    is_subnormal = (bits << 1) - 1 < 2**24 - 1
-    return jnp.where(is_subnormal, np.nan, bits.view(np.float32)).astype(np.float64)
-
-
-def _add(sums: Any, weights: Any, base: Any, arrays: Sequence[Any]) -> Any:
-    base = _widen(base)
-    for n, array in enumerate(map(_widen, arrays)):
-        gap = base - array
-        if isinstance(gap, np.ndarray):
-            gap[array == base] = 0  # Both may hold the same infinity, as in a mask.
-        sums = sums + weights[n] * gap
-    return sums
-
-
-def _finish(sums: Any, divisor: Any, base: Any, dtype: np.dtype) -> Any:
-    exact = _widen(base) - sums / divisor
-    if not isinstance(exact, np.ndarray):
-        exact = jnp.where((exact != 0) & (abs(exact) < 2.0**-126), np.nan, exact)
-    if dtype.itemsize < 4:
-        # A cast by way of float32 is far quicker, but rounds twice. That is harmless if
-        # the bits that float32 drops are collected in its last bit ("round to odd").
-        bits, dropped = exact.view(np.uint64), np.uint64(2**29 - 1)
-        exact = ((bits | ((bits & dropped) + dropped)) & ~dropped).view(np.float64)
-        exact = exact.astype(np.float32)
-    return exact.astype(dtype)
-
-
-_compiled_add = jax.jit(_add)
-_compiled_finish = jax.jit(_finish, static_argnums=3)
-
-
-@functools.cache
-def _cpu() -> Any:
-    """The device to compile for, or None if the caller's JAX has no CPU backend."""
-    try:
-        return jax.local_devices(backend="cpu")[0]
-    except RuntimeError:
-        return None
-
-
-@contextlib.contextmanager
-def _own_settings(compiled: bool) -> Iterator[None]:
-    """Overrides the caller's JAX settings, in this thread alone."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(np.errstate(invalid="ignore", over="ignore"))
-        if compiled:
-            stack.enter_context(_enable_x64(True))
-            stack.enter_context(jax.default_device(_cpu()))
-            stack.enter_context(jax.transfer_guard("allow"))
-            stack.enter_context(jax.debug_nans(False))
-            stack.enter_context(jax.debug_infs(False))
-        yield
-
-
-def _padded(array: np.ndarray) -> np.ndarray:
-    if array.size == BLOCK:
+def _as_native(array: np.ndarray, buffer: np.ndarray) -> np.ndarray:
+    """bfloat16 as float32, by a shift that is quicker than its cast."""
+    if array.dtype != ml_dtypes.bfloat16:
         return array
-    padded = _storage.buffer(BLOCK * array.itemsize)
-    padded[: array.nbytes], padded[array.nbytes :] = array.view(np.uint8), 0
-    return padded.view(array.dtype)
+    bits = buffer[: array.size]
+    np.left_shift(array.view(np.uint16), 16, out=bits, dtype=np.uint32)
+    return bits.view(np.float32)
 
 
 def _is_finite(array: np.ndarray) -> bool:
-    if array.dtype == jnp.bfloat16:  # Its own isfinite is several times slower.
+    if array.dtype == ml_dtypes.bfloat16:  # Its own isfinite is several times slower.
         return (array.view(np.uint16) << 1).max() < 0xFF00
     return bool(np.isfinite(array).all())
+
+
+def _round_to_odd(exact: np.ndarray, buffer: np.ndarray) -> np.ndarray:
+    """float32 values whose last bit says whether any later bit was set.
+
+    A cast to a narrower dtype by way of float32 is far quicker, but rounds twice. From
+    these values, it gives what rounding once would.
+    """
+    bits, sticky = exact.view(np.uint64), buffer.view(np.uint64)
+    np.bitwise_and(bits, _DROPPED, out=sticky)
+    sticky += _DROPPED
+    bits |= sticky
+    bits &= ~_DROPPED
+    return exact.astype(np.float32)
 
 
 class Total:
@@ -124,67 +67,73 @@ class Total:
     def __init__(self, mix: Mix, base: np.ndarray, dtype: np.dtype) -> None:
         self._mix, self._shape, self._dtype = mix, base.shape, dtype
         self._base = base.reshape(-1)
+        self._wide = np.dtype(np.complex128 if base.dtype.kind == "c" else np.float64)
         self._scale = max(map(abs, mix.weights.values()))
         edges = [*range(0, base.size, BLOCK), base.size]
         self._blocks = [slice(*x) for x in itertools.pairwise(edges)]
-        self._sums: list[np.ndarray | None] = [None] * len(self._blocks)
+        self._sums = np.zeros(base.size, self._wide)
 
-    def _compiles(self, block: slice, *dtypes: np.dtype) -> bool:
-        return (
-            block.stop - block.start >= BLOCK // 4
-            and all(x in _COMPILED_DTYPES for x in (self._base.dtype, *dtypes))
-            and _cpu() is not None
-        )
+    def _buffers(self) -> tuple[np.ndarray, np.ndarray]:
+        size = min(self._base.size, BLOCK)
+        return np.empty(size, self._wide), np.empty(size, np.uint32)
 
-    def _so_far(self, n: int) -> np.ndarray:
-        sums, block = self._sums[n], self._blocks[n]
-        return _ZEROS[: block.stop - block.start] if sums is None else sums
+    def _groups(self, arrays: Mapping[int, np.ndarray]) -> list[list[int]]:
+        """The inputs that the result uses, in groups that can share a difference."""
+        groups = collections.defaultdict(list)
+        for index, array in arrays.items():
+            if index in self._mix.weights and index != self._mix.base:
+                is_wide = max(array.itemsize, self._base.itemsize) > 4
+                groups[self._mix.weights[index], is_wide and index + 1].append(index)
+        return list(groups.values())
 
+    @np.errstate(invalid="ignore", over="ignore")
     def add(self, arrays: Mapping[int, np.ndarray]) -> None:
         """Adds those of these inputs that the result uses."""
-        mix = self._mix
-        used = [n for n in arrays if n in mix.weights and n != mix.base]
-        weights = np.array([mix.weights[n] / self._scale for n in used])
-        for n, block in enumerate(self._blocks if used else ()):
-            base, before = self._base[block], self._so_far(n)
-            group = [arrays[index].reshape(-1)[block] for index in used]
-            compiled = self._compiles(block, *(x.dtype for x in group))
-            with _own_settings(compiled):
-                if compiled:
-                    sums = _compiled_add(
-                        _padded(before), weights, _padded(base), [*map(_padded, group)]
-                    )
-                    self._sums[n] = sums = np.asarray(sums)[: base.size]
-                    if _is_finite(sums):
-                        continue
-                self._sums[n] = sums = _add(before, weights, base, group)
-                if not _is_finite(sums):
-                    raise NotFinite(self._culprit(base, used, group))
+        buffer, bits = self._buffers()
+        for block, group in itertools.product(self._blocks, self._groups(arrays)):
+            base = self._base[block]
+            parts = [arrays[index].reshape(-1)[block] for index in group]
+            gap = buffer[: base.size]
+            gap[:] = _as_native(base, bits)
+            if len(group) > 1:
+                gap *= len(group)
+            for part in parts:
+                np.subtract(gap, _as_native(part, bits), out=gap, dtype=self._wide)
+            if not _is_finite(gap):
+                self._check(base, group, parts, ~np.isfinite(gap))
+                gap[~np.isfinite(gap)] = 0
+            if (weight := self._mix.weights[group[0]] / self._scale) != 1:
+                gap *= weight
+            self._sums[block] += gap
 
-    def _culprit(
-        self, base: np.ndarray, used: Sequence[int], group: Sequence[np.ndarray]
-    ) -> int:
-        for index, array in zip(used, group, strict=True):
-            if (~np.isfinite(array) & (array != base)).any():
-                return index
-        return self._mix.base
+    def _check(
+        self,
+        base: np.ndarray,
+        group: Sequence[int],
+        parts: Sequence[np.ndarray],
+        where: np.ndarray,
+    ) -> None:
+        """Raises unless all inputs hold the same infinity there, as in a mask."""
+        for index, part in zip(group, parts, strict=True):
+            if (differs := where & (part != base)).any():
+                is_culprit = not np.isfinite(part[differs]).all()
+                raise NonFiniteInput(index if is_culprit else self._mix.base)
 
+    @np.errstate(invalid="ignore", over="ignore")
     def finish(self) -> np.ndarray:
         """The result. It raises `OverflowError` if that is too large for its dtype."""
-        dtype, result = self._dtype, np.empty(self._base.size, self._dtype)
-        divisor = np.float64(sum(x / self._scale for x in self._mix.weights.values()))
-        for n, block in enumerate(self._blocks):
-            base, sums = self._base[block], self._so_far(n)
-            self._sums[n], compiled = None, self._compiles(block, dtype)
-            with _own_settings(compiled):
-                if compiled:
-                    out = _compiled_finish(_padded(sums), divisor, _padded(base), dtype)
-                    result[block] = np.asarray(out)[: base.size]
-                    if _is_finite(result[block]):
-                        continue
-                result[block] = _finish(sums, divisor, base, dtype)
+        result, (buffer, bits) = np.empty(self._base.size, self._dtype), self._buffers()
+        divisor = sum(x / self._scale for x in self._mix.weights.values())
+        for block in self._blocks:
+            base, exact = self._base[block], self._sums[block]
+            exact /= divisor
+            np.subtract(_as_native(base, bits), exact, out=exact, dtype=self._wide)
+            if self._dtype.itemsize < 4:
+                exact = _round_to_odd(exact, buffer[: base.size])
+            result[block] = exact
+            if not _is_finite(result[block]):
                 if np.isnan(base).any():
-                    raise NotFinite(self._mix.base)
+                    raise NonFiniteInput(self._mix.base)
                 if (np.isfinite(base) & ~np.isfinite(result[block])).any():
                     raise OverflowError
         return result.reshape(self._shape)

@@ -213,7 +213,7 @@ class _Stream(NamedTuple):
 
     def _decode(self, box: Box) -> np.ndarray:
         shape, dtype = _regions.extent(box), self.array.spec.dtype
-        data = _storage.buffer(math.prod(shape) * dtype.itemsize)
+        data = np.empty(math.prod(shape) * dtype.itemsize, np.uint8)
         left = data.data
         while left:
             if not (count := self.readinto(left)):

@@ -45,7 +45,7 @@ def nearest(exact, dtype):
     return np.ldexp(np.rint(np.ldexp(exact, -exponent)), exponent).astype(dtype)
 
 
-class SummationTest(common.OptimizedTestCase):
+class SummationTest(common.TestCase):
     @parameterized.parameters(range(12))
     def test_random_runs_equal_float64_rounded_once(self, seed):
         rng, folder = np.random.default_rng(seed), self.folder()
@@ -97,50 +97,41 @@ class SummationTest(common.OptimizedTestCase):
         self.assertEqual(float(found["w"][0]), 1 + 2**-7)
 
     @parameterized.product(
-        dtype=[jnp.bfloat16, np.float16, np.float32], output=[None, jnp.bfloat16]
+        dtype=[jnp.bfloat16, np.float16, np.float32],
+        output=[None, jnp.bfloat16],
+        count=[3, 10, 22],
     )
-    def test_the_compiled_sum_has_the_same_bits_as_exact_arithmetic(
-        self, dtype, output
-    ):
-        """With ties, a padded block, and a block each of subnormals and of a mask."""
-        rng, block, info = np.random.default_rng(0), _summation.BLOCK, jnp.finfo(dtype)
-        inputs = rng.normal(1, 0.1, (3, 3 * block + block // 2)).astype(dtype)
-        inputs[:, 5] = np.array([3, 4, 8]) * float(info.smallest_subnormal)
-        inputs[:, block] = np.array([2, -1, 0.0]) * float(info.tiny)  # Its mean is one.
+    def test_a_mean_has_the_bits_of_exact_arithmetic(self, dtype, output, count):
+        """With ties, subnormals, a mask and a short last block.
+
+        The float64 sum of these inputs is exact, and so is a quotient that is a tie.
+        """
+        self.enter_context(mock.patch.object(_summation, "BLOCK", block := 2**10))
+        rng, info = np.random.default_rng(0), jnp.finfo(dtype)
+        inputs = rng.normal(1, 0.1, (count, 3 * block + block // 2)).astype(dtype)
+        inputs[:, 5] = np.arange(count) * float(info.smallest_subnormal)
+        inputs[:, block] = np.resize([2, -1, 0.0], count) * float(info.tiny)
         inputs[:, 2 * block], inputs[:, -1] = -np.inf, -0.0
         paths = stored.run(
             self.folder(), "safetensors", {n: {"w": x} for n, x in enumerate(inputs)}
         )
         run, path = oe.posthoc.load(paths), self.folder() / "out.safetensors"
-        with mock.patch.object(
-            _summation, "_compiled_add", wraps=_summation._compiled_add
-        ) as add:
-            run.export(run.fit(), path, dtype=output)
-        self.assertLen(add.call_args_list, 4)  # `call_count` is not thread-safe.
-        mean = inputs.astype(float).sum(0) / 3
+        run.export(run.fit(), path, dtype=output)
+        mean = inputs.astype(float).sum(0) / count
         mean[-1] = -0.0
+        if count % 2 == 0 and output is None:
+            above, below = (nearest(mean * (1 + x), dtype) for x in (1e-12, -1e-12))
+            self.assertGreater((above != below).sum(), 20)  # These are the ties.
         common.assert_same_bits(stored.read(path)["w"], nearest(mean, output or dtype))
-        self.assertFalse(jax.config.jax_enable_x64)
 
-    def test_the_compiled_sum_does_not_round_twice_or_mind_the_callers_settings(self):
-        trees = {n: {"w": np.full(_summation.BLOCK, n, jnp.bfloat16)} for n in (1, 2)}
-        run, share = (
-            oe.posthoc.load(stored.run(self.folder(), "npz", trees)),
-            2**-8 + 2**-30,
-        )
-        for name, value in (
-            ("jax_debug_nans", True),
-            ("jax_numpy_dtype_promotion", "strict"),
-        ):
-            self.addCleanup(jax.config.update, name, getattr(jax.config, name))
-            jax.config.update(name, value)
-        for cpu in (_summation._cpu(), None):  # A JAX may have no CPU backend.
-            with mock.patch.object(_summation, "_cpu", return_value=cpu):
-                found = run.reconstruct(weights=[1 - share, share])["w"]
-            np.testing.assert_array_equal(found.astype(float), 1 + 2**-7)
+    @parameterized.parameters(np.float32, np.float64, np.complex64)
+    def test_a_frozen_weight_keeps_its_bits_under_equal_weights(self, dtype):
+        w = np.random.default_rng(0).normal(size=500).astype(dtype)
+        paths = stored.run(self.folder(), "npz", {n: {"w": w} for n in range(12)})
+        common.assert_same_bits(oe.posthoc.load(paths).reconstruct(), {"w": w})
 
     @parameterized.parameters(0, 1)
-    def test_nan_in_a_compiled_block_is_blamed_on_its_input(self, culprit):
+    def test_nan_is_blamed_on_its_input(self, culprit):
         inputs = np.ones((2, _summation.BLOCK), "f")
         inputs[culprit, 7] = np.nan
         paths = stored.run(
@@ -265,7 +256,6 @@ class SummationTest(common.OptimizedTestCase):
                 tracemalloc.stop()
 
         run = oe.posthoc.load(folder, memory=2**22)
-        run.reconstruct(last=2)  # This compiles the sum.
         few = copies(lambda: run.reconstruct(weights=np.ones(2), step=2))
         many = copies(lambda: run.reconstruct(weights=np.ones(6)))
         self.assertLess(many, min(few + 0.2, 1.6))
