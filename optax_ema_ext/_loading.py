@@ -3,15 +3,17 @@
 from etils import epath
 
 from optax_ema_ext._access import _placement, _view
-from optax_ema_ext._io import _discovery, _like, _names, _provenance, _storage
+from optax_ema_ext._io import _names, _storage
 from optax_ema_ext._io._checkpoint import Checkpoint, Contents
-from optax_ema_ext._io._export import Export
 from optax_ema_ext._io._storage import Location
 from optax_ema_ext._io.engine import _executor, _plan
 from optax_ema_ext._io.formats import _hugging_face
-from optax_ema_ext._tree import _messages, _overlay, _paths
+from optax_ema_ext._io.inputs import _discovery
+from optax_ema_ext._io.outputs import _like, _provenance
+from optax_ema_ext._io.outputs._writing import Export
+from optax_ema_ext._tree import _keys, _messages, _overlay, _paths
+from optax_ema_ext._tree._keys import Tree
 from optax_ema_ext._tree._matching import Rename
-from optax_ema_ext._tree._paths import Tree
 
 
 def _find(
@@ -74,7 +76,7 @@ def load_ema(
         _executor.execute(_plan.copying(view, view.specs), [result], memory=None)
         arrays = result.whole()
         if rename is not None:
-            return _paths.nest(arrays)
+            return _keys.nest(arrays)
         return _paths.map_leaves(lambda leaf: arrays.get(leaf.key), tree)
     live = _paths.present(_overlay.state(params))
     places = _names.match(view.specs, live)

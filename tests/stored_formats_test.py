@@ -19,7 +19,7 @@ from absl.testing import absltest, parameterized
 from flax import nnx, serialization
 
 import optax_ema_ext as oe
-from optax_ema_ext._io import _provenance
+from optax_ema_ext._io.outputs import _provenance
 from tests import common
 
 

@@ -14,13 +14,15 @@ from optax_ema_ext._averaging import _checks, _counters
 from optax_ema_ext._tree import (
     _arrays,
     _graphs,
+    _keys,
     _matching,
-    _messages,
     _overlay,
     _paths,
+    _requirements,
     _selectors,
 )
-from optax_ema_ext._tree._paths import Key, Leaf, Tree
+from optax_ema_ext._tree._keys import Key, Tree
+from optax_ema_ext._tree._paths import Leaf
 
 
 def swap_ema(
@@ -93,7 +95,7 @@ def reset_ema(opt_state: Any, params: Tree, *, name: str | None = None) -> Any:
     _view.require_unswapped(average.parts, "reset the average")
     new = average.replace(lambda part: part.restarted(live))
     if (layout := _layout(average)) is not None:
-        _messages.require_known(layout, _trained(opt_state, average, params))
+        _requirements.require_known(layout, _trained(opt_state, average, params))
     return _store(opt_state, new)
 
 
@@ -165,7 +167,7 @@ def set_ema(
         places = match(
             values,  # `source` may also have weights that this averager leaves out.
             spare=lambda old, new: (
-                old not in trained or _paths.covering(layout, new) is not None
+                old not in trained or _keys.covering(layout, new) is not None
             ),
         )
     arrays = {new: values[old] for new, old in places.items()}
@@ -178,7 +180,7 @@ def _weights(source: Tree) -> dict[Key, Any]:
     for key, value in values.items():
         if _arrays.is_foreign(value) or isinstance(value, jax.ShapeDtypeStruct):
             raise TypeError(
-                f"{_paths.spell(key)!r} is a {type(value).__name__}. Pass JAX or NumPy "
+                f"{_keys.spell(key)!r} is a {type(value).__name__}. Pass JAX or NumPy "
                 "arrays; from torch, tensor.detach().float().cpu().numpy()."
             )
     return {key: value for key, value in values.items() if _arrays.is_weight(value)}

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from optax_ema_ext._access import _placement, _reading, _view
 from optax_ema_ext._tree import _memory, _overlay
-from optax_ema_ext._tree._paths import Tree
+from optax_ema_ext._tree._keys import Tree
 
 
 def ema_metrics(opt_state: Any, params: Tree) -> dict[str, jax.Array]:

@@ -8,8 +8,8 @@ import jax
 import optax
 
 from optax_ema_ext._access import _view
-from optax_ema_ext._tree import _boxes, _messages, _paths
-from optax_ema_ext._tree._paths import Tree
+from optax_ema_ext._tree import _keys, _messages, _paths
+from optax_ema_ext._tree._keys import Tree
 
 
 class PlacementWarning(UserWarning):
@@ -135,8 +135,8 @@ def _may_overlap(masked: Tree, other: Tree) -> bool:
     if not _is_masked(other):
         return True
     averagers = _view.averagers(masked)
-    keys = {_boxes.bare(key) for x in averagers for key in x.stored()}
-    theirs = map(_boxes.bare, _paths.present(other))
+    keys = {_keys.bare(key) for x in averagers for key in x.stored()}
+    theirs = map(_keys.bare, _paths.present(other))
     has_all = any(len(x.layout() or ()) == len(x.stored()) > 0 for x in averagers)
     return has_all or any(key[n:] in keys for key in theirs for n in range(len(key)))
 

@@ -6,7 +6,7 @@ import jax
 
 from optax_ema_ext._access import _placement, _view
 from optax_ema_ext._tree import _memory, _overlay
-from optax_ema_ext._tree._paths import Tree
+from optax_ema_ext._tree._keys import Tree
 
 
 class EmaInfo(NamedTuple):

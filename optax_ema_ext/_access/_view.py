@@ -14,8 +14,17 @@ import jax.numpy as jnp
 from flax import nnx
 
 from optax_ema_ext import _state
-from optax_ema_ext._tree import _arrays, _boxes, _memory, _messages, _paths
-from optax_ema_ext._tree._paths import Key, Leaf, Tree
+from optax_ema_ext._tree import (
+    _arrays,
+    _boxes,
+    _keys,
+    _memory,
+    _messages,
+    _paths,
+    _requirements,
+)
+from optax_ema_ext._tree._keys import Key, Tree
+from optax_ema_ext._tree._paths import Leaf
 
 
 def fields(node: Any) -> Mapping[Any, Any]:
@@ -73,7 +82,7 @@ class Averager:
     def stored(self) -> dict[Key, Any]:
         """The averages, by their paths in the state."""
         if self._typed:
-            _messages.require_complete(_paths.by_key(self._tree))
+            _requirements.require_complete(_paths.by_key(self._tree))
         return _paths.present(self._tree)
 
     def averages(self, live: Mapping[Key, Any]) -> dict[Key, Any]:
@@ -136,8 +145,8 @@ class Averager:
         )
 
     def _locate(self, key: Key, array: Any, live: Mapping[Key, Any]) -> Key:
-        key = key if self._typed else _boxes.unboxed(key, live)
-        _messages.require_match(key, array, live)
+        key = key if self._typed else _keys.unboxed(key, live)
+        _requirements.require_match(key, array, live)
         return key
 
 

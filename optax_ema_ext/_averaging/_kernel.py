@@ -12,8 +12,17 @@ from jax.typing import DTypeLike
 from optax_ema_ext import _state
 from optax_ema_ext._averaging import _blend, _checks, _counters, _decay
 from optax_ema_ext._state import EmaState
-from optax_ema_ext._tree import _arrays, _memory, _messages, _paths, _selectors
-from optax_ema_ext._tree._paths import Key, Leaf, Tree
+from optax_ema_ext._tree import (
+    _arrays,
+    _keys,
+    _memory,
+    _messages,
+    _paths,
+    _requirements,
+    _selectors,
+)
+from optax_ema_ext._tree._keys import Key, Tree
+from optax_ema_ext._tree._paths import Leaf
 
 
 def averager(
@@ -193,20 +202,20 @@ def _pair(
             "Averaging needs the weights. Call tx.update(updates, state, params)."
         )
     stored, weights, steps = map(_paths.by_key, (tree, params, updates))
-    _messages.require_complete(stored)
-    _messages.require_complete(_selectors.newly_selected(mask, stored, weights))
+    _requirements.require_complete(stored)
+    _requirements.require_complete(_selectors.newly_selected(mask, stored, weights))
     averages = {key: v for key, v in stored.items() if not _arrays.is_gap(v)}
     values = []
     for key, average in averages.items():
-        _messages.require_match(key, average, weights)
-        value, found = weights[key], _paths.covering(steps, key)
+        _requirements.require_match(key, average, weights)
+        value, found = weights[key], _keys.covering(steps, key)
         if found is None or not (found == key or _arrays.is_gap(steps[found])):
             raise ValueError(
-                f"`updates` has no leaf {_paths.spell(key)!r}. Pass a tree like "
+                f"`updates` has no leaf {_keys.spell(key)!r}. Pass a tree like "
                 "`params`, or None to average `params` as they are."
             )
         if not _arrays.is_gap(steps[found]):
             value = jnp.asarray(optax.apply_updates(value, steps[key]))
         values.append(value)
-    _messages.require_known(stored, weights)
+    _requirements.require_known(stored, weights)
     return averages, values

@@ -1,5 +1,6 @@
 """Checkpoint files. Data flows one way: path, checkpoint, plan, sink.
 
-`formats` describes checkpoints and writes them, and `engine` computes sums. Neither
-imports the other; they share the types in `_checkpoint.py`.
+`inputs` finds checkpoints, `formats` reads and writes them, `engine` computes sums, and
+`outputs` takes the results. The modules beside those folders are what they share. Only
+a result in a user's tree, or an agreement between processes, imports JAX.
 """

@@ -18,7 +18,7 @@ from optax_ema_ext._io._concurrency import once
 from optax_ema_ext._io._regions import Box, Shape
 from optax_ema_ext._io._storage import Entry, Pending
 from optax_ema_ext._tree import _paths
-from optax_ema_ext._tree._paths import Key, Tree
+from optax_ema_ext._tree._keys import Key, Tree
 
 Spec = jax.ShapeDtypeStruct
 PROVENANCE = "optax_ema_ext"  # The key under which an output's metadata describes it.

@@ -9,8 +9,8 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from optax_ema_ext._tree import _boxes, _messages, _paths
-from optax_ema_ext._tree._paths import Key, Path, Tree
+from optax_ema_ext._tree import _keys, _messages
+from optax_ema_ext._tree._keys import Key, Path, Tree
 
 _OPTIMIZER = re.compile(
     r"/(optimi[sz]ers?|(\w+_)?(opt|optim|optimi[sz]er)_?states?)(_\d+)?/"
@@ -57,7 +57,7 @@ def unnamed_optimizer(keys: Collection[Key]) -> set[Key]:
         for n, name in enumerate(path):
             fields[path[:n]].add(name)
     states = {k: k for k, x in fields.items() if any(map(x.issuperset, _STATE_FIELDS))}
-    return {key for key in keys if _paths.covering(states, parts(key)) is not None}
+    return {key for key in keys if _keys.covering(states, parts(key)) is not None}
 
 
 def below(key: Key, root: str | None) -> Key | None:
@@ -88,7 +88,7 @@ def match(keys: Iterable[Key], wanted: Collection[Key]) -> dict[Key, Key]:
     found = {key: key for key in keys if key in wanted}
     free = {parts(key): key for key in wanted if key not in found}
     for key in keys:
-        if key not in found and (path := _boxes.unboxed(parts(key), free)) in free:
+        if key not in found and (path := _keys.unboxed(parts(key), free)) in free:
             found[key] = free.pop(path)
     return found
 
@@ -102,8 +102,8 @@ def no_such_root(keys: Collection[Key], root: str | None) -> str:
             f"it holds {holds}."
         )
     prefixes = {x[: n + 1] for x in map(parts, keys) for n in range(len(x))}
-    roots = sorted(map(_paths.spell, prefixes))
-    ending = [x for x in roots if x.endswith(f"/{_paths.spell(parts([root]))}")]
+    roots = sorted(map(_keys.spell, prefixes))
+    ending = [x for x in roots if x.endswith(f"/{_keys.spell(parts([root]))}")]
     closest = min(ending, key=len) if ending else _messages.nearest(root, roots)
     return (
         f"has no arrays under the root {root!r}. Did you mean {closest!r}? It holds "
@@ -118,11 +118,11 @@ def best_root(keys: Iterable[Key], wanted: Collection[Key]) -> tuple[str, int]:
         key[:n]
         for key in map(parts, keys)
         for n in range(len(key) + 1)
-        if _boxes.unboxed(key[n:], names) in names
+        if _keys.unboxed(key[n:], names) in names
     )
     # Adam's moments match as well as the weights do, but lie deeper.
     best = max(votes, key=lambda x: (votes[x], -len(x), "params" in x), default=())
-    return _paths.spell(best), votes[best]
+    return _keys.spell(best), votes[best]
 
 
 def build_tree(table: Mapping[Path, Any]) -> Tree:

@@ -10,7 +10,7 @@ from flax import nnx
 from optax_ema_ext import _transforms
 from optax_ema_ext._access import _placement
 from optax_ema_ext._tree import _graphs, _paths
-from optax_ema_ext._tree._paths import Tree
+from optax_ema_ext._tree._keys import Tree
 
 
 class ModelEMA(nnx.Optimizer):

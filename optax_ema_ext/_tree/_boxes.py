@@ -1,16 +1,14 @@
 """Boxes around an array: `nnx.Variable`, and linen's `Partitioned`.
 
-A box adds nothing to a path, so a weight has the same path boxed or bare. But a
-checkpoint that is read without a target shows each box as `{"value": array}`, and a
-model may have a layer named "value" too. The functions here tell the two apart.
+A box adds nothing to a path, so a weight has the same path boxed or bare.
 """
 
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 
 import jax
 from flax import linen, nnx
 
-_CONTENT = "value"
+from optax_ema_ext._tree import _keys
 
 
 def is_box(node: object) -> bool:
@@ -30,15 +28,5 @@ def is_optimizer_box(node: object, *, sample: object) -> bool:
     restored without a target, and the boxes are `{"value": array}`.
     """
     if isinstance(sample, Mapping) and isinstance(node, Mapping):
-        return node.keys() == {_CONTENT} and jax.tree_util.all_leaves(node.values())
+        return node.keys() == {_keys.BOX} and jax.tree_util.all_leaves(node.values())
     return isinstance(node, nnx.OptState)
-
-
-def unboxed(key: tuple[str, ...], known: Container[tuple[str, ...]]) -> tuple[str, ...]:
-    """Drops a trailing "value" from `key`, if the rest is one of the `known` paths."""
-    return key[:-1] if key[-1:] == (_CONTENT,) and key[:-1] in known else key
-
-
-def bare(key: tuple[str, ...]) -> tuple[str, ...]:
-    """Drops a trailing "value" from `key`, which may or may not be a box."""
-    return key[:-1] if key[-1:] == (_CONTENT,) else key

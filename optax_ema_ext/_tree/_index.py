@@ -9,7 +9,8 @@ import re
 from collections.abc import Hashable, Iterable, Sequence
 
 from optax_ema_ext._tree import _globs, _selectors
-from optax_ema_ext._tree._paths import Leaf, Path
+from optax_ema_ext._tree._keys import Path
+from optax_ema_ext._tree._paths import Leaf
 from optax_ema_ext._tree._selectors import Selector
 
 # The most extra paths to tied nodes that a regex or a function is tried on.

@@ -8,8 +8,17 @@ from typing import Any
 import jax
 from flax import nnx
 
-from optax_ema_ext._tree import _arrays, _graphs, _index, _messages, _paths, _selectors
-from optax_ema_ext._tree._paths import Key, Leaf, Tree
+from optax_ema_ext._tree import (
+    _arrays,
+    _graphs,
+    _index,
+    _keys,
+    _messages,
+    _paths,
+    _selectors,
+)
+from optax_ema_ext._tree._keys import Key, Tree
+from optax_ema_ext._tree._paths import Leaf
 from optax_ema_ext._tree._selectors import Selector
 
 Rules = Mapping[Selector, Any]
@@ -91,7 +100,7 @@ def _resolve(params: _Params, rules: Rules | None, default: Any) -> dict[Key, An
     if missing and default is None:
         raise ValueError(
             f"No rule labels {_messages.listing(missing)}. Add a rule such as "
-            f"{_paths.spell(missing[0][:1])!r}, or pass default=."
+            f"{_keys.spell(missing[0][:1])!r}, or pass default=."
         )
     return labels | {leaf.key: default for leaf in rest}
 
@@ -99,10 +108,10 @@ def _resolve(params: _Params, rules: Rules | None, default: Any) -> dict[Key, An
 def _look_up(labels: Mapping[Key, Any], leaf: Leaf) -> Any:
     if _arrays.is_gap(leaf.node):
         return leaf.node
-    key = _paths.covering(labels, leaf.key)
+    key = _keys.covering(labels, leaf.key)
     if key is None:
-        path = _paths.spell(leaf.path)
-        closest = _messages.nearest(path, map(_paths.spell, labels))
+        path = _keys.spell(leaf.path)
+        closest = _messages.nearest(path, map(_keys.spell, labels))
         raise ValueError(
             f"There is no label for {path!r}; the nearest path is {closest!r}. Build "
             "the labels from the same model, with the optimizer's `wrt`."
@@ -245,7 +254,7 @@ def label_table(
     for leaf in _paths.leaves(tree):
         if _arrays.is_array(leaf.value):
             label = str(_look_up(table, leaf))
-            rows.append((_paths.spell(leaf.path), str(leaf.value.shape), label))
+            rows.append((_keys.spell(leaf.path), str(leaf.value.shape), label))
             sizes[label].append(math.prod(leaf.value.shape))
     totals = [(label, str(len(n)), f"{sum(n):,}") for label, n in sizes.items()]
     return f"{_align(rows)}\n\n{_align([('label', 'arrays', 'weights'), *totals])}"

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeAlias
 
-from optax_ema_ext._tree import _boxes, _messages, _paths
-from optax_ema_ext._tree._paths import Key
+from optax_ema_ext._tree import _keys, _messages
+from optax_ema_ext._tree._keys import Key
 
 Rename: TypeAlias = Callable[[str], str | None] | Mapping[str, str | None] | None
 
@@ -38,19 +38,19 @@ def renamer(
             continue
         known = {key[:n] for key in map(split, paths) for n in range(len(key) + 1)}
         if unknown := sorted(set(used) - known):
-            near = _messages.nearest(_paths.spell(unknown[0]), map(_paths.spell, known))
+            near = _messages.nearest(_keys.spell(unknown[0]), map(_keys.spell, known))
             raise ValueError(
                 f"`rename` maps the source's paths to the target's, and the {side} has "
                 f"no {_messages.listing(unknown)}. Did you mean {near!r}?"
             )
 
     def move(name: str) -> str | None:
-        old = _paths.covering(table, split(name))
+        old = _keys.covering(table, split(name))
         if old is None:
             return name
         new = table[old]
         return (
-            None if new is None else _paths.spell(split(new) + split(name)[len(old) :])
+            None if new is None else _keys.spell(split(new) + split(name)[len(old) :])
         )
 
     return move
@@ -77,10 +77,10 @@ def match(
         unmatched even with `strict`.
     """
     # Either side may be restored without a target, and have paths that end in "value".
-    is_boxed = all(_boxes.bare(key) != key for key in source)
-    names = {key: _paths.spell(_boxes.bare(key) if is_boxed else key) for key in source}
-    places = {_paths.spell(_boxes.bare(key)): key for key in target}
-    places |= {_paths.spell(key): key for key in target}
+    is_boxed = all(_keys.bare(key) != key for key in source)
+    names = {key: _keys.spell(_keys.bare(key) if is_boxed else key) for key in source}
+    places = {_keys.spell(_keys.bare(key)): key for key in target}
+    places |= {_keys.spell(key): key for key in target}
     move = renamer(rename, names.values(), places)
 
     found: dict[Key, Key] = {}
@@ -89,7 +89,7 @@ def match(
         if (moved := move(name)) is None:
             continue
         new = tuple(moved.split("/"))
-        place = places.get(moved, places.get(_paths.spell(_boxes.bare(new))))
+        place = places.get(moved, places.get(_keys.spell(_keys.bare(new))))
         if place is None:
             extra += [] if spare(key, new) else [new]
         elif source[key].shape != target[place].shape:

@@ -7,7 +7,8 @@ import jax
 from flax import nnx
 
 from optax_ema_ext._tree import _graphs, _memory, _paths
-from optax_ema_ext._tree._paths import Key, Leaf, Tree
+from optax_ema_ext._tree._keys import Key, Tree
+from optax_ema_ext._tree._paths import Leaf
 
 
 def state(params: Tree) -> Tree:

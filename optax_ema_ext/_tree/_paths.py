@@ -1,16 +1,12 @@
 """Leaf paths in one common form, for every kind of parameter tree."""
 
-from collections.abc import Callable, Container, Hashable, Iterable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Container, Hashable
+from typing import Any, NamedTuple
 
 import jax
-from flax import traverse_util
 
 from optax_ema_ext._tree import _arrays, _boxes
-
-Tree: TypeAlias = Any  # Any class can register as a pytree, so no type can say more.
-Path = tuple[Hashable, ...]
-Key = tuple[str, ...]  # A path as strings: checkpoints turn index 0 into "0".
+from optax_ema_ext._tree._keys import Key, Path, Tree
 
 
 class Leaf(NamedTuple):
@@ -106,17 +102,3 @@ def down_to(tree: Tree, keys: Container[Key]) -> dict[Key, Any]:
 def present(tree: Tree) -> dict[Key, Any]:
     """The values of `tree`, by path."""
     return {k: v for k, v in by_key(tree).items() if not _arrays.is_gap(v)}
-
-
-def nest(table: Mapping[Key, Any]) -> Tree:
-    """The nested dicts that have these paths."""
-    return table[()] if () in table else traverse_util.unflatten_dict(dict(table))
-
-
-def covering(table: Mapping[Key, Any], key: Key) -> Key | None:
-    """The longest prefix of `key` (or `key` itself) that is in `table`."""
-    return next((key[:n] for n in range(len(key), -1, -1) if key[:n] in table), None)
-
-
-def spell(path: Iterable[Hashable]) -> str:
-    return "/".join(map(str, path))

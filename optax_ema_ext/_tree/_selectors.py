@@ -12,8 +12,9 @@ import numpy as np
 import optax
 from flax import nnx
 
-from optax_ema_ext._tree import _arrays, _boxes, _globs, _messages, _paths
-from optax_ema_ext._tree._paths import Key, Leaf, Path, Tree
+from optax_ema_ext._tree import _arrays, _boxes, _globs, _keys, _messages, _paths
+from optax_ema_ext._tree._keys import Key, Path, Tree
+from optax_ema_ext._tree._paths import Leaf
 
 Predicate: TypeAlias = Callable[[Path, Any], Any]
 Selector: TypeAlias = (
@@ -36,7 +37,7 @@ def matcher(selector: Selector) -> Callable[[Leaf], bool]:
         glob = _globs.Glob(selector)
         return lambda leaf: glob.matches(leaf.key or [""])
     if isinstance(selector, re.Pattern):
-        return lambda leaf: bool(selector.search(_paths.spell(leaf.path)))
+        return lambda leaf: bool(selector.search(_keys.spell(leaf.path)))
     if isinstance(selector, (tuple, list)):
         tests = [matcher(part) for part in selector]
         return lambda leaf: any(test(leaf) for test in tests)
@@ -87,7 +88,7 @@ def advice(selector: Selector, leaves: Sequence[Leaf]) -> str:
     if isinstance(selector, (tuple, list)) and selector:
         selector = selector[0]
     if isinstance(selector, (str, re.Pattern)):
-        globs = {_paths.spell(key[: n + 1]) for key in keys for n in range(len(key))}
+        globs = {_keys.spell(key[: n + 1]) for key in keys for n in range(len(key))}
         globs |= {f"**/{part}" for key in keys for part in key[1:]}
         closest = _messages.nearest(str(getattr(selector, "pattern", selector)), globs)
         return f"Did you mean {closest!r}? {text}" if closest else text
@@ -129,19 +130,19 @@ def _flagged(mask: Tree, leaves: Sequence[Leaf]) -> Callable[[Leaf], bool]:
         if not _is_flag(flag) or np.ndim(flag):
             raise TypeError(
                 f"A mask holds one bool for each leaf; got {flag!r} at "
-                f"{_paths.spell(key)!r}. oe.mask_tree builds one."
+                f"{_keys.spell(key)!r}. oe.mask_tree builds one."
             )
-        if key not in present and _paths.covering(gaps, key) is None:
+        if key not in present and _keys.covering(gaps, key) is None:
             raise ValueError(
-                f"The mask has an entry {_paths.spell(key)!r} that `params` lacks. "
-                + advice(_paths.spell(key), leaves)
+                f"The mask has an entry {_keys.spell(key)!r} that `params` lacks. "
+                + advice(_keys.spell(key), leaves)
             )
 
     def test(leaf: Leaf) -> bool:
-        key = _paths.covering(flags, leaf.key)
+        key = _keys.covering(flags, leaf.key)
         if key is None:
             raise ValueError(
-                f"The mask has no entry for {_paths.spell(leaf.path)!r}. Add True or "
+                f"The mask has no entry for {_keys.spell(leaf.path)!r}. Add True or "
                 "False for it, or pass a selector such as 'encoder' as the mask."
             )
         return bool(flags[key])
@@ -160,7 +161,7 @@ def averaged_keys(mask: Any, params: Tree) -> set[Key]:
         if leaf.key in keys and _arrays.is_foreign(leaf.value):
             kind = type(leaf.value)
             raise TypeError(
-                f"{_paths.spell(leaf.path)!r} is a {kind.__name__} from "
+                f"{_keys.spell(leaf.path)!r} is a {kind.__name__} from "
                 f"{kind.__module__.split('.')[0]}, and only JAX and NumPy arrays can "
                 "be averaged. Pass its array (in NNX, make the Variable without ref= "
                 "and hijax=), or leave it out with `mask`."
@@ -187,7 +188,7 @@ def newly_selected(
     kinds = set(map(type, jax.tree.leaves(mask)))
     if kinds == {bool}:
         flags = _paths.by_key(mask)
-        found = (x for x in left_out if flags.get(_paths.covering(flags, x.key) or ()))
+        found = (x for x in left_out if flags.get(_keys.covering(flags, x.key) or ()))
     elif kinds <= {str, re.Pattern}:
         found = filter(matcher(True if mask is None else mask), left_out)  # pyright: ignore[reportArgumentType]
     else:

@@ -8,23 +8,17 @@ import numpy as np
 from etils import epath
 from jax.typing import DTypeLike
 
-from optax_ema_ext._io import (
-    _checkpoint,
-    _names,
-    _provenance,
-    _publish,
-    _sameness,
-    _storage,
-    formats,
-)
+from optax_ema_ext._io import _checkpoint, _names, _storage, formats
 from optax_ema_ext._io._checkpoint import Checkpoint, Contents, Spec, Stored, Unreadable
-from optax_ema_ext._io._export import Export
 from optax_ema_ext._io._storage import Location
 from optax_ema_ext._io.engine import _executor
 from optax_ema_ext._io.engine._plan import Mix, Plan
-from optax_ema_ext._tree import _arrays, _paths
-from optax_ema_ext._tree._paths import Key, Tree
-from optax_ema_ext.posthoc import _planning
+from optax_ema_ext._io.inputs import _sameness
+from optax_ema_ext._io.outputs import _provenance, _publish
+from optax_ema_ext._io.outputs._writing import Export
+from optax_ema_ext._tree import _arrays, _keys
+from optax_ema_ext._tree._keys import Key, Tree
+from optax_ema_ext.posthoc import _mixing
 from optax_ema_ext.posthoc._series._types import Series
 from optax_ema_ext.posthoc._snapshots import _folder
 from optax_ema_ext.posthoc._solver import Fit
@@ -50,7 +44,7 @@ def prepare(series: Series, fit: Fit, form: Form) -> Export:
             "with reconstruct(like=...)."
         )
     dtype = None if form.dtype is None else _checked(form.dtype)
-    table = _planning.coefficients(series, fit)
+    table = _mixing.coefficients(series, fit)
     end = len(table) - 1
     template, specs = series.points[end].checkpoint, series.default_specs(end)
     model: dict[Key, Stored] = _names.within(template.leaves, series.root)
@@ -65,7 +59,7 @@ def prepare(series: Series, fit: Fit, form: Form) -> Export:
             k for k, x in specs.items() if model[k].is_number and x.dtype == float
         }
     specs = {key: x for key, x in specs.items() if key not in ignored}
-    plan = _planning.plan(series, [table], specs, end, ignored)
+    plan = _mixing.plan(series, [table], specs, end, ignored)
     averaged = {key for key, mix in plan.results[0].items() if mix.weights}
     for key in (averaged if form.drop_in else specs) if dtype is not None else ():
         if _arrays.is_weight(specs[key]) and specs[key].dtype.kind != "c":
@@ -131,7 +125,7 @@ def _subtree(tree: Tree, leaves: Mapping[Key, Stored], drop_optimizer: bool) -> 
     new, leaf = next(iter(leaves.items()))
     above = leaf.key[: len(leaf.key) - len(new)]
     if any(above + key != x.key for key, x in leaves.items()):
-        return _paths.nest(leaves)  # The root ends inside a name such as "a.b".
+        return _keys.nest(leaves)  # The root ends inside a name such as "a.b".
     for part in above:
         tree = tree[part] if isinstance(tree, dict) else tree[int(part)]
     return _checkpoint.pruned(tree, set(leaves.values()), by_name=drop_optimizer)
@@ -163,7 +157,7 @@ def export(
 ) -> list[str]:
     """See `Run.export`. It returns the names of what was left out of the output."""
     job = prepare(series, fit, form)
-    _planning.warn_if_rough(series, fit)
+    _mixing.warn_if_rough(series, fit)
     job.write(path, form.overwrite, progress)
     return left_behind(job, files=not formats.by_suffix(path))
 
@@ -177,7 +171,7 @@ def left_behind(job: Export, *, files: bool = True) -> list[str]:
         tops.add(
             next((path[:n] for n in range(len(path)) if path[:n] not in kept), path)
         )
-    names = sorted(map(_paths.spell, tops))
+    names = sorted(map(_keys.spell, tops))
     return names + (job.template.left_behind(job.contents) if files else [])
 
 

@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator
 
 from etils import epath
 
-from optax_ema_ext._io import _publish, _storage
+from optax_ema_ext._io import _storage
 from optax_ema_ext._io._storage import Location
 from optax_ema_ext._io.engine._executor import NotFinite, Progress
+from optax_ema_ext._io.outputs import _publish
 from optax_ema_ext.posthoc import _exporting, _fitting, _search
 from optax_ema_ext.posthoc._exporting import Form
 from optax_ema_ext.posthoc._search import Search

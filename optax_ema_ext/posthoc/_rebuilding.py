@@ -7,14 +7,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 import psutil
 
-from optax_ema_ext._io import _hosts, _like, _names, _regions
+from optax_ema_ext._io import _hosts, _names, _regions
 from optax_ema_ext._io.engine import _executor
 from optax_ema_ext._io.engine._executor import NotFinite
 from optax_ema_ext._io.engine._plan import Plan
-from optax_ema_ext._tree import _arrays, _messages, _overlay, _paths
+from optax_ema_ext._io.outputs import _like
+from optax_ema_ext._tree import _arrays, _keys, _messages, _overlay, _paths
+from optax_ema_ext._tree._keys import Key, Tree
 from optax_ema_ext._tree._matching import Rename
-from optax_ema_ext._tree._paths import Key, Tree
-from optax_ema_ext.posthoc import _planning
+from optax_ema_ext.posthoc import _mixing
 from optax_ema_ext.posthoc._series._types import Series
 from optax_ema_ext.posthoc._solver import Fit
 
@@ -27,14 +28,14 @@ def rebuild_all(
         raise TypeError("`fits` must be a list of Fit objects; got one. Write [fit].")
     if not (fits := list(fits)):
         return iter(())
-    end = max(len(_planning.coefficients(series, fit)) for fit in fits) - 1
+    end = max(len(_mixing.coefficients(series, fit)) for fit in fits) - 1
     results = Builder(series, end, like, rename, at_once).build(fits)
     for fit in fits:
-        _planning.warn_if_rough(series, fit)
+        _mixing.warn_if_rough(series, fit)
 
     def checked(result: Tree) -> Tree:
         if isinstance(result, NotFinite):
-            raise _planning.with_advice(series, result)
+            raise _mixing.with_advice(series, result)
         return result
 
     return map(checked, results)
@@ -95,7 +96,7 @@ class Builder:
                 "load."
             )
         shown = [
-            f"{_paths.spell(k)!r} with shape {self._specs[k].shape}" for k in unplaced
+            f"{_keys.spell(k)!r} with shape {self._specs[k].shape}" for k in unplaced
         ]
         raise ValueError(
             f"The {self._series.noun} has {', '.join(shown[:6]) or 'no weights'}, and "
@@ -107,11 +108,11 @@ class Builder:
     def build(self, fits: Sequence[Fit]) -> Iterator[Tree | NotFinite]:
         """Each average in turn, or the error if it is not finite."""
         series, at_once = self._series, self._at_once or self._affordable()
-        tables = [_planning.coefficients(series, fit) for fit in fits]
+        tables = [_mixing.coefficients(series, fit) for fit in fits]
         if self.is_shared:
             at_once = _agree(series, tables, at_once)
         batches = [tables[n : n + at_once] for n in range(0, len(tables), at_once)]
-        plans = [_planning.plan(series, x, self._specs, self._end) for x in batches]
+        plans = [_mixing.plan(series, x, self._specs, self._end) for x in batches]
         return (
             x for pair in zip(plans, batches, strict=True) for x in self._run(*pair)
         )
@@ -135,7 +136,7 @@ class Builder:
         if self._form:
             return self._form.build(result, texts)
         leaves = result.whole() | dict(texts)
-        return _paths.nest(
+        return _keys.nest(
             {self._paths[k]: x for k, x in leaves.items() if k in self._paths}
         )
 

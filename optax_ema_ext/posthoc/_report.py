@@ -6,9 +6,10 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 
-from optax_ema_ext._io import _checkpoint, _names, _provenance
-from optax_ema_ext._tree import _arrays, _paths
-from optax_ema_ext.posthoc import _exporting, _fitting, _planning
+from optax_ema_ext._io import _checkpoint, _names
+from optax_ema_ext._io.outputs import _provenance
+from optax_ema_ext._tree import _arrays, _keys
+from optax_ema_ext.posthoc import _exporting, _fitting, _mixing
 from optax_ema_ext.posthoc._series._types import Series
 from optax_ema_ext.posthoc._snapshots import _folder
 from optax_ema_ext.posthoc._solver import Fit
@@ -50,7 +51,7 @@ def inputs(series: Series, fit: Fit) -> str:
     columns = [*(f"power_{width}" for width in series.sigma_rels), "weight"]
     rows = [f"{'step':>10}{''.join(f'{name:>12}' for name in columns)}  input"]
     for point, row in zip(
-        series.points, _planning.coefficients(series, fit), strict=False
+        series.points, _mixing.coefficients(series, fit), strict=False
     ):
         if row.any():
             cells = "".join(f"{x:>12.4g}" for x in row)
@@ -113,7 +114,7 @@ def _leaves(series: Series, end: int) -> Iterator[str]:
     def grouped(depth: int) -> dict[str, list[int]]:
         groups = collections.defaultdict(list)
         for path, is_left_out, size in sizes:
-            name = _paths.spell(path[: min(depth, 2) if is_left_out else depth])
+            name = _keys.spell(path[: min(depth, 2) if is_left_out else depth])
             groups[name + "  (not averaged)" * is_left_out].append(size)
         return groups
 

@@ -12,13 +12,13 @@ from jax.typing import ArrayLike, DTypeLike
 from optax_ema_ext._io import _hosts
 from optax_ema_ext._io._storage import Location
 from optax_ema_ext._io.engine._executor import NotFinite, Progress
+from optax_ema_ext._tree._keys import Tree
 from optax_ema_ext._tree._matching import Rename
-from optax_ema_ext._tree._paths import Tree
 from optax_ema_ext.posthoc import (
     _exporting,
     _file_search,
     _fitting,
-    _planning,
+    _mixing,
     _rebuilding,
     _report,
     _search,
@@ -381,7 +381,7 @@ class Run:
         try:
             return path, _exporting.export(self._series, fit, path, form, progress)
         except NotFinite as error:
-            raise _planning.with_advice(self._series, error) from None
+            raise _mixing.with_advice(self._series, error) from None
 
     def _search_files(
         self,

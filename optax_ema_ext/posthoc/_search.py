@@ -9,7 +9,7 @@ import numpy as np
 
 from optax_ema_ext._io.engine._executor import NotFinite
 from optax_ema_ext._tree import _messages
-from optax_ema_ext.posthoc import _fitting, _planning
+from optax_ema_ext.posthoc import _fitting, _mixing
 from optax_ema_ext.posthoc._series._types import Series
 from optax_ema_ext.posthoc._solver import Fit
 
@@ -196,7 +196,7 @@ def _refine(trials: _Trials, target: str, options: Sequence[Any]) -> None:
 
 
 def _is_accurate(series: Series, width: float) -> bool:
-    return _fitting.fit(series, width).error <= _planning.ROUGH
+    return _fitting.fit(series, width).error <= _mixing.ROUGH
 
 
 def search(
@@ -219,7 +219,7 @@ def search(
         candidates = _with_last_first(series, candidates[_LAST], fits, budget)
     for n, name in enumerate(trials.each(candidates)):
         if n == 0 and name in trials.skipped:
-            raise _planning.with_advice(series, trials.skipped[name])
+            raise _mixing.with_advice(series, trials.skipped[name])
     if fits is None:
         _explore(trials)
     if trials.skipped:
@@ -236,11 +236,11 @@ def _with_last_first(
     """The user's candidates after the last checkpoint, which may be among them."""
     if not isinstance(fits, Mapping):
         raise TypeError(f"`fits` must be a dict from a name to a Fit; got {fits!r}.")
-    table = _planning.coefficients(series, last)
+    table = _mixing.coefficients(series, last)
     same = [
         k
         for k, x in fits.items()
-        if np.array_equal(_planning.coefficients(series, x), table)
+        if np.array_equal(_mixing.coefficients(series, x), table)
     ]
     if _LAST in fits and _LAST not in same:
         raise ValueError(

@@ -10,7 +10,7 @@ import orbax.checkpoint as ocp
 from absl.testing import absltest, parameterized
 
 import optax_ema_ext as oe
-from optax_ema_ext._io import _steps
+from optax_ema_ext._io.inputs import _steps
 from tests import common, stored
 
 P = pathlib.Path

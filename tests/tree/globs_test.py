@@ -11,7 +11,7 @@ from absl.testing import absltest, parameterized
 from flax import nnx
 
 import optax_ema_ext as oe
-from optax_ema_ext._tree import _globs, _paths
+from optax_ema_ext._tree import _globs, _keys, _paths
 from tests import common
 
 
@@ -50,7 +50,7 @@ class GlobsTest(common.TestCase):
         rng = np.random.default_rng(seed)
         names = ["a", "b", "ab", "a/b", "b.a"]
         keys = list(itertools.product(names, names[:4], names[:3]))
-        params = _paths.nest(dict.fromkeys(keys, np.ones(1, "f")))
+        params = _keys.nest(dict.fromkeys(keys, np.ones(1, "f")))
         paths = set(map("/".join, keys))
         parts = ["a", "b", "ab", "*", "**", "**", "a*", "*b", "a**", "**b", "b.a"]
         for _ in range(100):
@@ -76,7 +76,7 @@ class GlobsTest(common.TestCase):
         )
 
     def test_many_double_stars(self):
-        params = _paths.nest({("a",) * 40: jnp.ones(1), ("b",): jnp.ones(1)})
+        params = _keys.nest({("a",) * 40: jnp.ones(1), ("b",): jnp.ones(1)})
         glob = "**/" * 30 + "b"
         self.assertEqual(selected(params, glob), {"b"})
         self.assertEqual(optax.tree.size(oe.get_ema(oe.swa(mask=glob).init(params))), 1)

@@ -15,8 +15,8 @@ from optax_ema_ext._io._regions import Box
 from optax_ema_ext._io.engine import _heap, _inspection, _summation, _tasks
 from optax_ema_ext._io.engine._plan import Plan
 from optax_ema_ext._io.engine._tasks import Shards, Task
-from optax_ema_ext._tree import _paths
-from optax_ema_ext._tree._paths import Key
+from optax_ema_ext._tree import _keys
+from optax_ema_ext._tree._keys import Key
 
 Progress = Callable[[int, int], object]  # Takes the bytes read, and the bytes to read.
 
@@ -176,7 +176,7 @@ class _Run:
         self, task: Task, readers: Mapping[int, Reader], box: Box, indices: list[int]
     ) -> dict[int, np.ndarray]:
         """Reads a piece from these inputs, all at once."""
-        what = repr(_paths.spell(task.key)) if task.key else "an array"
+        what = repr(_keys.spell(task.key)) if task.key else "an array"
         pending, arrays = {}, {}
         for index in indices:
             with self._plan.inputs[index].checkpoint.reading(what):
@@ -227,7 +227,7 @@ class _Run:
             return None if result in self.failed else step()
         except _summation.NonFiniteInput as error:
             culprit = self._plan.inputs[error.index].checkpoint
-            message = f"{culprit.path} has NaN or infinity in {_paths.spell(key)!r}."
+            message = f"{culprit.path} has NaN or infinity in {_keys.spell(key)!r}."
             self.failed.setdefault(result, NotFinite(message, culprit))
             if len(self.failed) == len(self._sinks):
                 self._stop.set()
@@ -249,6 +249,5 @@ def _cast(key: Key, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 def _too_large(key: Key, dtype: np.dtype) -> ValueError:
     return ValueError(
-        f"{_paths.spell(key)!r} has values too large for {dtype}. Ask for a wider "
-        "dtype."
+        f"{_keys.spell(key)!r} has values too large for {dtype}. Ask for a wider dtype."
     )

@@ -10,7 +10,7 @@ import numpy as np
 from optax_ema_ext._io._checkpoint import Spec
 from optax_ema_ext._io.engine._plan import Plan
 from optax_ema_ext._tree import _messages
-from optax_ema_ext._tree._paths import Key
+from optax_ema_ext._tree._keys import Key
 
 _SAMPLE = 4096  # The elements of each matrix that show whether runs are related.
 _UNRELATED = 0.5  # At this cosine, two models are as far from each other as from zero.

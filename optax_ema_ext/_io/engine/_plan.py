@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from optax_ema_ext._io._checkpoint import Spec, View
-from optax_ema_ext._tree._paths import Key
+from optax_ema_ext._tree._keys import Key
 
 
 class Mix(NamedTuple):

@@ -15,7 +15,7 @@ from optax_ema_ext._io._checkpoint import Array
 from optax_ema_ext._io._regions import Box, Shape
 from optax_ema_ext._io.engine import _inspection
 from optax_ema_ext._io.engine._plan import Plan
-from optax_ema_ext._tree._paths import Key
+from optax_ema_ext._tree._keys import Key
 
 # The parts of a leaf that this process holds, and whether it is the first to hold each.
 Shards = Mapping[Box, bool]

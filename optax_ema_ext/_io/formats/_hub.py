@@ -8,8 +8,8 @@ from etils import epath
 from optax_ema_ext._io import _storage
 from optax_ema_ext._io._concurrency import once
 from optax_ema_ext._io._storage import Entry
-from optax_ema_ext._io.formats import _hugging_face, _roles, _unsupported
-from optax_ema_ext._io.formats._roles import Role
+from optax_ema_ext._io.formats import _hugging_face, _kinds, _unsupported
+from optax_ema_ext._io.formats._kinds import Role
 
 _URL = re.compile(r"hf://([^/@]+(?:/[^/@]+)?)(?:@(.+))?")
 
@@ -57,7 +57,7 @@ class Hub(_hugging_face.Folder):
 
 def _wanted(sizes: dict[str, int]) -> list[str]:
     """The small files, and the weights in the first format that is there."""
-    roles = {k: _roles.of_file(k.rpartition("/")[2], x) for k, x in sizes.items()}
+    roles = {k: _kinds.of_file(k.rpartition("/")[2], x) for k, x in sizes.items()}
     small = [name for name, role in roles.items() if role is Role.COMPANION]
     for kind in _hugging_face.FILE_FORMATS:
         if weights := [

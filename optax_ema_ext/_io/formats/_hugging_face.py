@@ -13,16 +13,16 @@ from optax_ema_ext._io._concurrency import once
 from optax_ema_ext._io._storage import Entry
 from optax_ema_ext._io.formats import (
     _hugging_face_writer,
+    _kinds,
     _msgpack,
     _npz,
-    _roles,
     _safetensors,
     _unsupported,
 )
 from optax_ema_ext._io.formats._hugging_face_writer import Part
-from optax_ema_ext._io.formats._roles import Role
-from optax_ema_ext._tree import _paths
-from optax_ema_ext._tree._paths import Tree
+from optax_ema_ext._io.formats._kinds import Role
+from optax_ema_ext._tree import _keys
+from optax_ema_ext._tree._keys import Tree
 
 SHARD = re.compile(r"-(\d+)-of-(\d+)")
 # A model with one of these files has a folder for each component.
@@ -50,7 +50,7 @@ def _components(
     """The folder and the subfolders that may hold weights, with relative paths."""
     yield prefix, entry
     for name, child in entry.children.items():
-        if depth and child.is_dir and _roles.of_folder(child) is Role.COMPANION:
+        if depth and child.is_dir and _kinds.of_folder(child) is Role.COMPANION:
             yield from _components(child, f"{prefix}{name}/", depth - 1)
 
 
@@ -61,7 +61,7 @@ def _weights(folder: Entry, suffix: str) -> list[str]:
         for name, x in folder.children.items()
         if re.search(rf"\{suffix}(\.index.*\.json)?$", name, re.IGNORECASE)
         and not x.is_dir
-        and _roles.of_file(name, x.size) is Role.WEIGHTS
+        and _kinds.of_file(name, x.size) is Role.WEIGHTS
     ]
 
 
@@ -157,7 +157,7 @@ class Folder(Checkpoint):
             for inner, x in part.file.leaves.items():
                 if (key := part.prefix + inner) in leaves:
                     raise part.file.damaged(
-                        f"another shard holds {_paths.spell(inner)!r} too"
+                        f"another shard holds {_keys.spell(inner)!r} too"
                     )
                 leaves[key] = Stored(key, x.value, x.is_number)
         held = {
@@ -167,20 +167,20 @@ class Folder(Checkpoint):
             for name, file in self._config(index)["weight_map"].items():
                 if (index, _names.parts([name])) not in held:
                     raise self.damaged(f"{file} lacks {name!r}, which its index lists")
-        return _paths.nest(leaves)
+        return _keys.nest(leaves)
 
     @once
     def _others(self) -> dict[str, tuple[Entry, Role]]:
         """The files that are not averaged, apart from unrelated ones."""
         used = {name for part in self._parts for name in (part.name, part.index_name)}
-        files = self.entry.files(lambda x: _roles.of_folder(x) is not Role.UNRELATED)
+        files = self.entry.files(lambda x: _kinds.of_folder(x) is not Role.UNRELATED)
         found, size = {}, sum(part.file.entry.size for part in self._parts)
         for name, file in files.items():
             folders = [
                 self.entry.find(name[: x.start()]) for x in re.finditer("/", name)
             ]
-            roles = [_roles.of_folder(x) for x in folders if x]
-            roles.append(_roles.of_file(file.path.name, file.size, size))
+            roles = [_kinds.of_folder(x) for x in folders if x]
+            roles.append(_kinds.of_file(file.path.name, file.size, size))
             role = next((x for x in roles if x is not Role.COMPANION), Role.COMPANION)
             if name not in used and role is not Role.UNRELATED:
                 found[name] = file, role

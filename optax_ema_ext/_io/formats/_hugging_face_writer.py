@@ -16,7 +16,7 @@ from optax_ema_ext._io._checkpoint import Contents
 from optax_ema_ext._io._regions import Box
 from optax_ema_ext._io.formats._file import File
 from optax_ema_ext._tree import _messages
-from optax_ema_ext._tree._paths import Key
+from optax_ema_ext._tree._keys import Key
 
 
 class Part(NamedTuple):

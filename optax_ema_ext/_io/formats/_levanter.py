@@ -20,8 +20,8 @@ from optax_ema_ext._io._checkpoint import (
 )
 from optax_ema_ext._io._storage import Entry
 from optax_ema_ext._io.formats import _zarr, _zarr_writer
-from optax_ema_ext._tree import _paths
-from optax_ema_ext._tree._paths import Tree
+from optax_ema_ext._tree import _keys
+from optax_ema_ext._tree._keys import Tree
 
 _METADATA, _MANIFEST = "metadata.json", "manifest.json"
 
@@ -57,7 +57,7 @@ class Levanter(Checkpoint):
         for name in names:
             key = tuple(name.split("/"))
             leaves[key] = Stored(key, _zarr.Array(store, name))
-        return _paths.nest(leaves)
+        return _keys.nest(leaves)
 
     def provenance(self) -> Any:
         return (self.read_json(_METADATA) or {}).get(PROVENANCE)

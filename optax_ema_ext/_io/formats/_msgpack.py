@@ -17,7 +17,8 @@ from optax_ema_ext._io._regions import Box
 from optax_ema_ext._io._storage import Entry
 from optax_ema_ext._io.formats import _file, _raw
 from optax_ema_ext._tree import _paths
-from optax_ema_ext._tree._paths import Key, Leaf, Tree
+from optax_ema_ext._tree._keys import Key, Tree
+from optax_ema_ext._tree._paths import Leaf
 
 _ONE_AT_A_TIME = threading.Lock()
 

@@ -29,8 +29,8 @@ from optax_ema_ext._io._concurrency import once
 from optax_ema_ext._io._regions import Box, Shape
 from optax_ema_ext._io._storage import STEP, Entry, Pending
 from optax_ema_ext._io.formats import _file, _raw
-from optax_ema_ext._tree import _paths
-from optax_ema_ext._tree._paths import Tree
+from optax_ema_ext._tree import _keys
+from optax_ema_ext._tree._keys import Tree
 
 _LONGEST_COMMENT = 2**16 - 1
 _READ_SIZE = 2**18
@@ -149,10 +149,10 @@ class Npz(_file.File):
         if both := leaves.keys() & {k[:n] for k in leaves for n in range(len(k))}:
             raise Unreadable(
                 self.path,
-                f"has {_paths.spell(min(both))!r} both as an array and as a group of "
+                f"has {_keys.spell(min(both))!r} both as an array and as a group of "
                 "arrays. Rename one of them.",
             )
-        return _paths.nest(leaves)
+        return _keys.nest(leaves)
 
     def provenance(self) -> Any:
         with self.reading("its comment"):

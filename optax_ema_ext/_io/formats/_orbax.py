@@ -31,7 +31,7 @@ from optax_ema_ext._io.formats._orbax_writer import (
     STEP_METADATA,
     Item,
 )
-from optax_ema_ext._tree._paths import Key, Tree
+from optax_ema_ext._tree._keys import Key, Tree
 
 TEMPORARY = ".orbax-checkpoint-tmp"
 METADATA_FILES = (

@@ -19,7 +19,7 @@ from optax_ema_ext._io._regions import Box
 from optax_ema_ext._io._storage import Entry
 from optax_ema_ext._io.formats import _zarr, _zarr_writer
 from optax_ema_ext._tree import _paths
-from optax_ema_ext._tree._paths import Key, Tree
+from optax_ema_ext._tree._keys import Key, Tree
 
 INDEX, STEP_METADATA = "_METADATA", "_CHECKPOINT_METADATA"
 COMMIT, METRICS = "commit_success.txt", "metrics/metrics"

@@ -13,7 +13,7 @@ from optax_ema_ext._io import _checkpoint, _regions, _storage
 from optax_ema_ext._io._checkpoint import Spec
 from optax_ema_ext._io._regions import Box
 from optax_ema_ext._io._storage import Entry, Pending
-from optax_ema_ext._tree._paths import Key
+from optax_ema_ext._tree._keys import Key
 
 
 def offsets(specs: Mapping[Key, Spec], start: int = 0) -> dict[Key, int]:

@@ -23,7 +23,7 @@ from optax_ema_ext._io._checkpoint import (
 )
 from optax_ema_ext._io._concurrency import once
 from optax_ema_ext._io.formats import _file, _raw
-from optax_ema_ext._tree._paths import Tree
+from optax_ema_ext._tree._keys import Tree
 
 _METADATA = "__metadata__"
 _LONGEST_HEADER = 10**8  # The format's own limit.

@@ -8,8 +8,8 @@ from etils import epath
 
 from optax_ema_ext._io._checkpoint import Checkpoint, Contents, Sink, Unreadable
 from optax_ema_ext._io._storage import Entry
-from optax_ema_ext._io.formats import _roles
-from optax_ema_ext._tree._paths import Tree
+from optax_ema_ext._io.formats import _kinds
+from optax_ema_ext._tree._keys import Tree
 
 _CONVERT = "Load it with its own library, and save it with Orbax or as safetensors."
 _FORMATS = {
@@ -21,14 +21,14 @@ _FORMATS = {
     ".gguf": "a GGUF file",
     ".onnx": "an ONNX file",
 }
-SUFFIXES = (*_roles.PICKLES, *_FORMATS)
+SUFFIXES = (*_kinds.PICKLES, *_FORMATS)
 _EARLY_ORBAX = {"checkpoint", "manifest.ocdbt", "_sharding"}
 
 
 def _foreign(names: Iterable[str]) -> list[str]:
     """The files that hold weights in another format, likeliest first."""
     found = [x for x in names if x.lower().endswith(SUFFIXES)]
-    found = [x for x in found if _roles.of_file(x, 0) is _roles.Role.WEIGHTS]
+    found = [x for x in found if _kinds.of_file(x, 0) is _kinds.Role.WEIGHTS]
     return sorted(found, key=lambda name: "model" not in name)
 
 
@@ -37,7 +37,7 @@ def error(path: epath.Path, names: Iterable[str] = ()) -> Unreadable:
     names = list(names)
     file = next((path / name for name in _foreign(names)), path)
     suffix = pathlib.PurePath(file.name).suffix.lower()
-    if suffix in _roles.PICKLES:
+    if suffix in _kinds.PICKLES:
         return Unreadable(
             file,
             "is a pickle, which can run code, so it is not opened. Convert it where "

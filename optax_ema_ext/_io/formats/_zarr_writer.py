@@ -13,7 +13,7 @@ from optax_ema_ext._io import _concurrency, _regions, _storage
 from optax_ema_ext._io._checkpoint import Contents
 from optax_ema_ext._io._regions import Box, Shape
 from optax_ema_ext._io.formats import _zarr
-from optax_ema_ext._tree._paths import Key
+from optax_ema_ext._tree._keys import Key
 
 _METADATA = {
     "zarr": {"compressor": {"id": "zstd", "level": 1}},

@@ -10,8 +10,8 @@ import jax
 from optax_ema_ext._access import _view
 from optax_ema_ext._io import _concurrency, _names
 from optax_ema_ext._io._checkpoint import Checkpoint, Stored, Unreadable
-from optax_ema_ext._tree import _boxes, _messages
-from optax_ema_ext._tree._paths import Key
+from optax_ema_ext._tree import _keys, _messages
+from optax_ema_ext._tree._keys import Key
 from optax_ema_ext.posthoc import _tracker
 from optax_ema_ext.posthoc._series._types import Average, Point, Series
 
@@ -103,9 +103,9 @@ def _followed(checkpoint: Checkpoint, tracker: Any) -> Mapping[Key, Key]:
     specs = checkpoint.view(checkpoint.leaves).specs
     averages = next(filter(None, (x.stored() for x in _view.averagers(tracker))))
     own = next(iter(averages.values())).key
-    first = _boxes.bare(next(iter(averages)))
+    first = _keys.bare(next(iter(averages)))
     candidates = {}
-    for key in map(_boxes.bare, specs):
+    for key in map(_keys.bare, specs):
         prefix = key[: len(key) - len(first)]
         if (
             prefix + first != key
@@ -114,11 +114,10 @@ def _followed(checkpoint: Checkpoint, tracker: Any) -> Mapping[Key, Key]:
         ):
             continue
         stored = {k[len(prefix) :]: k for k in specs if k[: len(prefix)] == prefix}
-        stored = {_boxes.bare(k): v for k, v in stored.items()} | stored
+        stored = {_keys.bare(k): v for k, v in stored.items()} | stored
         shapes = {k: specs[v].shape for k, v in stored.items()}
         if all(
-            shapes.get(_boxes.unboxed(k, shapes)) == x.shape
-            for k, x in averages.items()
+            shapes.get(_keys.unboxed(k, shapes)) == x.shape for k, x in averages.items()
         ):
             candidates[prefix] = stored
 

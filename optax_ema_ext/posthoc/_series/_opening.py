@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 
 from etils import epath
 
-from optax_ema_ext._io import _concurrency, _discovery, _storage
+from optax_ema_ext._io import _concurrency, _storage
 from optax_ema_ext._io._checkpoint import Checkpoint
 from optax_ema_ext._io._storage import Entry, Location
+from optax_ema_ext._io.inputs import _discovery
 from optax_ema_ext.posthoc._series import _embedded, _snapshots
 from optax_ema_ext.posthoc._series._types import Point, Series
 from optax_ema_ext.posthoc._snapshots import _folder

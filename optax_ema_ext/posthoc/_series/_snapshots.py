@@ -10,8 +10,8 @@ from optax_ema_ext._io import _concurrency, _storage
 from optax_ema_ext._io._checkpoint import Stored, Unreadable
 from optax_ema_ext._io._storage import Entry
 from optax_ema_ext._io.formats import _orbax
-from optax_ema_ext._tree import _messages, _paths
-from optax_ema_ext._tree._paths import Tree
+from optax_ema_ext._tree import _keys, _messages
+from optax_ema_ext._tree._keys import Tree
 from optax_ema_ext.posthoc._series._types import Average, Point, Series
 from optax_ema_ext.posthoc._snapshots import _folder
 from optax_ema_ext.posthoc._snapshots._folder import Name, Record
@@ -37,7 +37,7 @@ class _Item(_orbax.Orbax):
                 f"{self.entry.path.name} has other shapes than its record"
             )
         keys = map(tuple, self._record.paths)
-        return _paths.nest({k: Stored(k, x) for k, x in zip(keys, arrays, strict=True)})
+        return _keys.nest({k: Stored(k, x) for k, x in zip(keys, arrays, strict=True)})
 
     def damaged(self, cause: str) -> Unreadable:
         return _folder.damaged(self.path, cause)

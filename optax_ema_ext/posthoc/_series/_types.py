@@ -14,7 +14,7 @@ from optax_ema_ext._io import _concurrency, _names
 from optax_ema_ext._io._checkpoint import Checkpoint, Spec, Stored, Unreadable, View
 from optax_ema_ext._io._concurrency import once
 from optax_ema_ext._tree import _messages
-from optax_ema_ext._tree._paths import Key
+from optax_ema_ext._tree._keys import Key
 
 _NO_METRICS = (
     "They store no metrics. Those come from Orbax's `metrics` item, or from the "

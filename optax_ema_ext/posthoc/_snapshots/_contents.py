@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_ema_ext._access import _placement, _view
-from optax_ema_ext._tree import _memory, _messages, _overlay, _paths
-from optax_ema_ext._tree._paths import Key, Tree
+from optax_ema_ext._tree import _keys, _memory, _messages, _overlay
+from optax_ema_ext._tree._keys import Key, Tree
 from optax_ema_ext.posthoc import _solver, _tracker
 from optax_ema_ext.posthoc._snapshots._folder import Record
 
@@ -66,7 +66,7 @@ def _storable(path: Key, array: Any, dtype: np.dtype | None) -> Any:
     array = _memory.move(array, host=False)
     if jnp.any(jnp.isfinite(array) & (abs(array) > float(jnp.finfo(dtype).max))):
         raise ValueError(
-            f"{_paths.spell(path)!r} has values too large for {dtype}. Use dtype=None."
+            f"{_keys.spell(path)!r} has values too large for {dtype}. Use dtype=None."
         )
     return array.astype(dtype)
 

@@ -20,7 +20,7 @@ from optax_ema_ext._io import _concurrency, _storage
 from optax_ema_ext._io._checkpoint import Unreadable
 from optax_ema_ext._io._storage import Entry
 from optax_ema_ext._io.formats._orbax_writer import COMMIT
-from optax_ema_ext._tree import _paths
+from optax_ema_ext._tree import _keys
 from optax_ema_ext.posthoc import _tracker
 
 FORMAT = 1
@@ -146,7 +146,7 @@ def difference(a: Record, b: Record) -> str | None:
         )
         key = next(key for key in ours | theirs if ours.get(key) != theirs.get(key))
         shapes = f"{ours.get(key)} against {theirs.get(key)}"
-        return f"the shape of {_paths.spell(key)!r} is {shapes}"
+        return f"the shape of {_keys.spell(key)!r} is {shapes}"
     if a.origin != b.origin:
         return "they started from different weights"
     return None if a.run == b.run else "they were saved to different folders"

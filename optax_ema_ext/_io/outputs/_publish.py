@@ -9,11 +9,12 @@ from collections.abc import Collection, Iterator
 import jax
 from etils import epath
 
-from optax_ema_ext._io import _concurrency, _discovery, _storage, formats
+from optax_ema_ext._io import _concurrency, _storage, formats
 from optax_ema_ext._io._checkpoint import Checkpoint
 from optax_ema_ext._io._storage import Entry
 from optax_ema_ext._io.formats._file import File
 from optax_ema_ext._io.formats._unsupported import Unsupported
+from optax_ema_ext._io.inputs import _discovery
 
 
 def real(path: epath.Path) -> epath.Path:

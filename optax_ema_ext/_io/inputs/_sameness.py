@@ -13,7 +13,7 @@ from flax import traverse_util
 from optax_ema_ext._io import _concurrency
 from optax_ema_ext._io._checkpoint import Checkpoint
 from optax_ema_ext._tree import _messages
-from optax_ema_ext._tree._paths import Key
+from optax_ema_ext._tree._keys import Key
 
 _LORA_SCALE = re.compile(
     r"lora[_/]?(\w+/)*(alpha|rank|scale|scaling|r)\b|use_(rslora|dora)"

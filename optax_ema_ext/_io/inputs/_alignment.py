@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 from optax_ema_ext._io import _names
 from optax_ema_ext._io._checkpoint import Spec, View
-from optax_ema_ext._tree import _arrays, _paths
-from optax_ema_ext._tree._paths import Key
+from optax_ema_ext._tree import _arrays, _keys
+from optax_ema_ext._tree._keys import Key
 
 
 def aligned(
@@ -31,7 +31,7 @@ def aligned(
 
     def differing(key: Key, ours: Spec | None, advice: str) -> ValueError:
         return ValueError(
-            f"The checkpoints differ: {_paths.spell(key)!r} is {_describe(ours)} in "
+            f"The checkpoints differ: {_keys.spell(key)!r} is {_describe(ours)} in "
             f"{view.checkpoint.path}, and {_describe(model.specs.get(key))} in "
             f"{model.checkpoint.path}. {advice}"
         )

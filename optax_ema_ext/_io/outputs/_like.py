@@ -13,9 +13,17 @@ from optax_ema_ext._io._checkpoint import Spec
 from optax_ema_ext._io._regions import Box
 from optax_ema_ext._io.engine import _heap
 from optax_ema_ext._io.engine._tasks import Shards
-from optax_ema_ext._tree import _arrays, _boxes, _matching, _messages, _overlay, _paths
+from optax_ema_ext._tree import (
+    _arrays,
+    _boxes,
+    _keys,
+    _matching,
+    _messages,
+    _overlay,
+    _paths,
+)
+from optax_ema_ext._tree._keys import Key, Tree
 from optax_ema_ext._tree._matching import Rename
-from optax_ema_ext._tree._paths import Key, Tree
 
 
 class Memory:
@@ -54,17 +62,17 @@ def renamed(keys: Iterable[Key], rename: Rename) -> dict[Key, Key]:
     if rename is None:
         return {key: key for key in keys}
     # A checkpoint shows NNX's boxes as "value", and a user's paths do not have that.
-    is_boxed = all(_boxes.bare(key) != key for key in keys)
-    names = {key: _boxes.bare(key) if is_boxed else key for key in keys}
+    is_boxed = all(_keys.bare(key) != key for key in keys)
+    names = {key: _keys.bare(key) if is_boxed else key for key in keys}
     if isinstance(rename, Mapping):  # Its entries may have dots where the names do.
         names = {key: _names.parts(name) for key, name in names.items()}
         rename = {k.replace(".", "/"): x for k, x in rename.items()}
-    move = _matching.renamer(rename, list(map(_paths.spell, names.values())))
+    move = _matching.renamer(rename, list(map(_keys.spell, names.values())))
     found: dict[Key, Key] = {}
     for key, name in names.items():
-        if (moved := move(_paths.spell(name))) is not None:
+        if (moved := move(_keys.spell(name))) is not None:
             new = (*moved.split("/"), *key[-1:] * is_boxed)
-            new = key if moved == _paths.spell(name) else new
+            new = key if moved == _keys.spell(name) else new
             if found.setdefault(new, key) != key:
                 raise ValueError(
                     f"Both {_messages.listing([found[new], key])} would go to "

@@ -4,13 +4,14 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from optax_ema_ext._io import _alignment, _concurrency, _sameness
+from optax_ema_ext._io import _concurrency
 from optax_ema_ext._io._checkpoint import Spec, View
 from optax_ema_ext._io._regions import Box
 from optax_ema_ext._io.engine import _executor
 from optax_ema_ext._io.engine._plan import Mix, Plan
+from optax_ema_ext._io.inputs import _alignment, _sameness
 from optax_ema_ext._tree import _arrays, _messages
-from optax_ema_ext._tree._paths import Key
+from optax_ema_ext._tree._keys import Key
 from optax_ema_ext.posthoc._series._types import Series
 from optax_ema_ext.posthoc._solver import Fit
 

@@ -6,18 +6,13 @@ from collections.abc import Collection, Mapping
 
 from etils import epath
 
-from optax_ema_ext._io import (
-    _concurrency,
-    _provenance,
-    _publish,
-    _storage,
-    formats,
-)
+from optax_ema_ext._io import _concurrency, _storage, formats
 from optax_ema_ext._io._checkpoint import Checkpoint, Contents, Unreadable
 from optax_ema_ext._io._concurrency import once
 from optax_ema_ext._io._storage import Entry
 from optax_ema_ext._io.engine import _executor
 from optax_ema_ext._io.engine._plan import Plan
+from optax_ema_ext._io.outputs import _provenance, _publish
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 from etils import epath
 
-from optax_ema_ext._io import _concurrency, _steps, _storage, formats
+from optax_ema_ext._io import _concurrency, _storage, formats
 from optax_ema_ext._io._checkpoint import Checkpoint, Unreadable
 from optax_ema_ext._io._storage import Entry
 from optax_ema_ext._io.formats import _hub, _hugging_face, _orbax, _unsupported
 from optax_ema_ext._io.formats._unsupported import Unsupported
+from optax_ema_ext._io.inputs import _steps
 from optax_ema_ext._tree import _messages
 
 UNFINISHED = ".unfinished"  # This file is in a remote output until that is complete.

@@ -1,0 +1,1 @@
+"""Finds checkpoints, says which leaves are weights, and checks that they agree."""
