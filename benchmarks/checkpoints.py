@@ -1,10 +1,10 @@
 """The mean of 10 bfloat16 checkpoints of SmolLM2-135M, as whole commands.
 
-    python -m benchmarks.checkpoints [--mergekit=path/to/mergekit-yaml]
+    python -m benchmarks.checkpoints [--mergekit=path/to/mergekit-yaml] [--baseline=DIR]
 
 The checkpoints are the published weights plus a random walk, and are in the page cache.
-Contenders take turns. The small model has 3 of the 30 layers and a tenth of the words;
-the large one has each leaf three times.
+Python caches bytecode, and contenders take turns. The small model has 3 of the 30
+layers and a tenth of the words; the large one has each leaf three times.
 """
 
 import argparse
@@ -92,17 +92,21 @@ def prepare(folder, size):
     return sum(x.size for x in weights.values())
 
 
-def contenders(folder, output, mergekit):
+def contenders(folder, output, mergekit, baseline):
     ours = [sys.executable, "-m", "optax_ema_ext", "average", f"--last={COUNT}"]
     script = [sys.executable, "-c"]
     field = {
         "start-up (--help)": [*ours, "--help"],
+        "start-up (a bad flag)": ["sh", "-c", '! "$@"', "sh", *ours, "--bad"],
         "safetensors: optax-ema": [*ours, folder / "hf", f"--output={output}"],
         "safetensors: bare read": [*script, BARE_READ, folder / "hf", output],
         "safetensors: by hand": [*script, SAFETENSORS_BY_HAND, folder / "hf", output],
         "Orbax: optax-ema": [*ours, folder / "orbax", f"--output={output}"],
         "Orbax: by hand": [*script, ORBAX_BY_HAND, folder / "orbax", output],
     }
+    if baseline:
+        own = {k: x for k, x in field.items() if "optax_ema_ext" in x}
+        field |= {f"{k}, baseline": ["env", "-C", baseline, *x] for k, x in own.items()}
     if mergekit:
         models = [
             {"model": str(x), "parameters": {"weight": 1}}
@@ -123,15 +127,20 @@ def contenders(folder, output, mergekit):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mergekit", help="The mergekit-yaml of another environment.")
+    parser.add_argument("--baseline", help="Another checkout, to time beside this one.")
     parser.add_argument("--sizes", nargs="+", default=["small", "full", "large"])
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     for size in options.sizes:
         with tempfile.TemporaryDirectory() as name:
             folder = pathlib.Path(name)
             count = measuring.fresh(prepare, folder, size)
             field = contenders(
-                folder, folder / "out", size == "full" and options.mergekit
+                folder,
+                folder / "out",
+                size == "full" and options.mergekit,
+                options.baseline,
             )
             results = {name: [] for name in field}
             for _ in range(options.repeats):
@@ -142,7 +151,7 @@ def main():
         for name, rows in sorted(results.items()):
             seconds, peaks = zip(*rows, strict=True)
             print(
-                f"  {name:<26}{statistics.median(seconds):6.2f} s "
+                f"  {name:<34}{statistics.median(seconds):6.2f} s "
                 f"({min(seconds):.2f}-{max(seconds):.2f}){max(peaks) / 1e6:8.0f} MB",
                 flush=True,
             )

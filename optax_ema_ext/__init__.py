@@ -10,35 +10,50 @@ Examples in this package assume:
 import importlib
 from typing import TYPE_CHECKING
 
-from optax_ema_ext import compat, schedules
-from optax_ema_ext._access._changing import reset_ema, set_ema, swap_ema
-from optax_ema_ext._access._metrics import ema_metrics
-from optax_ema_ext._access._placement import PlacementWarning
-from optax_ema_ext._access._reading import EmaInfo, ema_info, get_ema
-from optax_ema_ext._nnx import ModelEMA, assign_ema, recompute_batch_stats, use_ema
-from optax_ema_ext._state import EmaState
-from optax_ema_ext._transforms import (
-    dynamic_ema,
-    ema_params,
-    masked_ema,
-    power_ema,
-    swa,
-)
-from optax_ema_ext._tree._labels import label_fn, label_table, label_tree, mask_tree
-from optax_ema_ext._tree._messages import UnfilledWarning
-
 if TYPE_CHECKING:
-    from optax_ema_ext import posthoc
+    from optax_ema_ext import compat, posthoc, schedules
+    from optax_ema_ext._access._changing import reset_ema, set_ema, swap_ema
+    from optax_ema_ext._access._metrics import ema_metrics
+    from optax_ema_ext._access._placement import PlacementWarning
+    from optax_ema_ext._access._reading import EmaInfo, ema_info, get_ema
     from optax_ema_ext._loading import load_ema
+    from optax_ema_ext._nnx import ModelEMA, assign_ema, recompute_batch_stats, use_ema
+    from optax_ema_ext._state import EmaState
+    from optax_ema_ext._transforms import (
+        dynamic_ema,
+        ema_params,
+        masked_ema,
+        power_ema,
+        swa,
+    )
+    from optax_ema_ext._tree._labels import label_fn, label_table, label_tree, mask_tree
+    from optax_ema_ext._tree._messages import UnfilledWarning
 else:
+    # Names are loaded on first use: the command needs no JAX, and training no file
+    # code.
+    _MODULES = [
+        "_state",
+        "_transforms",
+        "_tree._labels",
+        "_tree._messages",
+        "_access._changing",
+        "_access._metrics",
+        "_access._placement",
+        "_access._reading",
+        "_nnx",
+        "_loading",
+    ]
 
     def __getattr__(name: str) -> object:
-        # These are loaded on first use, because training does not need their imports.
-        if name == "load_ema":
-            return importlib.import_module(f"{__name__}._loading").load_ema
-        if name == "posthoc":
-            return importlib.import_module(f"{__name__}.posthoc")
+        if name in ("compat", "posthoc", "schedules"):
+            return importlib.import_module(f"{__name__}.{name}")
+        for module in _MODULES if name in __all__ else ():
+            if name in (found := vars(importlib.import_module(f"{__name__}.{module}"))):
+                return globals().setdefault(name, found[name])
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
 
 
 __all__ = [

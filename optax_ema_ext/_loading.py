@@ -1,37 +1,21 @@
 """The average in a training checkpoint on disk."""
 
-from etils import epath
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
-from optax_ema_ext._access import _placement, _view
 from optax_ema_ext._io import _names, _storage
-from optax_ema_ext._io._checkpoint import Checkpoint, Contents
+from optax_ema_ext._io._checkpoint import View
+from optax_ema_ext._io._leaves import Stored
 from optax_ema_ext._io._storage import Location
 from optax_ema_ext._io.engine import _executor, _plan
-from optax_ema_ext._io.formats import _hugging_face
-from optax_ema_ext._io.inputs import _discovery
-from optax_ema_ext._io.outputs import _like, _provenance
-from optax_ema_ext._io.outputs._writing import Export
+from optax_ema_ext._io.inputs import _averages, _discovery
+from optax_ema_ext._io.inputs._roles import Kind
+from optax_ema_ext._io.inputs._selection import Options, Selection
+from optax_ema_ext._io.outputs import _like
 from optax_ema_ext._tree import _keys, _messages, _overlay, _paths
-from optax_ema_ext._tree._keys import Tree
+from optax_ema_ext._tree._keys import Key, Tree
 from optax_ema_ext._tree._matching import Rename
-
-
-def _find(
-    location: Location, name: str | None
-) -> tuple[int, Checkpoint, _view.Average]:
-    """The latest step, its checkpoint, and the average in that."""
-    step, checkpoint = _discovery.checkpoints_in(_storage.locate(location)).popitem()
-    if isinstance(checkpoint, _hugging_face.Folder) or not _view.averagers(
-        checkpoint.tree
-    ):
-        raise ValueError(
-            f"{checkpoint.path} holds no averager's state. Pass a training checkpoint "
-            "that has the optimizer's state; to average plain checkpoints, use "
-            "posthoc.load or `optax-ema average`."
-        )
-    average = _view.Average(checkpoint.tree, name)
-    _placement.warn(average)
-    return step, checkpoint, average
+from optax_ema_ext.posthoc._series import _embedded
 
 
 def load_ema(
@@ -43,13 +27,14 @@ def load_ema(
 ) -> Tree:
     """Returns the averaged weights in an Orbax training checkpoint, as `get_ema` would.
 
-    It reads only that average, and needs neither the optimizer nor the run's devices.
+    It needs neither the optimizer nor the run's devices. The leaves of `params` that
+    have no average, such as BatchNorm statistics, get the checkpoint's live values.
 
     Args:
       checkpoint: A checkpoint that holds the optimizer's state, or the folder of a
         `CheckpointManager` for its latest step.
       params: A pytree or an NNX Module, real or abstract. It gives the result its
-        structure, dtypes and sharding, and the leaves that have no average.
+        structure, dtypes and sharding, and any leaf that the checkpoint lacks.
       name: The average to read; see `get_ema`.
       rename: Maps the average's paths to those of `params`, as in `set_ema`.
 
@@ -57,7 +42,7 @@ def load_ema(
       A copy of `params`; without it, the stored averages as NumPy arrays.
 
     Warns:
-      UnfilledWarning: If a weight of `params` has no average.
+      UnfilledWarning: If the checkpoint has no value for a weight of `params`.
 
     Examples:
       >>> import tempfile, orbax.checkpoint as ocp
@@ -67,59 +52,77 @@ def load_ema(
       ...     oe.load_ema(f"{folder}/run")
       {'w': array([1., 1.], dtype=float32)}
     """
-    _, stored, average = _find(checkpoint, name)
-    tree = average.tree()
-    paths = _like.renamed(_paths.present(tree), rename)
-    view = stored.view(_paths.present(tree)).renamed(paths)
+    _, stored = _discovery.checkpoints_in(_storage.locate(checkpoint)).popitem()
+    name, tree = _embedded.stored_average(stored, name)
+    averages = _paths.present(tree)
     if params is None:
+        view = stored.view(averages).renamed(_like.renamed(averages, rename))
         result = _like.Memory(view.specs, {})
-        _executor.execute(_plan.copying(view, view.specs), [result], memory=None)
+        _executor.execute(_plan.copying(view, view.specs), [result])
         arrays = result.whole()
         if rename is not None:
             return _keys.nest(arrays)
         return _paths.map_leaves(lambda leaf: arrays.get(leaf.key), tree)
-    live = _paths.present(_overlay.state(params))
-    places = _names.match(view.specs, live)
-    if unplaced := [key for key in view.specs if key not in places]:
+    live, errors = _paths.present(_overlay.state(params)), []
+    for leaves, averaged in _models(Selection(stored, Options()), name, averages):
+        try:
+            view = _placed(stored.view(leaves), averaged, live, rename)
+        except ValueError as error:
+            errors.append(error)
+            continue
+        form = _like.Like(
+            params, view.specs, {key: key for key in view.specs}, "params"
+        )
+        result = _like.Memory(form.specs, form.shards)
+        _executor.execute(_plan.copying(view, form.specs), [result], shards=form.shards)
+        return form.build(result, {})
+    raise errors[0]
+
+
+def _models(
+    selection: Selection, name: str, averages: Mapping[Key, Stored]
+) -> Iterator[tuple[Mapping[Key, Stored], Collection[Key]]]:
+    """What `params` may stand for, as its leaves and the paths of the averaged ones.
+
+    That is the subtree that the average follows, or else one around it, such as linen's
+    `{"params": ..., "batch_stats": ...}`.
+    """
+    leaves, roles = selection.checkpoint.leaves, selection.roles
+    try:
+        (followed,), found = _averages.follow(selection, leaves.values(), name)
+    except ValueError:
+        if any(role.kind is Kind.WEIGHT for role in roles.values()):
+            _messages.warn(
+                f"It is unclear which weights in {selection.checkpoint.path} the "
+                f"average {name!r} follows, so leaves with no average keep the values "
+                "that they have in `params`. Restore those as usual.",
+                _messages.UnfilledWarning,
+            )
+        yield averages, averages
+        return
+    model = {k: leaves[k] for k in selection.kept()} | found
+    for n in range(len(followed), -1, -1):
+        inside = {k[n:]: x for k, x in model.items() if k[:n] == followed[:n]}
+        yield inside, {key[n:] for key in found}
+
+
+def _placed(
+    view: View, averaged: Collection[Key], live: Mapping[Key, Any], rename: Rename
+) -> View:
+    """`view` by the paths of `live`. Every average must have a place there."""
+    paths = _like.renamed(view.specs, rename)
+    places = _names.match(paths.values(), live)
+    if unplaced := [x for k, x in paths.items() if k in averaged and x not in places]:
         raise ValueError(
             f"The stored average has {_messages.listing(unplaced)}, and `params` has "
             f"no such leaf; it has {_messages.listing(live)}. Pass a tree like the one "
             "that was trained, or use `rename` to move or drop leaves."
         )
-    form = _like.Like(params, view.specs, places, "params")
-    result, plan = (
-        _like.Memory(form.specs, form.shards),
-        _plan.copying(view, form.specs),
+    places = {key: places[path] for key, path in paths.items() if path in places}
+    return view.renamed(
+        {
+            key: place
+            for key, place in places.items()
+            if key in averaged or _like.has_shape(live[place], view.specs[key])
+        }
     )
-    _executor.execute(plan, [result], memory=None, shards=form.shards)
-    return form.build(result, {})
-
-
-def extract(
-    checkpoint: Location,
-    output: Location,
-    *,
-    name: str | None,
-    overwrite: bool,
-    memory: int | None,
-    progress: _executor.Progress | None,
-) -> tuple[str, epath.Path]:
-    """Writes what `load_ema` returns. Gives the average's name and the full path."""
-    step, stored, average = _find(checkpoint, name)
-    # A leaf with no average is left out of a dict, and is None in a list.
-    leaves = {
-        leaf.path: leaf.value
-        for leaf in _paths.leaves(average.tree())
-        if leaf.value is not None or isinstance(leaf.path[-1], int)
-    }
-    tree, path = _names.build_tree(leaves), _storage.locate(output)
-    view = stored.view(_paths.present(tree))
-    plan = _plan.copying(view, view.specs)
-    made = _provenance.record(
-        [(stored.path, step, 1)], f"the stored average {average.name!r}", None
-    )
-    contents = Contents(tree, view.specs, (), made, _executor.budget(plan, memory))
-    Export(plan, stored, contents, [_storage.locate(checkpoint)]).write(
-        path, overwrite, progress
-    )
-    return average.name, path

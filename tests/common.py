@@ -108,13 +108,13 @@ class FolderTestCase(TestCase):
 @contextlib.contextmanager
 def reads():
     """Gives a list that gets the array and the box of each part that is read."""
-    found, real = [], _executor._Run._read
+    found, real = [], _executor._Pass._read
 
     def read(run, task, readers, box, indices):
         found.extend((task.arrays[n], box) for n in indices)
         return real(run, task, readers, box, indices)
 
-    with mock.patch.object(_executor._Run, "_read", read):
+    with mock.patch.object(_executor._Pass, "_read", read):
         yield found
 
 

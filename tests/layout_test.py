@@ -1,12 +1,14 @@
 """Imports point one way."""
 
 import ast
+import functools
 import pathlib
+import sys
 
-from absl.testing import absltest
+from absl.testing import absltest, parameterized
 
 import optax_ema_ext as oe
-from tests import common
+from tests import common, stored
 
 ROOT = pathlib.Path(oe.__file__).parent
 LAYERS = [
@@ -35,10 +37,10 @@ def own_imports(path):
             yield next(x for x in files if x.exists())
 
 
-def reached(path, trail=()):
+@functools.cache
+def reached(path):
     """Everything that a file imports, through the package's other files too."""
-    assert path not in trail, f"An import cycle: {[x.name for x in trail]}"
-    inner = (reached(x, (*trail, path)) for x in set(own_imports(path)))
+    inner = map(reached, set(own_imports(path)))  # A cycle is a RecursionError.
     return set(imports(path)).union(*inner)
 
 
@@ -64,18 +66,55 @@ class LayoutTest(common.TestCase):
                     [x for x in reached(path) if f"_io.{other}" in x], path
                 )
 
-    def test_the_command_does_not_go_around_run(self):
+    def test_the_command_uses_only_public_names(self):
         for path in ROOT.glob("_cli/*.py"):
-            self.assertEmpty([x for x in imports(path) if "._io" in x], path)
+            own = [x for x in imports(path) if x.startswith("optax_ema_ext.")]
+            self.assertEmpty([x for x in own if "._" in x and "._cli" not in x], path)
+            for node in ast.walk(ast.parse(path.read_text())):
+                if isinstance(node, ast.Attribute):
+                    self.assertNotRegex(node.attr, "^_[a-z]", path)
 
-    def test_the_kernel_does_not_import_flax(self):
+    def test_the_kernel_does_not_call_flax(self):
+        """It reaches Flax only through `_tree`, which hides it."""
         for path in ROOT.glob("_averaging/*.py"):
             self.assertEmpty([x for x in imports(path) if x.startswith("flax")], path)
+            self.assertLessEqual({layer(x) for x in own_imports(path)}, {0, 1, 2})
 
-    def test_the_solver_does_not_reach_orbax(self):
-        found = reached(ROOT / "posthoc/_solver.py")
+    def loaded(self, code):
+        """The modules that a new interpreter has after running `code`."""
+        code = f"import sys\ntry:\n  {code}\nfinally:\n  print('', *sys.modules)"
+        result = common.run(sys.executable, "-c", code)
+        self.assertEqual(result.returncode, 0, result.stderr)
+        return set(result.stdout.splitlines()[-1].split())
+
+    def command(self, *words):
+        argv = ["optax-ema", *map(str, words)]
+        return self.loaded(
+            f"sys.argv = {argv}; import optax_ema_ext._cli as c; c.run()"
+        )
+
+    def test_training_loads_no_file_code(self):
+        found = self.loaded("import optax_ema_ext as oe; oe.ema_params, oe.ModelEMA")
+        self.assertIn("optax", found)
+        self.assertEmpty([x for x in found if x.startswith("optax_ema_ext._io")])
+
+    def test_help_loads_no_array_library(self):
+        self.assertNotIn("numpy", self.command("--help"))
+
+    @parameterized.parameters("orbax", "sharded")
+    def test_an_average_loads_neither_jax_nor_orbax(self, kind):
+        folder = self.folder()
+        stored.run(folder / "run", kind, {n: stored.level(n) for n in (1, 2)})
+        found = self.command(
+            "average", folder / "run", "--last=2", f"--output={folder}/o"
+        )
         self.assertIn("numpy", found)
-        self.assertEmpty([x for x in found if x.startswith(("orbax", "tensorstore"))])
+        self.assertNoCommonElements(found, {"jax", "flax", "optax", "orbax"})
+
+    def test_every_public_name_loads(self):
+        self.assertContainsSubset(oe.__all__, dir(oe))
+        self.assertTrue(all(getattr(oe, name) for name in oe.__all__))
+        self.assertFalse(hasattr(oe, "jax"))
 
 
 if __name__ == "__main__":

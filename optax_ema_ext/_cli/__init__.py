@@ -7,11 +7,9 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-import jax
 from absl import flags
 
-from optax_ema_ext._cli import _commands, _flags
-from optax_ema_ext.posthoc._fitting import OutOfOrder
+from optax_ema_ext._cli import _flags
 
 
 def _report(message: object, *_: object) -> None:
@@ -28,15 +26,18 @@ def _main(argv: Sequence[str]) -> int:
     except flags.Error as error:
         _report(error)
         return 2
+    from optax_ema_ext._cli import _commands  # Help and bad flags need not wait for it.
+
+    gc.freeze()  # Or Python spends time at exit on what the imports made.
     logging.disable(logging.CRITICAL)  # gcsfs logs each error, with a traceback.
     # A scheduler's SIGTERM then clears an unfinished output, as Ctrl-C does.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with warnings.catch_warnings(action="default", category=UserWarning):
-            warnings.simplefilter("error", OutOfOrder)
+            warnings.filterwarnings("error", "The checkpoints are given out of order")
             warnings.showwarning = _report
             getattr(_commands, command)(paths, options)
-    except (OSError, ValueError, ImportError, MemoryError, OutOfOrder) as error:
+    except (OSError, ValueError, ImportError, MemoryError, UserWarning) as error:
         _report(error)
         return 1
     except KeyboardInterrupt:
@@ -50,6 +51,4 @@ def _main(argv: Sequence[str]) -> int:
 
 def run() -> None:
     """The entry point."""
-    jax.config.update("jax_platforms", "cpu")  # Leave accelerators to the training job.
-    gc.freeze()  # Or Python spends half a second at exit on what the imports made.
     sys.exit(_main(sys.argv))

@@ -4,22 +4,13 @@ import contextlib
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-import jax.numpy as jnp
-import optax
 from absl.flags import FlagValues
 from rich import console, progress
 
-from optax_ema_ext import _loading, posthoc
+from optax_ema_ext import posthoc
 from optax_ema_ext._cli import _evaluation, _flags
-from optax_ema_ext.posthoc._exporting import Form, listed
-from optax_ema_ext.posthoc._search import table
-
-_ANNEALS = {
-    "linear": lambda x: 1 - x,
-    "cosine": lambda x: (1 + jnp.cos(jnp.pi * x)) / 2,
-    "sqrt": lambda x: 1 - jnp.sqrt(x),
-}
 
 
 @contextlib.contextmanager
@@ -72,6 +63,8 @@ def _open(paths: Sequence[str], options: FlagValues) -> posthoc.Run:
     run = posthoc.load(
         paths if len(paths) > 1 else paths[0],
         root=options.root,
+        include=options.include,
+        exclude=options.exclude,
         strict=options.strict,
         memory=options.memory,
     )
@@ -89,11 +82,11 @@ def _open(paths: Sequence[str], options: FlagValues) -> posthoc.Run:
     return run
 
 
-def _form(options: FlagValues) -> Form:
-    return Form(options.dtype, options.overwrite, options.drop_in, options.optimizer)
+def _form(options: FlagValues) -> dict[str, Any]:
+    return {x: options[x].value for x in ("dtype", "overwrite", "drop_in", "optimizer")}
 
 
-def _schedule(run: posthoc.Run, options: FlagValues) -> optax.Schedule | None:
+def _schedule(run: posthoc.Run, options: FlagValues) -> Callable[[Any], Any] | None:
     shape, start = options.anneal, options.anneal_from
     if shape is None and start is None:
         return None
@@ -103,9 +96,17 @@ def _schedule(run: posthoc.Run, options: FlagValues) -> optax.Schedule | None:
             "--anneal needs a shape, and --anneal_from a step before the last. The "
             f"steps here run from {run.steps[0]} to {end}."
         )
-    return lambda n: _ANNEALS[shape](
-        jnp.clip((n - float(start)) / float(end - start), 0, 1)
-    )
+    import jax
+    import jax.numpy as jnp
+
+    jax.config.update("jax_platforms", "cpu")  # Leave accelerators to the training job.
+
+    fall = {
+        "linear": lambda x: x,
+        "cosine": lambda x: (1 - jnp.cos(jnp.pi * x)) / 2,
+        "sqrt": jnp.sqrt,
+    }[shape]
+    return lambda n: 1 - fall(jnp.clip((n - float(start)) / float(end - start), 0, 1))
 
 
 def _weights(words: list[str] | None) -> list[float] | None:
@@ -117,20 +118,14 @@ def _weights(words: list[str] | None) -> list[float] | None:
 
 def _write(run: posthoc.Run, fit: posthoc.Fit, options: FlagValues) -> None:
     with _bar() as bar:
-        path, left_behind = run._export(fit, options.output, _form(options), bar)
-    print(run._describe_inputs(fit))
-    if left_behind and options.drop_in:
-        print(f"Left out: {listed(left_behind)}.")
-    elif left_behind:
-        print(
-            f"Left out: {listed(left_behind)}. For an output that the trainer can open "
-            "and resume, pass --drop_in."
-        )
-    print(f"Wrote {path}{f' (expected error {fit.error:.2g})' if fit.error else ''}.")
+        done = run.export(fit, options.output, progress=bar, **_form(options))
+    print(done)
+    if fit.error:
+        print(f"Its expected error is {fit.error:.2g}.")
 
 
 def info(paths: Sequence[str], options: FlagValues) -> None:
-    print(_open(paths, options)._describe(options.step))
+    print(_open(paths, options).describe(options.step))
 
 
 def average(paths: Sequence[str], options: FlagValues) -> None:
@@ -140,7 +135,7 @@ def average(paths: Sequence[str], options: FlagValues) -> None:
         raise ValueError("average needs --output, the folder or file to write.")
     if targets > 1 or not (targets or is_chosen):
         raise ValueError(
-            "average needs one target: --last, --anneal, --weights, or one of "
+            "average needs one target: --last, --anneal, --weights, --ema, or one of "
             "--sigma_rel and --decay. For a plain mean, --select or --best is enough."
         )
     if options.mode and options.best is None:
@@ -152,12 +147,11 @@ def average(paths: Sequence[str], options: FlagValues) -> None:
         anneal=_schedule(run, options),
         weights=_weights(options.weights),
         last=options.last,
+        ema=options.ema,
         step=options.step,
     )
     if options.anneal:
-        fit._target = f"anneal={options.anneal} from step {options.anneal_from}"
-    elif options.best and not targets:
-        fit._target = f"the mean of the best {options.best} by {options.metric}"
+        fit.name = f"anneal={options.anneal} from step {options.anneal_from}"
     _write(run, fit, options)
 
 
@@ -176,19 +170,18 @@ def search(paths: Sequence[str], options: FlagValues) -> None:
 
     try:
         with _bar() as bar:
-            found = run._search_files(
+            found = run.search_files(
                 evaluate,
                 options.output,
-                _form(options),
                 mode=options.mode or "min",
                 budget=options.budget,
                 progress=bar,
+                **_form(options),
             )
     except BaseException:
         if scores:
-            print(
-                f"\nThe search stopped. The scores so far:\n{table(scores)}", flush=True
-            )
+            so_far = posthoc.Search(run.fit(last=1), "", 0, scores)
+            print(f"\nThe search stopped. The scores so far:\n{so_far}", flush=True)
         raise
     print(f"\n{found}\n", flush=True)
     if options.output:
@@ -203,13 +196,10 @@ def search(paths: Sequence[str], options: FlagValues) -> None:
 def extract(paths: Sequence[str], options: FlagValues) -> None:
     if not options.output or len(paths) > 1:
         raise ValueError("extract needs one checkpoint, and --output.")
+    run, form = _open(paths, options), _form(options)
+    del form["optimizer"]
     with _bar() as bar:
-        name, output = _loading.extract(
-            paths[0],
-            options.output,
-            name=options.name,
-            overwrite=options.overwrite,
-            memory=options.memory,
-            progress=bar,
+        done = run.extract(
+            options.output, name=options.name, step=options.step, progress=bar, **form
         )
-    print(f"Wrote the average {name!r} to {output}.")
+    print(done)

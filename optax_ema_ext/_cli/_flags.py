@@ -18,38 +18,37 @@ class _Command(NamedTuple):
     flags: tuple[str, ...]
 
 
-_INPUTS = "select", "best", "metric", "mode", "root", "strict", "memory"
+_READING = "step", "root", "include", "exclude", "memory"
+_INPUTS = "select", "best", "metric", "mode", "strict", *_READING
 _OUTPUTS = "output", "drop_in", "optimizer", "dtype", "overwrite"
-TARGETS = "last", "weights", "anneal", "sigma_rel", "decay"
+TARGETS = "last", "weights", "anneal", "sigma_rel", "decay", "ema"
 COMMANDS = {
     "info": _Command(
         "info FOLDER",
-        "Lists a run's steps, metrics and weights, or says what made an output.",
+        "Lists a run's steps and what would be averaged, or says what made an output.",
         "info ckpts",
-        ("step", *_INPUTS),
+        _INPUTS,
     ),
     "search": _Command(
         "search FOLDER --evaluate=COMMAND [--output=OUT]",
         "Finds the average that your evaluation scores best.",
         'search ckpts --evaluate="python eval.py {}" --output=best --drop_in',
-        ("evaluate", "budget", *_OUTPUTS, "step", *_INPUTS),
+        ("evaluate", "budget", *_OUTPUTS, *_INPUTS),
     ),
     "average": _Command(
         "average (FOLDER | CHECKPOINT...) [TARGET] --output=OUT",
         "Writes one average. TARGET says which, as --last=5 does. Without one, it is "
-        "the mean of the checkpoints that you name or select. `reconstruct` is another "
-        "name for this subcommand.",
+        "the mean of the checkpoints that you name or select.",
         "average ckpts --last=5 --output=averaged --drop_in",
-        (*TARGETS, "anneal_from", "step", *_OUTPUTS, *_INPUTS),
+        (*TARGETS, "anneal_from", *_OUTPUTS, *_INPUTS),
     ),
     "extract": _Command(
         "extract CHECKPOINT --output=OUT",
         "Writes the average that an optimizer kept during training.",
         "extract ckpts --output=ema.safetensors",
-        ("name", "output", "overwrite", "memory"),
+        ("name", "output", "drop_in", "dtype", "overwrite", *_READING),
     ),
 }
-COMMANDS["reconstruct"] = COMMANDS["average"]
 
 
 class _Size(flags.ArgumentParser):
@@ -68,6 +67,7 @@ _HELP = {
     "anneal_from": "The step where --anneal starts.",
     "sigma_rel": "Approximate power_ema, whose window grows with this value.",
     "decay": "Approximate ema_params with this decay.",
+    "ema": "Take the average of this name that the optimizer kept, such as ema.",
     "step": "End at this step, and not at the last.",
     "select": "Use only these steps: a list, as 100,400,700; a range, as 100:900; or "
     "those of a range that are at least a gap apart, as 100:900:200.",
@@ -76,6 +76,10 @@ _HELP = {
     "mode": "Whether the best is the min or the max. The default is min for a score, "
     "and for a metric with 'loss' in its name.",
     "root": "Use only this subtree, such as state/params.",
+    "include": "Average the leaves that this glob matches, or copy the files. It may "
+    "be given several times.",
+    "exclude": "Copy the leaves that this glob matches from the last input, or leave "
+    "out the files. It may be given several times, and wins over --include.",
     "strict": "Allow inputs whose leaves or LoRA scales differ.",
     "memory": "The memory for data that is being read or written, such as 2GB.",
     "output": "The folder to write, or a .safetensors, .npz or .msgpack file.",
@@ -107,6 +111,8 @@ def _define() -> flags.FlagValues:
     for name, text in _HELP.items():
         if name in _DEFAULTS:
             flags.DEFINE_bool(name, _DEFAULTS[name], text, own)
+        elif name in ("include", "exclude"):
+            flags.DEFINE_multi_string(name, None, text, own)
         else:
             parser = _PARSERS.get(name, flags.ArgumentParser())
             flags.DEFINE(parser, name, 12 if name == "budget" else None, text, own)
@@ -130,7 +136,7 @@ def parse(argv: Sequence[str]) -> tuple[str, list[str], flags.FlagValues]:
         raise flags.Error(
             f"{command} does not take --{unused[0]}; see {command} --help."
         )
-    return command.replace("reconstruct", "average"), paths, options
+    return command, paths, options
 
 
 def help_text(command: str | None) -> str:
@@ -141,10 +147,9 @@ def help_text(command: str | None) -> str:
         )
 
     if command is None:
-        names = [name for name in COMMANDS if name != "reconstruct"]
         rows = [
             f"  optax-ema {COMMANDS[x].usage}\n{entry('', COMMANDS[x].summary, 6)}"
-            for x in names
+            for x in COMMANDS
         ]
         end = "`optax-ema SUBCOMMAND --help` lists that subcommand's flags."
         return "\n\n".join(["Averages the weights in a run's checkpoints.", *rows, end])

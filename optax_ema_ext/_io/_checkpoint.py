@@ -2,26 +2,19 @@
 
 import abc
 import contextlib
-import dataclasses
 import json
-import math
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
-import jax
-import numpy as np
 from etils import epath
 
-from optax_ema_ext._io import _concurrency, _names, _storage
+from optax_ema_ext._io import _concurrency, _leaves, _storage
 from optax_ema_ext._io._concurrency import once
-from optax_ema_ext._io._regions import Box, Shape
-from optax_ema_ext._io._storage import Entry, Pending
-from optax_ema_ext._tree import _paths
+from optax_ema_ext._io._contents import Contents, Fate, File, Sink
+from optax_ema_ext._io._leaves import Array, Spec, Stored
+from optax_ema_ext._io._storage import Entry
 from optax_ema_ext._tree._keys import Key, Tree
-
-Spec = jax.ShapeDtypeStruct
-PROVENANCE = "optax_ema_ext"  # The key under which an output's metadata describes it.
 
 # TensorStore reports every failure as a ValueError with a status. These statuses, and
 # every error code of the system but "no such file", mean that the storage is at fault.
@@ -42,123 +35,6 @@ class Unreadable(ValueError):
         return f"{self.path} {self.problem}"
 
 
-def nbytes(spec: Spec) -> int:
-    return math.prod(spec.shape) * spec.dtype.itemsize
-
-
-class Reader(Protocol):
-    def read(self, box: Box) -> Pending:
-        """Starts to read a part of an array. The result is contiguous."""
-        ...
-
-
-class Array(abc.ABC):
-    """A stored array. Threads may share it."""
-
-    def open(self) -> None:  # noqa: B027
-        """Starts to fetch `spec` and `chunk`, if that takes a request."""
-
-    @property
-    @abc.abstractmethod
-    def spec(self) -> Spec: ...
-
-    @property
-    def chunk(self) -> Shape:
-        """The shape of the smallest part that `read` can fetch and decode alone."""
-        return (1,) * self.spec.ndim
-
-    @abc.abstractmethod
-    def read(self, box: Box) -> Pending: ...
-
-    def can_stream(self, region: Box) -> bool:
-        """Whether `stream` can decode this region without holding all of it."""
-        return math.prod(self.chunk) == 1
-
-    def stream(self, region: Box, request_size: int) -> Reader:
-        """A reader for contiguous parts of `region`, which are asked for in order."""
-        return self
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Stored:
-    """A leaf of a checkpoint.
-
-    Attributes:
-      key: Its path in the checkpoint.
-      value: An array, or the text of a string.
-      is_number: Whether it was saved from a bare number, and not from an array.
-      key_impl: If it is a typed PRNG key, the name of the generator.
-    """
-
-    key: Key
-    value: Array | str
-    is_number: bool = False
-    key_impl: str | None = None
-
-    @property
-    def array(self) -> Array:
-        assert isinstance(self.value, Array)
-        return self.value
-
-    @property
-    def shape(self) -> Shape:
-        return () if isinstance(self.value, str) else self.value.spec.shape
-
-
-@dataclasses.dataclass(frozen=True)
-class Contents:
-    """What an output is to hold. It is modelled on one input, called its template.
-
-    Attributes:
-      tree: The output's structure. Each leaf is the template's `Stored` for it.
-      specs: The shape and dtype of each array, by its path in `tree`.
-      unchanged: The arrays that are exactly the template's.
-      provenance: What made the output, as JSON data.
-      memory: The bytes that the sink may hold.
-      root: The subtree of the template that `tree` is, unless `drop_in` is set.
-      drop_in: Whether the output is to be a full copy of the template.
-      optimizer: Whether such a copy includes the optimizer's files.
-      dtype: The dtype that the user asked for, if any.
-    """
-
-    tree: Tree
-    specs: Mapping[Key, Spec]
-    unchanged: Collection[Key]
-    provenance: Mapping[str, Any]
-    memory: int
-    root: str | None = None
-    drop_in: bool = False
-    optimizer: bool = True
-    dtype: np.dtype | None = None
-
-    @once
-    def leaves(self) -> dict[Key, Stored]:
-        return _paths.present(self.tree)
-
-    @once
-    def paths(self) -> dict[Key, Key]:
-        """Maps the template's paths to the output's."""
-        return {leaf.key: key for key, leaf in self.leaves.items()}
-
-    @once
-    def texts(self) -> dict[Key, str]:
-        return {k: x.value for k, x in self.leaves.items() if isinstance(x.value, str)}
-
-
-class Sink(Protocol):
-    """Takes the arrays of one result, in parts and in any order, from many threads."""
-
-    @property
-    def wanted(self) -> Sequence[Key]:
-        """The arrays to `write`, in the best order. It copies the others by itself."""
-        ...
-
-    def write(self, key: Key, box: Box, array: np.ndarray) -> None: ...
-
-    def commit(self) -> None:
-        """Completes the result. No loader opens it before this."""
-
-
 class Checkpoint(abc.ABC):
     """One checkpoint. Making this object reads nothing, and threads may share it.
 
@@ -167,9 +43,12 @@ class Checkpoint(abc.ABC):
       path: The path by which messages name it.
       checksum: What the words of all its arrays add up to, if the format records it.
       is_weak_match: Whether files of this format often hold other things than weights.
+      is_snapshot: Whether a `SnapshotWriter` wrote it. Then it holds nothing but
+        tracked weights, in a dtype that need not be the model's.
     """
 
     checksum: int | None = None
+    is_snapshot = False
     is_weak_match = False
 
     def __init__(self, entry: Entry) -> None:
@@ -186,17 +65,26 @@ class Checkpoint(abc.ABC):
     def sink(self, path: epath.Path, contents: Contents) -> Sink:
         """Starts a checkpoint of this format at `path`, with this one as template."""
 
-    def companions(self, contents: Contents) -> Mapping[str, Entry | None]:
-        """The files to copy to an output, with None for those that the sink writes."""
+    @once
+    def files(self) -> Mapping[str, File]:
+        """What this checkpoint's folder holds, by relative path."""
+        with self.reading("its list of files"):
+            return self._list_files()
+
+    def _list_files(self) -> Mapping[str, File]:
         return {}
+
+    def fates(self, contents: Contents) -> dict[str, Fate]:
+        """What becomes of each file in an output that has this one as its template."""
+        return {name: contents.fate(name, x.kind) for name, x in self.files.items()}
+
+    def component(self, contents: Contents) -> str:
+        """The subfolder that becomes the output, with a final "/"; or "" for all."""
+        return ""
 
     def run_files(self, run: Entry | None) -> Mapping[str, Entry]:
         """The files that describe the whole run. `run` is its folder, if it has one."""
         return {}
-
-    def left_behind(self, contents: Contents) -> list[str]:
-        """The names of the files and folders that an output does not get."""
-        return []
 
     def own_files(self) -> Collection[str]:
         """The files in this checkpoint's folder that its format accounts for."""
@@ -226,7 +114,7 @@ class Checkpoint(abc.ABC):
 
     @once
     def leaves(self) -> dict[Key, Stored]:
-        return _paths.present(self.tree)
+        return _leaves.leaves_of(self.tree)
 
     def view(self, leaves: Mapping[Key, Stored]) -> "View":
         """Opens the arrays among these leaves, all at once."""
@@ -235,13 +123,6 @@ class Checkpoint(abc.ABC):
             for array in arrays.values():
                 array.open()
             return View(self, arrays, {k: x.spec for k, x in arrays.items()})
-
-    def model(self, root: str | None) -> "View":
-        """The arrays under `root`. It is an error if there are none."""
-        view = self.view(_names.within(self.leaves, root))
-        if not view.arrays:
-            raise ValueError(f"{self.path} {_names.no_such_root(self.leaves, root)}")
-        return view
 
     def read_json(self, relative: str) -> Any:
         """A JSON file in this checkpoint's folder, or None if there is no such file."""
@@ -302,7 +183,7 @@ class Checkpoint(abc.ABC):
 
 
 class View(NamedTuple):
-    """Some open arrays of a checkpoint, by the paths that a result gives them."""
+    """Some open arrays of a checkpoint, by the paths that a plan gives them."""
 
     checkpoint: Checkpoint
     arrays: Mapping[Key, Array]
@@ -314,26 +195,3 @@ class View(NamedTuple):
         return View(
             self.checkpoint, arrays, {v: self.specs[k] for k, v in paths.items()}
         )
-
-
-def pruned(tree: Tree, kept: Collection[Stored], *, by_name: bool = False) -> Tree:
-    """`tree` without its other leaves. In a list, None holds the place of each.
-
-    Empty nodes stay, because a restore's target has them too. With `by_name`, those
-    that are named as an optimizer's state go as well.
-    """
-
-    def stays(name: object, node: Tree) -> bool:
-        leaves = jax.tree.leaves(node)
-        if leaves:
-            return any(leaf in kept for leaf in leaves)
-        return not (by_name and _names.is_optimizer((str(name),)))
-
-    def visit(node: Tree) -> Tree:
-        if isinstance(node, dict):
-            return {k: visit(x) for k, x in node.items() if stays(k, x)}
-        if isinstance(node, list):
-            return [visit(x) if stays(n, x) else None for n, x in enumerate(node)]
-        return node
-
-    return visit(tree)

@@ -1,16 +1,23 @@
-"""Agreement between the processes of one job. Every process must make each call."""
+"""Agreement between the processes of one job. All must make each exchange."""
 
+import sys
 from collections.abc import Callable, Sequence
 
-import jax
 import numpy as np
-from jax.experimental import multihost_utils
 
 _MESSAGE_BYTES = 4096
 
 
+def index() -> int:
+    """This process's number. Outside a job, it leaves JAX's devices alone."""
+    jax = sys.modules.get("jax")
+    return jax.process_index() if jax and jax.distributed.is_initialized() else 0
+
+
 def gather(numbers: Sequence[int]) -> np.ndarray:
     """Each process's numbers modulo 2**32, a row for each process."""
+    from jax.experimental import multihost_utils
+
     row = np.array([n % 2**32 for n in numbers], np.uint32)
     return np.asarray(multihost_utils.process_allgather(row), np.int64)
 
@@ -23,6 +30,9 @@ def from_first(number: float) -> float:
 
 def decided_by_first(decide: Callable[[], str]) -> str:
     """Calls `decide` in process 0 alone. All get its short text, or all fail."""
+    import jax
+    from jax.experimental import multihost_utils
+
     if jax.process_count() == 1:
         return decide()
     text, failure = "", None

@@ -1,4 +1,4 @@
-"""The paths of stored leaves: roots, the optimizer's state, and matching.
+"""The paths of stored leaves: roots, matching, and the subtrees that messages name.
 
 A path keeps the nesting that its format gave it. Orbax stores `("a", "b")`, and
 safetensors stores `("a.b",)`. This is the one module that takes those for the same.
@@ -12,18 +12,11 @@ from typing import Any
 from optax_ema_ext._tree import _keys, _messages
 from optax_ema_ext._tree._keys import Key, Path, Tree
 
-_OPTIMIZER = re.compile(
-    r"/(optimi[sz]ers?|(\w+_)?(opt|optim|optimi[sz]er)_?states?)(_\d+)?/"
-    # A layer may have one of these names too, so they count by what is below them.
-    r"|/\w+_optimi[sz]ers?/(\d+/|step/|state/|$)|/opt/\d+/(\d+|count|mu|nu|trace)/",
+# A layer may have such a name too, so it is never the only sign of an optimizer.
+OPTIMIZER = re.compile(
+    r"(\w+_)?(opt|optim|optimi[sz]ers?|tx)(_?states?)?(_\d+|_[a-z]|_gen|_disc)?"
+    r"|param_states",
     re.IGNORECASE,
-)
-# The fields of Adam's state, of an averager's (swapped or not) and of a tracker's.
-_STATE_FIELDS = (
-    {"count", "mu", "nu"},
-    {"ema_step", "ema_average"},
-    {"ema_parked"},
-    {"posthoc_step"},
 )
 
 
@@ -32,42 +25,9 @@ def parts(key: Iterable[str]) -> Key:
     return tuple(filter(None, re.split(r"[./]", "/".join(key))))
 
 
-def joined(keys: Iterable[Key], separator: str) -> dict[Key, str]:
-    """The name under which a format stores each path. Two may not share one."""
-    found: dict[str, Key] = {}
-    for key in keys:
-        name = separator.join(key) or "params"
-        if found.setdefault(name, key) != key:
-            raise ValueError(
-                f"Two weights would be stored under the one name {name!r}. Use "
-                "Run.reconstruct from Python."
-            )
-    return {key: name for name, key in found.items()}
-
-
-def is_optimizer(key: Key) -> bool:
-    """Whether a path has a name such as `opt_state` or `optimizer` in it."""
-    return bool(_OPTIMIZER.search(f"/{'/'.join(parts(key))}/"))
-
-
-def unnamed_optimizer(keys: Collection[Key]) -> set[Key]:
-    """The paths inside a state that shows by its fields that it is an optimizer's."""
-    fields = collections.defaultdict(set)
-    for path in map(parts, keys):
-        for n, name in enumerate(path):
-            fields[path[:n]].add(name)
-    states = {k: k for k, x in fields.items() if any(map(x.issuperset, _STATE_FIELDS))}
-    return {key for key in keys if _keys.covering(states, parts(key)) is not None}
-
-
 def below(key: Key, root: str | None) -> Key | None:
-    """`key` as seen from `root`, or None if it lies outside.
-
-    With no root, everything but the optimizer's state is inside.
-    """
-    if root is None:
-        return None if is_optimizer(key) else key
-    for name in parts([root]):
+    """`key` as seen from `root`, or None if it lies outside."""
+    for name in parts([root or ""]):
         head, *rest = (
             re.split(r"[./]", key[0].lstrip("./"), maxsplit=1) if key else [""]
         )
@@ -75,11 +35,6 @@ def below(key: Key, root: str | None) -> Key | None:
             return None
         key = (*rest, *key[1:])
     return key
-
-
-def within(table: Mapping[Key, Any], root: str | None) -> dict[Key, Any]:
-    """The entries of `table` under `root`, by their paths as seen from there."""
-    return {new: x for key, x in table.items() if (new := below(key, root)) is not None}
 
 
 def match(keys: Iterable[Key], wanted: Collection[Key]) -> dict[Key, Key]:
@@ -95,19 +50,15 @@ def match(keys: Iterable[Key], wanted: Collection[Key]) -> dict[Key, Key]:
 
 def no_such_root(keys: Collection[Key], root: str | None) -> str:
     """Says that a checkpoint has nothing under `root`, after the checkpoint's name."""
-    holds = _messages.listing(keys) or "no arrays"
-    if root is None or not keys:
-        return (
-            "holds no arrays outside its optimizer's state. Pass a root to use that; "
-            f"it holds {holds}."
-        )
+    if not (keys and root):
+        return "holds no arrays."
     prefixes = {x[: n + 1] for x in map(parts, keys) for n in range(len(x))}
     roots = sorted(map(_keys.spell, prefixes))
     ending = [x for x in roots if x.endswith(f"/{_keys.spell(parts([root]))}")]
     closest = min(ending, key=len) if ending else _messages.nearest(root, roots)
     return (
         f"has no arrays under the root {root!r}. Did you mean {closest!r}? It holds "
-        f"{holds}."
+        f"{_messages.listing(keys)}."
     )
 
 
@@ -123,6 +74,16 @@ def best_root(keys: Iterable[Key], wanted: Collection[Key]) -> tuple[str, int]:
     # Adam's moments match as well as the weights do, but lie deeper.
     best = max(votes, key=lambda x: (votes[x], -len(x), "params" in x), default=())
     return _keys.spell(best), votes[best]
+
+
+def subtrees(chosen: Iterable[Key], others: Iterable[Key]) -> list[str]:
+    """The fewest subtrees that hold all of `chosen`, and none of `others`."""
+    shared = {path[:n] for path in others for n in range(len(path))} | {()}
+    tops = {
+        next((path[:n] for n in range(len(path)) if path[:n] not in shared), path)
+        for path in chosen
+    }
+    return sorted(map(_keys.spell, tops))
 
 
 def build_tree(table: Mapping[Path, Any]) -> Tree:

@@ -129,12 +129,15 @@ class Entry:
         return child.find(rest) if child and rest else child
 
     def files(self, enter: Callable[["Entry"], bool] = bool) -> dict[str, "Entry"]:
-        """The files at any depth, by relative path, in folders that pass `enter`."""
-        found = {}
-        for name, child in self.children.items():
-            if not child.is_dir:
+        """The files at any depth, and folders that fail `enter`, by relative path."""
+        found, children = {}, self.children
+        folders = [x for x in children.values() if x.is_dir and enter(x)]
+        if is_remote(self.path):
+            _concurrency.each(lambda x: x.children, folders)
+        for name, child in children.items():
+            if not (child.is_dir and enter(child)):
                 found[name] = child
-            elif enter(child) and not _links_to_ancestor(child.path):
+            elif not _links_to_ancestor(child.path):
                 found |= {f"{name}/{k}": x for k, x in child.files(enter).items()}
         return found
 

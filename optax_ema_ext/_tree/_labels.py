@@ -257,9 +257,5 @@ def label_table(
             rows.append((_keys.spell(leaf.path), str(leaf.value.shape), label))
             sizes[label].append(math.prod(leaf.value.shape))
     totals = [(label, str(len(n)), f"{sum(n):,}") for label, n in sizes.items()]
-    return f"{_align(rows)}\n\n{_align([('label', 'arrays', 'weights'), *totals])}"
-
-
-def _align(rows: list[tuple[str, str, str]]) -> str:
-    first, second = (max(len(row[n]) for row in rows) for n in (0, 1))
-    return "\n".join(f"{a:<{first}}  {b:<{second}}  {c}" for a, b, c in rows)
+    tables = rows, [("label", "arrays", "weights"), *totals]
+    return "\n\n".join("\n".join(_messages.table(x, "<<<")) for x in tables)

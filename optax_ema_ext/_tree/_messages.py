@@ -3,7 +3,7 @@
 import difflib
 import inspect
 import warnings
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 
 from optax_ema_ext._tree import _keys
 
@@ -41,3 +41,10 @@ def listing(paths: Iterable[Iterable[Hashable]], most: int = 6) -> str:
 def nearest(text: str, candidates: Iterable[str]) -> str | None:
     matches = difflib.get_close_matches(text, set(candidates), n=1, cutoff=0.0)
     return matches[0] if matches else None
+
+
+def table(rows: Sequence[Sequence[object]], sides: str) -> list[str]:
+    """Lines of aligned columns. `sides` has "<" or ">" for each column."""
+    widths = [max(len(str(row[n])) for row in rows) for n in range(len(sides))]
+    formats = [f"{side}{width}" for side, width in zip(sides, widths, strict=True)]
+    return ["  ".join(map(format, map(str, row), formats)).rstrip() for row in rows]

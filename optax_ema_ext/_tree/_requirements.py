@@ -36,9 +36,9 @@ def require_complete(averages: Mapping[Key, Any]) -> None:
     missing = [key for key, value in averages.items() if value is None]
     if missing:
         raise ValueError(
-            f"The state has no average for {_messages.listing(missing)}: it was made with a "
-            "narrower mask. Use that mask, or copy the averages to a new state with "
-            "oe.set_ema(tx.init(params), old_state, strict=False)."
+            f"The state has no average for {_messages.listing(missing)}: it was made "
+            "with a narrower mask. Use that mask, or copy the averages to a new state "
+            "with oe.set_ema(tx.init(params), old_state, strict=False)."
         )
 
 
@@ -51,6 +51,6 @@ def require_known(stored: Mapping[Key, Any], params: Mapping[Key, Any]) -> None:
     ]
     if unknown:
         raise ValueError(
-            f"`params` has {_messages.listing(unknown)}, which the averager was not initialised "
-            f"with. Call init on the same tree. {_CHANGED}"
+            f"`params` has {_messages.listing(unknown)}, which the averager was not "
+            f"initialised with. Call init on the same tree. {_CHANGED}"
         )

@@ -8,21 +8,22 @@ averages; `SnapshotWriter` saves those without the rest of a checkpoint.
 import importlib
 from typing import TYPE_CHECKING
 
+from optax_ema_ext.posthoc._exporting import Export
 from optax_ema_ext.posthoc._run import Run, Sweep, load
 from optax_ema_ext.posthoc._search import Search
 from optax_ema_ext.posthoc._solver import Fit
-from optax_ema_ext.posthoc._tracker import track
 
 if TYPE_CHECKING:
     from optax_ema_ext.posthoc._snapshots._writer import SnapshotWriter
+    from optax_ema_ext.posthoc._tracker import track
 else:
+    # These are loaded on first use, because they import JAX and reading does not.
+    _MODULES = {"SnapshotWriter": "_snapshots._writer", "track": "_tracker"}
 
     def __getattr__(name: str) -> object:
-        # It is loaded on first use, because it imports Orbax and reading does not.
-        if name == "SnapshotWriter":
-            writer = importlib.import_module(f"{__name__}._snapshots._writer")
-            return writer.SnapshotWriter
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 
-__all__ = ["Fit", "Run", "Search", "SnapshotWriter", "Sweep", "load", "track"]
+__all__ = ["Export", "Fit", "Run", "Search", "SnapshotWriter", "Sweep", "load", "track"]

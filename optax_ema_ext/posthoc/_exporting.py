@@ -1,144 +1,80 @@
-"""Averages as files: which leaves an output has, and which of them are averaged."""
+"""Averages as files: what an output holds, and the account of it that is returned."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from etils import epath
-from jax.typing import DTypeLike
 
-from optax_ema_ext._io import _checkpoint, _names, _storage, formats
-from optax_ema_ext._io._checkpoint import Checkpoint, Contents, Spec, Stored, Unreadable
+from optax_ema_ext._io import _leaves, _names, _storage, formats
+from optax_ema_ext._io._checkpoint import Unreadable
+from optax_ema_ext._io._contents import Contents, Fate, FileKind
+from optax_ema_ext._io._leaves import Spec
 from optax_ema_ext._io._storage import Location
-from optax_ema_ext._io.engine import _executor
-from optax_ema_ext._io.engine._plan import Mix, Plan
+from optax_ema_ext._io.engine import _plan
+from optax_ema_ext._io.engine._plan import Plan
 from optax_ema_ext._io.inputs import _sameness
 from optax_ema_ext._io.outputs import _provenance, _publish
-from optax_ema_ext._io.outputs._writing import Export
-from optax_ema_ext._tree import _arrays, _keys
+from optax_ema_ext._tree import _keys, _messages
 from optax_ema_ext._tree._keys import Key, Tree
-from optax_ema_ext.posthoc import _mixing
-from optax_ema_ext.posthoc._series._types import Series
+from optax_ema_ext.posthoc import _mixing, _report
+from optax_ema_ext.posthoc._mixing import Recipe
+from optax_ema_ext.posthoc._series._points import Point
 from optax_ema_ext.posthoc._snapshots import _folder
-from optax_ema_ext.posthoc._solver import Fit
 
 _DTYPES = ("bfloat16", "float16", "float32", "float64")
+_SCALE = re.compile("scale|absmax|quant|zero|SCB")
 
 
-class Form(NamedTuple):
-    """The arguments of `Run.export` that say what an output is like."""
+class Export(NamedTuple):
+    """What `Run.export` and `Run.extract` return. It prints as the command's report.
 
-    dtype: DTypeLike | None = None
-    overwrite: bool = False
-    drop_in: bool = False
-    optimizer: bool = True
+    Subtrees go by their paths in the last input, and are followed by files.
 
+    Attributes:
+      path: The output's full path.
+      inputs: The path of each input, and its weight, by step.
+      averaged: The subtrees that were averaged.
+      copied: What was copied from the last input.
+      left_out: What the last input has, and the output lacks.
+      unread: Those of the files that may hold weights, which were not averaged.
+      drop_in_keeps_more: Whether a drop-in output would have some of `left_out`.
 
-def prepare(series: Series, fit: Fit, form: Form) -> Export:
-    """Works out the output for a fit. It reads no weights."""
-    if form.drop_in and series.is_snapshots:
-        raise ValueError(
-            "A drop-in output is a copy of a training checkpoint, and snapshots hold "
-            "only weights. Export without drop_in, or lay the average over your state "
-            "with reconstruct(like=...)."
+    Examples:
+      >>> inputs = {1: ("run/1", 0.5), 2: ("run/2", 0.5)}
+      >>> oe.posthoc.Export("mean", inputs, ["params"], ["step"], [], [], False)
+      step  weight  input
+         1     0.5  run/1
+         2     0.5  run/2
+      Averaged: params.
+      Copied from the last input: step.
+      Wrote mean.
+    """
+
+    path: str
+    inputs: dict[int, tuple[str, float]]
+    averaged: list[str]
+    copied: list[str]
+    left_out: list[str]
+    unread: list[str]
+    drop_in_keeps_more: bool
+
+    def __repr__(self) -> str:
+        rows = [(step, f"{x:.4g}", path) for step, (path, x) in self.inputs.items()]
+        lines = _report.shortened(
+            _messages.table([("step", "weight", "input"), *rows], ">><")
         )
-    dtype = None if form.dtype is None else _checked(form.dtype)
-    table = _mixing.coefficients(series, fit)
-    end = len(table) - 1
-    template, specs = series.points[end].checkpoint, series.default_specs(end)
-    model: dict[Key, Stored] = _names.within(template.leaves, series.root)
-    state = (
-        _optimizer_state(template, model)
-        if form.drop_in or not form.optimizer
-        else set()
-    )
-    ignored = {key for key, leaf in model.items() if leaf.key in state}
-    if form.drop_in:  # A Python float is a timer or a learning rate, and not a weight.
-        ignored |= {
-            k for k, x in specs.items() if model[k].is_number and x.dtype == float
-        }
-    specs = {key: x for key, x in specs.items() if key not in ignored}
-    plan = _mixing.plan(series, [table], specs, end, ignored)
-    averaged = {key for key, mix in plan.results[0].items() if mix.weights}
-    for key in (averaged if form.drop_in else specs) if dtype is not None else ():
-        if _arrays.is_weight(specs[key]) and specs[key].dtype.kind != "c":
-            specs[key] = Spec(specs[key].shape, dtype)
-    plan, unchanged = plan._replace(specs=specs), set()
-
-    if form.drop_in:
-        kept = {
-            k: x for k, x in template.leaves.items() if form.optimizer or k not in state
-        }
-        tree = _checkpoint.pruned(
-            template.tree, set(kept.values()), by_name=not form.optimizer
-        )
-        plan = _in_place(plan, {key: model[key].key for key in specs}, kept)
-        unchanged = plan.specs.keys() - {model[key].key for key in averaged}
-    else:
-        kept = {key: leaf for key, leaf in model.items() if key not in ignored}
-        tree = _subtree(template.tree, kept, series.root is None or not form.optimizer)
-    rows = zip(series.points, table, strict=False)
-    inputs = [(x.checkpoint.path, x.step, row.sum()) for x, row in rows if row.any()]
-    contents = Contents(
-        tree,
-        plan.specs,
-        unchanged,
-        _provenance.record(inputs, fit._target, series.root or None),
-        _executor.budget(plan, series.memory),
-        series.root,
-        form.drop_in,
-        form.optimizer,
-        dtype,
-    )
-    # The previous step shows whether the last one's save is unfinished. The average may
-    # not use that step, so it need not be readable. The Hub is skipped, since opening a
-    # step there downloads it, and a revision is always complete.
-    if end and not series.is_snapshots and not _storage.is_on_hub(template.path):
-        with contextlib.suppress(Unreadable, FileNotFoundError):
-            _sameness.check_complete(template, series.points[end - 1].checkpoint)
-    return Export(plan, template, contents, series.inputs)
-
-
-def _optimizer_state(template: Checkpoint, model: Mapping[Key, Stored]) -> set[Key]:
-    """The stored paths of the optimizer's state. The root's own name does not count."""
-    names = {key: key for key in template.leaves} | {x.key: k for k, x in model.items()}
-    named = {key for key, name in names.items() if _names.is_optimizer(name)}
-    return named | _names.unnamed_optimizer(template.leaves)
-
-
-def _in_place(plan: Plan, paths: Mapping[Key, Key], kept: Mapping[Key, Stored]) -> Plan:
-    """`plan` by stored paths, and with copies of the last input's other leaves."""
-    *earlier, last = plan.inputs
-    whole = last.checkpoint.view(kept)
-    inputs = [
-        x.renamed({k: v for k, v in paths.items() if k in x.specs}) for x in earlier
-    ]
-    mixes = dict.fromkeys(whole.specs, Mix(len(earlier), {}))
-    mixes |= {paths[key]: mix for key, mix in plan.results[0].items()}
-    specs = {**whole.specs, **{paths[key]: x for key, x in plan.specs.items()}}
-    return Plan([*inputs, whole], specs, [mixes], plan.compared)
-
-
-def _subtree(tree: Tree, leaves: Mapping[Key, Stored], drop_optimizer: bool) -> Tree:
-    """The tree of `leaves`, with the lists and empty nodes that `tree` has there."""
-    new, leaf = next(iter(leaves.items()))
-    above = leaf.key[: len(leaf.key) - len(new)]
-    if any(above + key != x.key for key, x in leaves.items()):
-        return _keys.nest(leaves)  # The root ends inside a name such as "a.b".
-    for part in above:
-        tree = tree[part] if isinstance(tree, dict) else tree[int(part)]
-    return _checkpoint.pruned(tree, set(leaves.values()), by_name=drop_optimizer)
-
-
-def _checked(dtype: DTypeLike) -> np.dtype:
-    try:
-        name = np.dtype(dtype).name
-    except (TypeError, ValueError, SyntaxError):
-        name = repr(dtype)
-    if name not in _DTYPES:
-        raise ValueError(f"`dtype` must be one of {', '.join(_DTYPES)}; got {name}.")
-    return np.dtype(dtype)
+        advice = " To keep all that the trainer needs, pass --drop_in."
+        for title, names, end in (
+            ("Averaged", self.averaged, ""),
+            ("Copied from the last input", self.copied, ""),
+            ("Left out", self.left_out, advice * self.drop_in_keeps_more),
+            ("Not averaged, though they may hold weights", self.unread, ""),
+        ):
+            lines += [f"{title}: {_report.listed(names)}.{end}"] if names else []
+        return "\n".join([*lines, f"Wrote {self.path}."])
 
 
 def locate(output: Location) -> epath.Path:
@@ -148,33 +84,152 @@ def locate(output: Location) -> epath.Path:
     return path
 
 
-def export(
-    series: Series,
-    fit: Fit,
+def prepare(
+    recipe: Recipe,
     path: epath.Path,
-    form: Form,
-    progress: _executor.Progress | None = None,
-) -> list[str]:
-    """See `Run.export`. It returns the names of what was left out of the output."""
-    job = prepare(series, fit, form)
-    _mixing.warn_if_rough(series, fit)
-    job.write(path, form.overwrite, progress)
-    return left_behind(job, files=not formats.by_suffix(path))
+    *,
+    dtype: Any = None,
+    drop_in: bool = False,
+    optimizer: bool = True,
+    is_scored: bool = False,
+    tree: Tree = None,
+) -> tuple[Plan, Contents]:
+    """Works out the output for a recipe. It reads no weights.
 
-
-def left_behind(job: Export, *, files: bool = True) -> list[str]:
-    """The subtrees, items and files of the last input that an output lacks."""
-    paths = job.contents.paths
-    kept = {x[:n] for x in map(_names.parts, paths) for n in range(len(x))}
-    tops = set()
-    for path in (_names.parts(key) for key in job.template.leaves if key not in paths):
-        tops.add(
-            next((path[:n] for n in range(len(path)) if path[:n] not in kept), path)
+    With `tree`, the output is a copy of those stored leaves and no others.
+    """
+    last, template = recipe.last, recipe.last.checkpoint
+    is_file, dtype = formats.by_suffix(path) is not None, _checked(dtype)
+    if drop_in and template.is_snapshot:
+        raise ValueError(
+            "A drop-in output is a copy of a training checkpoint, and snapshots hold "
+            "only weights. Export without drop_in, or lay the average over your state "
+            "with reconstruct(like=...)."
         )
-    names = sorted(map(_keys.spell, tops))
-    return names + (job.template.left_behind(job.contents) if files else [])
+    if drop_in and is_file:
+        raise ValueError(
+            f"A drop-in output is a folder, as the run is, and {path.name} names a "
+            "file. Leave out the suffix, or --drop_in."
+        )
+    if tree is None:
+        kept = last.kept(whole=drop_in, optimizer=optimizer)
+        specs = {key: last.specs[key] for key in kept if key in last.specs}
+        specs |= _cast(last.weights, last.codes, dtype)
+        plan = _mixing.plan([recipe], last, specs, is_scored)
+        tree = _tree(last, kept, drop_in, optimizer)
+        unchanged = specs.keys() - last.weights.keys() if drop_in else ()
+    else:
+        view = template.view({x.key: x for x in _leaves.leaves_of(tree).values()})
+        specs, unchanged = {**view.specs, **_cast(view.specs, (), dtype)}, ()
+        plan = _plan.copying(view, specs)._replace(memory=last.options.memory)
+    inputs = [(x.checkpoint.path, x.step, share) for x, share in recipe.shares.items()]
+    provenance = _provenance.record(inputs, recipe.fit.name, last.options.root or None)
+    return plan, Contents(
+        tree,
+        specs,
+        unchanged,
+        provenance,
+        plan.room,
+        root=last.options.root,
+        is_file=is_file,
+        drop_in=drop_in,
+        optimizer=optimizer,
+        dtype=dtype,
+        overruled=last.file_fates,
+    )
 
 
-def listed(names: Sequence[str], most: int = 12) -> str:
-    rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest
+def check_complete(points: Sequence[Point], last: Point) -> None:
+    """The step before shows whether the last one's save is unfinished.
+
+    The average may not use that step, so it need not be readable. The Hub is skipped,
+    since opening a step there downloads it, and a revision is always complete.
+    """
+    template, index = last.checkpoint, points.index(last)
+    if index and not template.is_snapshot and not _storage.is_on_hub(template.path):
+        with contextlib.suppress(Unreadable, FileNotFoundError):
+            _sameness.check_complete(template, points[index - 1].checkpoint)
+
+
+def _checked(dtype: Any) -> np.dtype | None:
+    try:
+        name = None if dtype is None else np.dtype(dtype).name
+    except (TypeError, ValueError, SyntaxError):
+        name = repr(dtype)
+    if name not in (None, *_DTYPES):
+        raise ValueError(f"`dtype` must be one of {', '.join(_DTYPES)}; got {name}.")
+    return None if name is None else np.dtype(dtype)
+
+
+def _cast(
+    weights: Mapping[Key, Spec], codes: Collection[Key], dtype: np.dtype | None
+) -> dict[Key, Spec]:
+    """The weights that take `dtype`. Quantized codes and their scales do not."""
+    if dtype is None:
+        return {}
+    layers = {_keys.bare(_names.parts(key))[:-1] for key in codes}
+
+    def is_scale(key: Key) -> bool:
+        path = _keys.bare(_names.parts(key))
+        return any(
+            _SCALE.search("/".join(path[n:])) for n in (-1, -2) if path[:n] in layers
+        )
+
+    scales = set(filter(is_scale, weights)) if codes else set()
+    fixed = scales.union(codes) if scales else ()
+    return {
+        key: Spec(spec.shape, dtype)
+        for key, spec in weights.items()
+        if key not in fixed and spec.dtype.kind != "c"
+    }
+
+
+def _tree(last: Point, kept: Sequence[Key], drop_in: bool, optimizer: bool) -> Tree:
+    """The output's structure, with the lists and empty nodes that the input has."""
+    tree, leaves = last.checkpoint.tree, last.checkpoint.leaves
+    if not drop_in:
+        above = kept[0][: len(kept[0]) - len(last.paths[kept[0]])]
+        if any(above + last.paths[key] != key for key in kept):
+            # The root ends inside a name such as "a.b".
+            return _keys.nest({last.paths[key]: leaves[key] for key in kept})
+        for name in above:
+            tree = tree[name] if isinstance(tree, dict) else tree[int(name)]
+        optimizer = optimizer and last.options.root is not None
+    return _leaves.pruned(tree, set(kept), by_name=not optimizer)
+
+
+def account(recipe: Recipe, plan: Plan, contents: Contents, path: epath.Path) -> Export:
+    """Names what an output has of the last input, and what it lacks."""
+    last, (mixes,) = recipe.last, plan.results
+    template, kept = last.checkpoint, contents.leaves.keys()
+    averaged = {key for key, mix in mixes.items() if mix.weights}
+    if recipe.fit._ema:  # Its leaves are named as the weights that they follow.
+        try:
+            averaged = set(last.source(recipe.fit._ema)[1])
+        except ValueError:
+            averaged = set(kept)
+        kept = kept if kept & averaged else averaged
+        averaged &= kept
+    lost = template.leaves.keys() - kept
+    fates = template.fates(contents)
+    kinds = {
+        k: x.kind for k, x in template.files.items() if x.kind is not FileKind.STORE
+    }
+
+    def files(fate: Fate) -> list[str]:
+        return _report.folders(template, [k for k in kinds if fates[k] is fate])
+
+    is_lost = [kinds[name] for name in kinds if fates[name] is Fate.LEFT_OUT]
+    has_more = bool(lost or set(is_lost) - {FileKind.WEIGHTS, FileKind.UNRELATED})
+    unread = [
+        k for k, x in kinds.items() if x in (FileKind.WEIGHTS, FileKind.SMALL_PICKLE)
+    ]
+    return Export(
+        str(path),
+        {x.step: (str(x.checkpoint.path), share) for x, share in recipe.shares.items()},
+        last.subtrees(averaged),
+        last.subtrees(kept - averaged) + files(Fate.COPIED),
+        last.subtrees(lost) + files(Fate.LEFT_OUT),
+        _report.folders(template, unread),
+        has_more and not (contents.drop_in or template.is_snapshot),
+    )

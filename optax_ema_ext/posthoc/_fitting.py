@@ -1,115 +1,83 @@
 """From what the user asks for, to coefficients."""
 
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
-import optax
-from jax.typing import ArrayLike
 
-from optax_ema_ext import schedules
+from optax_ema_ext._io.inputs import _averages
 from optax_ema_ext._tree import _messages
-from optax_ema_ext.posthoc import _solver, _targets
-from optax_ema_ext.posthoc._series._types import Series
-from optax_ema_ext.posthoc._solver import Fit
-from optax_ema_ext.posthoc._targets import Profile
+from optax_ema_ext.posthoc import _solver
+from optax_ema_ext.posthoc._series._points import Point
+from optax_ema_ext.posthoc._solver import Fit, Profile
 
 _TOO_EARLY = 0.1  # The share of a window before the first checkpoint that is a warning.
 _TRAVEL = 0.01  # Where no lag was recorded: how far the weights went, over their norm.
 
 
-class OutOfOrder(UserWarning):
-    """A list is not in order of step, as when a shell's * sorts 1000 before 500."""
+def fit(points: Sequence[Point], target: str, value: Any) -> Fit:
+    """The fit that ends at the last of `points`, for one argument of `Run.fit`."""
+    _warn_of_named_steps(points, target)
+    name = f"{target}={value}" if isinstance(value, numbers.Real | str) else target
+    return _labelled(_solve(points, target, value), points, name)
 
 
-def fit(
-    series: Series,
-    sigma_rel: float | None = None,
-    *,
-    decay: optax.ScalarOrSchedule | None = None,
-    weights: ArrayLike | Sequence[float] | None = None,
-    last: int | None = None,
-    anneal: optax.Schedule | None = None,
-    step: int | None = None,
-) -> Fit:
-    """See `Run.fit`."""
-    given = {
-        "sigma_rel": sigma_rel,
-        "decay": decay,
-        "weights": weights,
-        "last": last,
-        "anneal": anneal,
-    }
-    given = {name: value for name, value in given.items() if value is not None}
-    if len(given) > 1 or not (given or series.is_chosen):
-        raise ValueError(
-            "Give exactly one of sigma_rel, decay, weights, last and anneal; got "
-            f"{list(given)}. Only a selection, a list or a dict needs none."
-        )
-    times = series.steps if step is None else series.steps[: series.index(step) + 1]
-    _warn_of_named_steps(series, given)
-    found = _solve(series, times, **given or {"last": len(times)})
-    found.steps, found._sigma_rels = tuple(times), tuple(series.sigma_rels)
-    found._target = "the plain mean"
-    for name, value in given.items():
-        found._target = f"{name}={value}" if isinstance(value, numbers.Real) else name
+def mean(points: Sequence[Point], name: str) -> Fit:
+    """The plain mean, which does not depend on the order."""
+    return _labelled(_solve(points, "last", len(points)), points, name)
+
+
+def _labelled(found: Fit, points: Sequence[Point], name: str) -> Fit:
+    found.name, found.steps = name, tuple(point.step for point in points)
+    found._sigma_rels = tuple(points[-1].tracked.averages)
     return found
 
 
-def _warn_of_named_steps(series: Series, target: Mapping[str, Any]) -> None:
+def _warn_of_named_steps(points: Sequence[Point], target: str) -> None:
     """A list's steps are 1, 2, ..., whatever the names of its checkpoints say."""
-    named = [x.named_step for x in series.points if x.named_step is not None]
-    if named != sorted(named) and target.keys() - {"weights"}:
+    named = [point.named_step for point in points]
+    if named != sorted(named) and target != "weights":
         _messages.warn(
             f"The checkpoints are given out of order, with the steps {named}. Pass "
-            "their folder, or name them in order.",
-            OutOfOrder,
+            "their folder, or name them in order."
         )
-    elif named and named != series.steps and target.keys() & {"sigma_rel", "decay"}:
+    elif named != [x.step for x in points] and target in ("sigma_rel", "decay"):
         _messages.warn(
             f"Checkpoints in a list have the steps 1, 2, ..., and not the {named} in "
             "their names. Pass their folder, or a dict from step to checkpoint."
         )
 
 
-def _solve(
-    series: Series,
-    times: Sequence[int],
-    sigma_rel: float | None = None,
-    decay: optax.ScalarOrSchedule | None = None,
-    weights: ArrayLike | Sequence[float] | None = None,
-    last: int | None = None,
-    anneal: optax.Schedule | None = None,
-) -> Fit:
-    if last is not None:
-        return _of_live_weights(series, _last(last, times))
-    if sigma_rel is not None:
-        target = _targets.power(sigma_rel, times[-1], series.every)
-    elif decay is not None:
-        target = _targets.debiased(decay, times[-1], series.every)
-    elif anneal is not None:
-        target = _targets.annealed(anneal)
-    else:
-        shares = np.asarray(weights, np.float64)
+def _solve(points: Sequence[Point], target: str, value: Any) -> Fit:
+    times, tracked = [point.step for point in points], points[-1].tracked
+    if target == "last":
+        return _of_live_weights(points, _last(value, times))
+    if target == "ema":
+        found = _of_live_weights(points, _last(1, times))
+        found._ema = _checked_name(points[-1], value)
+        return found
+    if target == "weights":
+        shares = _normalised(value)
         # If the counts agree, a tracker goes by updates and checkpoints by themselves.
         by_update = shares.shape == (times[-1],)
-        if shares.shape == (len(times),) and not (by_update and series.sigma_rels):
-            return _of_live_weights(series, _targets.normalised(shares))
+        if shares.shape == (len(times),) and not (by_update and tracked.averages):
+            return _of_live_weights(points, shares)
         if not by_update:
+            updates = f", or for each of the {times[-1]} updates"
             raise ValueError(
                 f"`weights` needs one entry for each of the {len(times)} "
-                f"{series.noun}s"
-                + f", or for each of the {times[-1]} updates"
-                * (times[-1] != len(times))
-                + f"; got the shape {shares.shape}."
+                f"{points[-1].noun}s{updates * (times[-1] != len(times))}; got the "
+                f"shape {shares.shape}."
             )
-        target = _targets.explicit(shares)
-    if series.sigma_rels:
-        return _with_averages(series, times, target)
-    _warn_if_early(times, target)
-    return _solver.interpolate(times, target)
+        return _of_profile(points, np.append(0, np.cumsum(shares)).take)
+    from optax_ema_ext.posthoc import _targets  # Schedules need JAX.
+
+    if target == "anneal":
+        return _of_profile(points, _targets.annealed(value))
+    profile = _targets.power if target == "sigma_rel" else _targets.debiased
+    return _of_profile(points, profile(value, times[-1], tracked.every))
 
 
 def _last(count: int, times: Sequence[int]) -> np.ndarray:
@@ -123,12 +91,36 @@ def _last(count: int, times: Sequence[int]) -> np.ndarray:
     return (np.arange(len(times)) >= len(times) - count) / count
 
 
-def _of_live_weights(series: Series, shares: np.ndarray) -> Fit:
-    unused = np.zeros((len(shares), len(series.sigma_rels)))
+def _checked_name(point: Point, name: str) -> str:
+    if name not in (known := _averages.names(point.checkpoint.leaves.values())):
+        raise ValueError(
+            f"{point.checkpoint.path} holds no average named {name!r}. "
+            + (f"Pass one of {known}." if known else "Its optimizer kept none.")
+        )
+    return name
+
+
+def _normalised(weights: Any) -> np.ndarray:
+    found = np.asarray(weights, np.float64)
+    if not (np.isfinite(found).all() and found.sum() > 0):
+        raise ValueError(
+            f"`weights` must be finite, with a sum above 0; the sum is {found.sum()}."
+        )
+    return found / found.sum()
+
+
+def _of_live_weights(points: Sequence[Point], shares: np.ndarray) -> Fit:
+    unused = np.zeros((len(shares), len(points[-1].tracked.averages)))
     return Fit(np.column_stack([unused, shares]), 0.0)
 
 
-def _warn_if_early(times: Sequence[int], target: Profile) -> None:
+def _of_profile(points: Sequence[Point], target: Profile) -> Fit:
+    times = [point.step for point in points]
+    if points[-1].tracked.averages:
+        found = _with_averages(points, target)
+        if not points[-1].checkpoint.is_snapshot:
+            found._untracked = _solver.interpolate(times, target).coefficients[:, 0]
+        return found
     early = float(target(np.array([times[0] - 1]))[0]) if times[0] else 0
     if early > _TOO_EARLY:
         _messages.warn(
@@ -136,27 +128,28 @@ def _warn_if_early(times: Sequence[int], target: Profile) -> None:
             f"{times[0]}, which takes that weight. Choose a narrower window, or keep "
             "earlier checkpoints."
         )
+    return _solver.interpolate(times, target)
 
 
-def _with_averages(series: Series, times: Sequence[int], target: Profile) -> Fit:
-    points = series.points[: len(times)]
-    exponents = np.array(
-        [schedules.sigma_rel_to_gamma(x) + 1 for x in series.sigma_rels]
-    )
-    if points[-1].lag is not None:
-        lags = [point.lag or 0 for point in points]
-        variances = _solver.step_variances(times, lags, exponents[0], series.every)
-        roundings = np.nan_to_num([point.rounding or 0 for point in points], posinf=0)
+def _with_averages(points: Sequence[Point], target: Profile) -> Fit:
+    from optax_ema_ext.posthoc import _targets
+
+    times, tracked = [point.step for point in points], points[-1].tracked
+    exponents = _targets.exponents(tracked.averages)
+    if tracked.lag is not None:
+        lags = [point.tracked.lag or 0 for point in points]
+        variances = _solver.step_variances(times, lags, exponents[0], tracked.every)
+        roundings = np.nan_to_num([x.tracked.rounding or 0 for x in points], posinf=0)
     else:  # In units of the weights' norm. To measure would read every checkpoint.
         variances = np.full(len(times), _TRAVEL**2 / max(times[-1], 1))
-        specs = series.source(len(times) - 1, 0).specs.values()
-        eps = max(float(jnp.finfo(spec.dtype).eps) for spec in specs)
-        roundings = np.full(len(times), _solver.rounding_error(eps))
+        _, leaves = points[-1].source(min(tracked.averages))
+        eps = max(ml_dtypes.finfo(x.array.spec.dtype).eps for x in leaves.values())
+        roundings = np.full(len(times), _solver.rounding_error(float(eps)))
     return _solver.solve(
         times,
         target,
         exponents=exponents,
-        every=series.every,
+        every=tracked.every,
         variances=variances,
         roundings=roundings,
     )

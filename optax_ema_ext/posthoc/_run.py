@@ -1,34 +1,42 @@
 """The public face of a run."""
 
-import copy
-import dataclasses
-import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from __future__ import annotations
 
-import optax
-from jax.typing import ArrayLike, DTypeLike
+import copy
+import functools
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from optax_ema_ext._io import _hosts
 from optax_ema_ext._io._storage import Location
 from optax_ema_ext._io.engine._executor import NotFinite, Progress
+from optax_ema_ext._io.outputs import _writing
 from optax_ema_ext._tree._keys import Tree
-from optax_ema_ext._tree._matching import Rename
 from optax_ema_ext.posthoc import (
     _exporting,
     _file_search,
     _fitting,
     _mixing,
-    _rebuilding,
     _report,
     _search,
 )
-from optax_ema_ext.posthoc._exporting import Form
+from optax_ema_ext.posthoc._exporting import Export
 from optax_ema_ext.posthoc._search import Search
-from optax_ema_ext.posthoc._series import _opening
-from optax_ema_ext.posthoc._series._opening import Inputs
-from optax_ema_ext.posthoc._series._types import Series
+from optax_ema_ext.posthoc._series import _opening, _points
+from optax_ema_ext.posthoc._series._opening import Globs, Inputs
+from optax_ema_ext.posthoc._series._points import Point
 from optax_ema_ext.posthoc._solver import Fit
+
+if TYPE_CHECKING:  # These import JAX, which an export does not need.
+    import optax
+    from jax.typing import ArrayLike, DTypeLike
+
+    from optax_ema_ext._tree._matching import Rename
+    from optax_ema_ext.posthoc._rebuilding import Builder
+
+
+_MEAN = "the plain mean"
 
 
 class Sweep(NamedTuple):
@@ -40,8 +48,9 @@ class Sweep(NamedTuple):
       best: The width with the best score.
 
     Examples:
-      >>> oe.posthoc.Sweep._fields
-      ('sigma_rels', 'scores', 'best')
+      >>> sweep = oe.posthoc.Sweep([0.05, 0.1], [1.5, 1.25], 0.1)
+      >>> dict(zip(sweep.sigma_rels, sweep.scores))[sweep.best]
+      1.25
     """
 
     sigma_rels: list[float]
@@ -53,9 +62,11 @@ def load(
     directory: Inputs,
     *,
     root: str | None = None,
+    include: Globs = None,
+    exclude: Globs = None,
     strict: bool = True,
     memory: int | None = None,
-) -> "Run":
+) -> Run:
     """Opens a series of checkpoints or snapshots. It reads no weights.
 
     Args:
@@ -64,8 +75,13 @@ def load(
         Or the folder of a `SnapshotWriter`, or one snapshot in it for the run that
         ends there. Each may be local or `gs://`, and a checkpoint may also be
         `hf://ORG/NAME[@REVISION]`.
-      root: The subtree to average, such as "state/params". By default it is
-        everything but subtrees with a name like "opt_state" or "optimizer".
+      root: The subtree to read, such as "state/params". By default it is everything
+        but the optimizer's state.
+      include: A glob or several, on the paths that `Run.describe` shows. These leaves
+        are averaged whatever their role. A glob that matches no leaf names files that
+        an output copies.
+      exclude: Likewise, the leaves to copy from the last input, or the files to leave
+        out. It wins over `include`.
       strict: Whether all checkpoints must have the same leaves and LoRA scales. If
         not, a leaf that one of them lacks comes from the last, with a warning.
       memory: The budget for data in flight, in bytes. By default it is 256 MiB, or
@@ -93,7 +109,14 @@ def load(
       4.50
       >>> folder.cleanup()
     """
-    return Run(directory, root=root, strict=strict, memory=memory)
+    return Run(
+        directory,
+        root=root,
+        include=include,
+        exclude=exclude,
+        strict=strict,
+        memory=memory,
+    )
 
 
 class Run:
@@ -115,13 +138,18 @@ class Run:
         directory: Inputs,
         *,
         root: str | None = None,
+        include: Globs = None,
+        exclude: Globs = None,
         strict: bool = True,
         memory: int | None = None,
     ) -> None:
-        self._series = _opening.open_series(directory, root, strict, memory)
-        self.steps: list[int] = self._series.steps
-        self.sigma_rels: list[float] = list(self._series.sigma_rels)
-        self.every: int = self._series.every
+        options = _opening.options(root, include, exclude, strict, memory)
+        self._points, self._paths = _opening.open_points(directory, options)
+        # What the plain mean is called, once the user has picked the checkpoints.
+        self._picked = None if isinstance(directory, str | os.PathLike) else _MEAN
+        self.steps: list[int] = [point.step for point in self._points]
+        self.sigma_rels: list[float] = list(self._points[-1].tracked.averages)
+        self.every: int = self._points[-1].tracked.every
 
     @property
     def metrics(self) -> dict[int, dict[str, float]]:
@@ -129,19 +157,41 @@ class Run:
 
         They come from Orbax's metrics, or from the log in `trainer_state.json`.
         """
-        return copy.deepcopy(self._series.metrics)
+        return _points.metrics(self._points)
 
-    def select(self, steps: Iterable[int]) -> "Run":
+    @property
+    def provenance(self) -> dict[str, Any] | None:
+        """What made the newest checkpoint, if it is an output of this library."""
+        return _points.newest_readable(self._points).checkpoint.provenance()
+
+    def describe(self, step: int | None = None) -> str:
+        """Returns the text of `optax-ema info`: the steps, and what would be averaged.
+
+        Args:
+          step: With a tracker, the step for which errors are estimated.
+        """
+        return _report.describe(self._points, step, is_whole_run=not self._picked)
+
+    def select(self, steps: Iterable[int]) -> Run:
         """Returns a run of these checkpoints alone, with their real steps.
 
         Args:
           steps: Some of this run's `steps`.
         """
-        return self._with(self._series.select(steps))
+        chosen = sorted({_points.index(self._points, step) for step in steps})
+        if not chosen:
+            raise ValueError(
+                f"The selection matches no {self._points[0].noun}. The steps here run "
+                f"from {self.steps[0]} to {self.steps[-1]}."
+            )
+        run = copy.copy(self)
+        run._points, run._picked = [self._points[n] for n in chosen], _MEAN
+        run.steps = [point.step for point in run._points]
+        return run
 
     def best(
         self, k: int, metric: str, *, mode: Literal["min", "max"] | None = None
-    ) -> "Run":
+    ) -> Run:
         """Returns a run of the k checkpoints with the best stored metric.
 
         It skips checkpoints that lack the metric or have NaN for it. Of two equal
@@ -153,11 +203,8 @@ class Run:
           mode: Whether the best is the lowest or the highest. It may be left out if the
             name has "loss" in it.
         """
-        return self._with(self._series.best(k, metric, mode))
-
-    def _with(self, series: Series) -> "Run":
-        run = copy.copy(self)
-        run._series, run.steps = series, series.steps
+        run = self.select(_points.best(self._points, k, metric, mode))
+        run._picked = f"the mean of the best {k} by {metric}"
         return run
 
     def fit(
@@ -168,11 +215,12 @@ class Run:
         weights: ArrayLike | Sequence[float] | None = None,
         last: int | None = None,
         anneal: optax.Schedule | None = None,
+        ema: str | None = None,
         step: int | None = None,
     ) -> Fit:
         """Plans an average and estimates its error. It reads no weights.
 
-        Give one of the first five arguments. With none, a selection, a list or a dict
+        Give one of the first six arguments. With none, a selection, a list or a dict
         gives its plain mean. Without a tracker, it warns if much of the window lies
         before the first checkpoint.
 
@@ -184,20 +232,35 @@ class Run:
           last: Aim at the plain mean of the last so many checkpoints.
           anneal: Aim at the weights had update n been multiplied by `anneal(n - 1)`,
             in [0, 1]: a learning-rate decay after the fact.
+          ema: Take the average of this name that the optimizer kept, such as "ema".
+            Weights that it leaves out keep their live values.
           step: Where the average ends: one of `steps`, by default the last.
 
         Returns:
           A `Fit`.
         """
-        return _fitting.fit(
-            self._series,
-            sigma_rel,
-            decay=decay,
-            weights=weights,
-            last=last,
-            anneal=anneal,
-            step=step,
-        )
+        given = {
+            "sigma_rel": sigma_rel,
+            "decay": decay,
+            "weights": weights,
+            "last": last,
+            "anneal": anneal,
+            "ema": ema,
+        }
+        given = {name: value for name, value in given.items() if value is not None}
+        if len(given) > 1 or not (given or self._picked):
+            raise ValueError(
+                "Give exactly one of sigma_rel, decay, weights, last, anneal and ema; "
+                f"got {list(given)}. Only a selection, a list or a dict needs none."
+            )
+        points = self._up_to(step)
+        if given:
+            return _fitting.fit(points, *given.popitem())
+        return _fitting.mean(points, self._picked or _MEAN)
+
+    def _up_to(self, step: int | None) -> Sequence[Point]:
+        end = None if step is None else _points.index(self._points, step) + 1
+        return self._points[:end]
 
     def reconstruct(
         self,
@@ -207,6 +270,7 @@ class Run:
         weights: ArrayLike | Sequence[float] | None = None,
         last: int | None = None,
         anneal: optax.Schedule | None = None,
+        ema: str | None = None,
         step: int | None = None,
         like: Tree = None,
         rename: Rename = None,
@@ -230,7 +294,13 @@ class Run:
           UnfilledWarning: If a weight of `like` gets no stored value.
         """
         fit = self.fit(
-            sigma_rel, decay=decay, weights=weights, last=last, anneal=anneal, step=step
+            sigma_rel,
+            decay=decay,
+            weights=weights,
+            last=last,
+            anneal=anneal,
+            ema=ema,
+            step=step,
         )
         return next(self.reconstruct_all([fit], like=like, rename=rename, at_once=1))
 
@@ -254,7 +324,17 @@ class Run:
         Returns:
           An iterator over the averages, in the order of `fits`.
         """
-        return _rebuilding.rebuild_all(self._series, fits, like, rename, at_once)
+        if isinstance(fits, Fit):
+            raise TypeError(
+                "`fits` must be a list of Fit objects; got one. Write [fit]."
+            )
+        if not (recipes := [_mixing.resolve(self._points, fit) for fit in fits]):
+            return iter(())
+        model = max((x.last for x in recipes), key=lambda x: (x.named_step, x.step))
+        results = _builder(model, like, rename, at_once).build(recipes)
+        for recipe in recipes:
+            _mixing.warn_if_rough(recipe)
+        return map(_finite, results)
 
     def export(
         self,
@@ -265,7 +345,8 @@ class Run:
         overwrite: bool = False,
         drop_in: bool = False,
         optimizer: bool = True,
-    ) -> None:
+        progress: Progress | None = None,
+    ) -> Export:
         """Writes an average, whole or not at all, under the run's budget of memory.
 
         Args:
@@ -281,8 +362,63 @@ class Run:
             one checkpoint: a copy of the last input in which only the weights differ.
             Otherwise the output is the averaged subtree alone.
           optimizer: If false, the output never has the optimizer's state.
+          progress: Called now and then, with the bytes read and the bytes to read.
+
+        Returns:
+          An `Export`, which names what was averaged, copied and left out.
         """
-        self._export(fit, output, Form(dtype, overwrite, drop_in, optimizer))
+        form = {"dtype": dtype, "drop_in": drop_in, "optimizer": optimizer}
+        return self._write(fit, output, overwrite, progress, **form)
+
+    def extract(
+        self,
+        output: Location,
+        *,
+        name: str | None = None,
+        step: int | None = None,
+        dtype: DTypeLike | None = None,
+        overwrite: bool = False,
+        drop_in: bool = False,
+        progress: Progress | None = None,
+    ) -> Export:
+        """Writes the average that the optimizer kept during training.
+
+        The other arguments are those of `export`.
+
+        Args:
+          output: As in `export`. It holds the stored averages alone, as `load_ema`
+            gives them without `params`.
+          name: The average to write; see `get_ema`.
+          step: The checkpoint to take it from. By default it is the last.
+          drop_in: Whether to write a copy of that checkpoint instead, in which the
+            average takes the place of the weights.
+
+        Returns:
+          An `Export`.
+        """
+        from optax_ema_ext.posthoc._series import _embedded  # It imports JAX.
+
+        points = self._up_to(step)[-1:]
+        name, tree = _embedded.stored_average(points[0].checkpoint, name)
+        fit = _fitting.fit(points, "ema", name)
+        form = {"drop_in": True} if drop_in else {"tree": _embedded.without_gaps(tree)}
+        return self._write(fit, output, overwrite, progress, dtype=dtype, **form)
+
+    def _write(
+        self,
+        fit: Fit,
+        output: Location,
+        overwrite: bool,
+        progress: Progress | None,
+        **form: Any,
+    ) -> Export:
+        recipe, path = _mixing.resolve(self._points, fit), _exporting.locate(output)
+        plan, contents = _exporting.prepare(recipe, path, **form)
+        _mixing.warn_if_rough(recipe)
+        _exporting.check_complete(self._points, recipe.last)
+        place = _writing.destination(plan, contents, path, self._paths, overwrite)
+        _writing.write(plan, contents, place, progress)
+        return _exporting.account(recipe, plan, contents, path)
 
     def search(
         self,
@@ -315,9 +451,7 @@ class Run:
         Returns:
           A `Search`.
         """
-        series = dataclasses.replace(self._series, is_searched=True)
-        end = len(self.steps) - 1
-        builder = _rebuilding.Builder(series, end, like, rename, at_once)
+        builder = _builder(self._points[-1], like, rename, at_once)
 
         def score(average: Tree) -> float | NotFinite:
             if isinstance(average, NotFinite):
@@ -327,9 +461,51 @@ class Run:
             return _hosts.from_first(found) if builder.is_shared else found
 
         def scorer(fits: Sequence[Fit]) -> Iterator[float | NotFinite]:
-            return map(score, builder.build(fits))
+            recipes = [_mixing.resolve(self._points, fit) for fit in fits]
+            return map(score, builder.build(recipes, is_scored=True))
 
-        return _search.search(self._series, scorer, mode=mode, fits=fits, budget=budget)
+        return _search.search(self._points, scorer, mode=mode, fits=fits, budget=budget)
+
+    def search_files(
+        self,
+        evaluate: Callable[[str, str], float],
+        output: Location | None = None,
+        *,
+        mode: Literal["min", "max"] = "min",
+        budget: int = 12,
+        overwrite: bool = False,
+        progress: Progress | None = None,
+        **form: Any,
+    ) -> Search:
+        """Like `search`, but writes each average for another program to score.
+
+        Args:
+          evaluate: Takes a written average's name and path, and gives one number.
+          output: Where the best will go. It is checked now, and the candidates are
+            written beside it. Without it, they go to the temporary folder.
+          mode: As in `search`.
+          budget: As in `search`.
+          overwrite: As in `export`.
+          progress: As in `export`.
+          **form: `dtype`, `drop_in` and `optimizer`, as in `export`.
+        """
+        path = None if output is None else _exporting.locate(output)
+        if path:  # A bad output fails now, and not after hours of evaluation.
+            recipe = _mixing.resolve(self._points, self.fit(last=1))
+            job = _exporting.prepare(recipe, path, **form)
+            _writing.destination(*job, path, self._paths, overwrite).check()
+
+        def score(fit: Fit) -> float | NotFinite:
+            with _file_search.candidate_path(path) as candidate:
+                try:
+                    self._write(fit, candidate, False, progress, is_scored=True, **form)
+                except NotFinite as error:
+                    return error
+                return evaluate(fit.name, str(candidate))
+
+        return _search.search(
+            self._points, lambda x: map(score, x), mode=mode, fits=None, budget=budget
+        )
 
     def sweep(
         self,
@@ -365,40 +541,14 @@ class Run:
             raise ValueError("`evaluate` returned NaN for every width.")
         return Sweep(widths, scores, widths[best])
 
-    # The command needs more than the public methods give: progress, and reports.
 
-    def _describe(self, step: int | None) -> str:
-        return _report.describe(self._series, step)
+def _builder(model: Point, like: Tree, rename: Rename, at_once: int | None) -> Builder:
+    from optax_ema_ext.posthoc import _rebuilding
 
-    def _describe_inputs(self, fit: Fit) -> str:
-        return _report.inputs(self._series, fit)
+    return _rebuilding.Builder(model, like, rename, at_once)
 
-    def _export(
-        self, fit: Fit, output: Location, form: Form, progress: Progress | None = None
-    ) -> tuple[Location, list[str]]:
-        """Exports, and returns the full path and the names of what was left out."""
-        path = _exporting.locate(output)
-        try:
-            return path, _exporting.export(self._series, fit, path, form, progress)
-        except NotFinite as error:
-            raise _mixing.with_advice(self._series, error) from None
 
-    def _search_files(
-        self,
-        evaluate: Callable[[str, Location], float],
-        output: Location | None,
-        form: Form,
-        *,
-        mode: str,
-        budget: int,
-        progress: Progress | None = None,
-    ) -> Search:
-        return _file_search.search(
-            self._series,
-            evaluate,
-            output,
-            form,
-            mode=mode,
-            budget=budget,
-            progress=progress,
-        )
+def _finite(result: Tree) -> Tree:
+    if isinstance(result, NotFinite):
+        raise result
+    return result

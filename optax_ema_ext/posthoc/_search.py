@@ -10,7 +10,7 @@ import numpy as np
 from optax_ema_ext._io.engine._executor import NotFinite
 from optax_ema_ext._tree import _messages
 from optax_ema_ext.posthoc import _fitting, _mixing
-from optax_ema_ext.posthoc._series._types import Series
+from optax_ema_ext.posthoc._series._points import Point
 from optax_ema_ext.posthoc._solver import Fit
 
 # Lazily yields each fit's score, or a `NotFinite` error if its average is not finite.
@@ -33,9 +33,9 @@ class Search(NamedTuple):
 
     Examples:
       >>> oe.posthoc.Search(None, "last=4", 1.5, {"last=1": 2.0, "last=4": 1.5})
-      average         score
-      last=1              2
-      last=4            1.5  best
+      average  score
+      last=1       2
+      last=4     1.5  best
     """
 
     fit: Fit
@@ -48,11 +48,8 @@ class Search(NamedTuple):
 
 
 def table(scores: Mapping[str, float], best: str | None = None) -> str:
-    width = max(len("average"), *map(len, map(str, scores)))
-    rows = [
-        f"{k!s:<{width}}{x:>14.7g}{'  best' * (k == best)}" for k, x in scores.items()
-    ]
-    return "\n".join([f"{'average':<{width}}{'score':>14}", *rows])
+    rows = [(k, f"{x:.7g}", "best" * (k == best)) for k, x in scores.items()]
+    return "\n".join(_messages.table([("average", "score", ""), *rows], "<><"))
 
 
 def check_mode(mode: object) -> None:
@@ -85,8 +82,10 @@ def best_of(scores: Sequence[float], mode: str) -> int | None:
 class _Trials:
     """The averages that have been tried."""
 
-    def __init__(self, series: Series, scorer: Scorer, mode: str, budget: int) -> None:
-        self.series, self._scorer = series, scorer
+    def __init__(
+        self, points: Sequence[Point], scorer: Scorer, mode: str, budget: int
+    ) -> None:
+        self.points, self._scorer = points, scorer
         self._mode, self._budget = mode, budget
         self.fits: dict[str, Fit] = {}
         self.scores: dict[str, float] = {}
@@ -118,9 +117,7 @@ class _Trials:
             pass
 
     def named(self, target: str, values: Iterable[Any]) -> dict[str, Fit]:
-        return {
-            f"{target}={x}": _fitting.fit(self.series, **{target: x}) for x in values
-        }
+        return {f"{target}={x}": _fitting.fit(self.points, target, x) for x in values}
 
 
 def _climb(trials: _Trials, names: Iterable[str], patience: int) -> None:
@@ -162,8 +159,10 @@ def _around(
 
 
 def _explore(trials: _Trials) -> None:
-    series, count = trials.series, len(trials.series.points)
-    widths = [x for x in _WIDTHS if series.sigma_rels and _is_accurate(series, x)]
+    points, count = trials.points, len(trials.points)
+    widths = [
+        x for x in _WIDTHS if points[-1].tracked.averages and _is_accurate(points, x)
+    ]
     rungs = max(trials.left // 3 if widths else 2 * (trials.left + 1) // 3 - 1, 2)
     windows = _windows(count, min(rungs, trials.left))
     names = (x for k in windows for x in trials.each(trials.named("last", [k])))
@@ -195,12 +194,12 @@ def _refine(trials: _Trials, target: str, options: Sequence[Any]) -> None:
         trials.all(trials.named(target, finer))
 
 
-def _is_accurate(series: Series, width: float) -> bool:
-    return _fitting.fit(series, width).error <= _mixing.ROUGH
+def _is_accurate(points: Sequence[Point], width: float) -> bool:
+    return _fitting.fit(points, "sigma_rel", width).error <= _mixing.ROUGH
 
 
 def search(
-    series: Series,
+    points: Sequence[Point],
     scorer: Scorer,
     *,
     mode: str,
@@ -213,13 +212,13 @@ def search(
         raise ValueError(
             f"`budget` must be a whole number, at least 1; got {budget!r}."
         )
-    trials = _Trials(series, scorer, mode, budget)
+    trials = _Trials(points, scorer, mode, budget)
     candidates = trials.named("last", [1])
     if fits is not None:
-        candidates = _with_last_first(series, candidates[_LAST], fits, budget)
+        candidates = _with_last_first(points, candidates[_LAST], fits, budget)
     for n, name in enumerate(trials.each(candidates)):
         if n == 0 and name in trials.skipped:
-            raise _mixing.with_advice(series, trials.skipped[name])
+            raise trials.skipped[name]
     if fits is None:
         _explore(trials)
     if trials.skipped:
@@ -231,17 +230,13 @@ def search(
 
 
 def _with_last_first(
-    series: Series, last: Fit, fits: Mapping[str, Fit], budget: int
+    points: Sequence[Point], last: Fit, fits: Mapping[str, Fit], budget: int
 ) -> dict[str, Fit]:
     """The user's candidates after the last checkpoint, which may be among them."""
     if not isinstance(fits, Mapping):
         raise TypeError(f"`fits` must be a dict from a name to a Fit; got {fits!r}.")
-    table = _mixing.coefficients(series, last)
-    same = [
-        k
-        for k, x in fits.items()
-        if np.array_equal(_mixing.coefficients(series, x), table)
-    ]
+    terms = _mixing.resolve(points, last).terms
+    same = [k for k, x in fits.items() if _mixing.resolve(points, x).terms == terms]
     if _LAST in fits and _LAST not in same:
         raise ValueError(
             f"In `fits`, {_LAST!r} must be the last checkpoint. Rename it."

@@ -12,15 +12,29 @@ solves it, in time linear in the steps and in the snapshots, and no Gram matrix
 squares the condition number.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from optax_ema_ext.posthoc import _targets
-from optax_ema_ext.posthoc._targets import Profile
-
 _POINTS = 2**21  # The steps at which `interpolate` reads a profile, at most.
+Profile = Callable[[np.ndarray], np.ndarray]  # The total weight up to each step.
+_MOST_STEPS = 10**8  # For whatever needs a number for each step.
+
+
+def sampled(steps: Any, every: int) -> Any:
+    """The latest sampled step at each of `steps`."""
+    return steps // every * every
+
+
+def all_steps(step: int) -> np.ndarray:
+    if step > _MOST_STEPS:
+        raise ValueError(
+            f"This target needs a number for each step, which is limited to "
+            f"{_MOST_STEPS:,} steps; the run has {step:,}. Use `last`, or `weights` "
+            "with one for each checkpoint."
+        )
+    return np.arange(step)
 
 
 class _Fields(NamedTuple):
@@ -38,15 +52,18 @@ class Fit(_Fields):
         distance to the live weights.
       steps: The step of each row. Another run applies the fit by these steps. A fit
         that is built by hand has None, and its rows go by position.
+      name: What was asked for, such as "last=5". An output records it.
 
     Examples:
-      >>> oe.posthoc.Fit._fields
-      ('coefficients', 'error')
+      >>> halves = oe.posthoc.Fit([[0.5], [0.5]], 0.0)  # For a run of two checkpoints.
+      >>> halves.name = "both"
     """
 
     steps: tuple[int, ...] | None = None
+    name: str = "coefficients given by hand"
     _sigma_rels: tuple[float, ...] = ()
-    _target: str = "coefficients given by hand"
+    _untracked: np.ndarray | None = None  # For weights that the tracker leaves out.
+    _ema: str | None = None  # The stored average that takes the live weights' place.
 
     def _replace(self, **fields: Any) -> "Fit":  # pyright: ignore[reportIncompatibleMethodOverride]
         new = super()._replace(**fields)
@@ -84,7 +101,7 @@ def step_variances(
     """The walk's squared step before each time, from how far an average lags there."""
     variances = []
     for time, lag in zip(times, lags, strict=True):
-        last = _targets.sampled(time, every)
+        last = sampled(time, every)
         # The sum of that average's squared profile, which falls about geometrically.
         ratio = (1 - every / last) ** (2 * exponent + 1) if last else 0
         spread = time - last + every * ratio / (1 - ratio)
@@ -98,8 +115,8 @@ def _fading(
     steps: np.ndarray, time: int, exponents: np.ndarray, every: int
 ) -> np.ndarray:
     """A column for each average that was stored at `time`: its profile at `steps`."""
-    end = _targets.sampled(time, every)
-    position = _targets.sampled(steps, every) / end if end else np.ones(len(steps))
+    end = sampled(time, every)
+    position = sampled(steps, every) / end if end else np.ones(len(steps))
     return position[:, None] ** exponents
 
 
@@ -128,7 +145,7 @@ def solve(
       roundings: The expected squared rounding error of each time's arrays.
     """
     size = len(exponents) + 1
-    profile = target(_targets.all_steps(times[-1]))
+    profile = target(all_steps(times[-1]))
     spans = list(zip([0, *times[:-1]], times, strict=True))
     distance = np.sqrt(variances @ [profile[a:b] @ profile[a:b] for a, b in spans])
     coefficients = np.zeros((len(times), size))

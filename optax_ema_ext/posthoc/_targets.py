@@ -3,36 +3,17 @@
 An average with the profile C is `p_T - sum(C(s) * (p_(s+1) - p_s) for s < T)`.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.typing import ArrayLike
 
 from optax_ema_ext import schedules
 from optax_ema_ext._averaging import _decay
-
-Profile = Callable[[np.ndarray], np.ndarray]  # From steps before the last, to C.
-
-MOST_STEPS = 10**8  # For whatever needs a number for each step.
-
-
-def sampled(steps: Any, every: int) -> Any:
-    """The latest sampled step at each of `steps`."""
-    return steps // every * every
-
-
-def all_steps(step: int) -> np.ndarray:
-    if step > MOST_STEPS:
-        raise ValueError(
-            f"This target needs a number for each step, which is limited to "
-            f"{MOST_STEPS:,} steps; the run has {step:,}. Use `last`, or `weights` "
-            "with one for each checkpoint."
-        )
-    return np.arange(step)
+from optax_ema_ext.posthoc._solver import Profile, all_steps, sampled
 
 
 def _at_start(steps: np.ndarray) -> np.ndarray:
@@ -40,8 +21,12 @@ def _at_start(steps: np.ndarray) -> np.ndarray:
     return np.ones(len(steps))
 
 
+def exponents(sigma_rels: Iterable[float]) -> np.ndarray:
+    return np.array([schedules.sigma_rel_to_gamma(x) + 1 for x in sigma_rels])
+
+
 def power(sigma_rel: float, step: int, every: int) -> Profile:
-    exponent = schedules.sigma_rel_to_gamma(sigma_rel) + 1
+    (exponent,) = exponents([sigma_rel])
     if step < every:
         return _at_start
     return lambda steps: (sampled(steps, every) / sampled(step, every)) ** exponent
@@ -73,20 +58,6 @@ def debiased(decay: optax.ScalarOrSchedule, step: int, every: int) -> Profile:
 def _log_decay(rates: Any) -> Any:
     with np.errstate(divide="ignore"):
         return np.maximum(np.log1p(-rates), -1e3)  # Finite, so that 0 times it is 0.
-
-
-def normalised(weights: ArrayLike) -> np.ndarray:
-    found = np.asarray(weights, np.float64)
-    if not (np.isfinite(found).all() and found.sum() > 0):
-        raise ValueError(
-            f"`weights` must be finite, with a sum above 0; the sum is {found.sum()}."
-        )
-    return found / found.sum()
-
-
-def explicit(weights: ArrayLike) -> Profile:
-    """The profile of a mean with a weight for each update."""
-    return np.append(0, np.cumsum(normalised(weights))).take
 
 
 def annealed(schedule: optax.Schedule) -> Profile:

@@ -108,7 +108,7 @@ def track(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-class Tracked(NamedTuple):
+class Reading(NamedTuple):
     """What the trackers in an optimizer's state hold."""
 
     step: int
@@ -117,7 +117,7 @@ class Tracked(NamedTuple):
     averages: dict[float, _view.Average]  # By width, narrowest first.
 
 
-def read(opt_state: Any) -> Tracked:
+def read(opt_state: Any) -> Reading:
     """Reads the tracker (or one for each multi_transform group), and validates it."""
     trackers = _view.trackers(opt_state)
     if not trackers:
@@ -159,4 +159,4 @@ def read(opt_state: Any) -> Tracked:
             "`every` or `sigma_rels`. Use one setting throughout."
         )
     origin = sum(numbers("posthoc_origin")) % 2**32
-    return Tracked(steps.pop(), intervals.pop(), origin, averages)
+    return Reading(steps.pop(), intervals.pop(), origin, averages)

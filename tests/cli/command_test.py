@@ -33,11 +33,9 @@ class CliTest(common.TestCase):
         self.assertRegex(result.stdout, r"6 +snapshot_0003_step_6\n")
         self.assertRegex(result.stdout, r"\n +0.15 +\d")
 
-    def test_reconstruct_overwrites_only_when_asked(self):
-        self.assertEqual(
-            self.call("reconstruct run --sigma_rel=0.15 --output=out")[0], 0
-        )
-        again = "reconstruct run --decay=0.5 --step=4 --output=out"
+    def test_average_overwrites_only_when_asked(self):
+        self.assertEqual(self.call("average run --sigma_rel=0.15 --output=out")[0], 0)
+        again = "average run --decay=0.5 --step=4 --output=out"
         self.assertRegex(self.call(again)[2], "exists. Pass --overwrite")
         self.assert_wrote(sigma_rel=0.15)
         self.assertEqual(self.call(f"{again} --overwrite")[0], 0)
@@ -47,7 +45,7 @@ class CliTest(common.TestCase):
         params = {"a.b": np.ones(1, "f"), "a": {"b": np.zeros(1, "f")}}
         with oe.posthoc.SnapshotWriter("dots") as writer:
             writer.save(oe.posthoc.track().init(params), params)
-        status, _, err = self.call("reconstruct dots --decay=0.9 --output=out")
+        status, _, err = self.call("average dots --decay=0.9 --output=out")
         self.assertEqual(status, 1)
         self.assertIn("one name 'a.b'", err)
 
@@ -66,7 +64,7 @@ class CliTest(common.TestCase):
     def test_only_an_approximation_has_an_expected_error(self):
         self.assertNotIn("error", self.call("average run --last=2 --output=a")[1])
         out = self.call("average run --sigma_rel=0.2 --output=b")[1]
-        self.assertIn("(expected error", out)
+        self.assertIn("Its expected error is", out)
 
     @parameterized.parameters(
         ("", "Expected 'info FOLDER'"),
@@ -79,14 +77,14 @@ class CliTest(common.TestCase):
         ("info nowhere", "no folder"),
         ("info .", "no finished snapshot"),
         ("info run --sigma=1", "Unknown command line flag 'sigma'"),
-        ("reconstruct run --sigma_rel=wide --output=out", "sigma_rel=wide"),
-        ("reconstruct run --sigma_rel=0.5 --output=out", "0.288675"),
-        ("reconstruct run --decay=0.9 --step=5 --output=out", "Step 5 has no snapshot"),
-        ("reconstruct run --output=out", "one of --sigma_rel and --decay"),
-        ("reconstruct run --decay=0.9 --output=run --overwrite", "not a checkpoint"),
-        ("reconstruct run --decay=0.9 --output=. --overwrite", "not a checkpoint"),
+        ("average run --sigma_rel=wide --output=out", "sigma_rel=wide"),
+        ("average run --sigma_rel=0.5 --output=out", "0.288675"),
+        ("average run --decay=0.9 --step=5 --output=out", "Step 5 has no snapshot"),
+        ("average run --output=out", "one of --sigma_rel and --decay"),
+        ("average run --decay=0.9 --output=run --overwrite", "not a checkpoint"),
+        ("average run --decay=0.9 --output=. --overwrite", "not a checkpoint"),
         (
-            "reconstruct run --decay=0.9 --output=run/snapshot_0000_step_2 --overwrite",
+            "average run --decay=0.9 --output=run/snapshot_0000_step_2 --overwrite",
             "part of a snapshot",
         ),
     )

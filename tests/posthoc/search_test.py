@@ -79,7 +79,7 @@ class SearchTest(common.TestCase):
         with self.assertWarnsRegex(UserWarning, "skipped last=16.*step-53.* has NaN"):
             found = oe.posthoc.load(folder(64, 53).name).search(lambda x: -window(x))
         self.assertIn(found.name, ("last=10", "last=11"))
-        with self.assertRaisesRegex(ValueError, "last clean step is 4"):
+        with self.assertRaisesRegex(ValueError, "step-5.* has NaN"):
             oe.posthoc.load(folder(5, 5).name).search(window)
 
     def test_own_candidates_come_after_the_last_checkpoint(self):
@@ -215,7 +215,9 @@ class MetricsTest(common.FolderTestCase):
         )
         out = self.succeeds("info", "run")
         self.assertLess(out.count("\n"), 35)
-        self.assertRegex(out, r"(?s)978 more.* 999  step-999.*500  model/layers/\*/a\n")
+        self.assertRegex(
+            out, r"(?s)978 more.* 999  step-999.*500  model/layers/\*/a +weight"
+        )
 
 
 if __name__ == "__main__":

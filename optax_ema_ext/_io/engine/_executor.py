@@ -1,16 +1,15 @@
-"""Runs a plan in threads, under one budget of memory."""
+"""Runs a plan in threads, within its memory."""
 
 import concurrent.futures
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from optax_ema_ext._io import _concurrency, _hosts, _regions, _storage
-from optax_ema_ext._io._checkpoint import Checkpoint, Reader, Sink
+from optax_ema_ext._io import _concurrency, _hosts, _regions
+from optax_ema_ext._io._contents import Sink
+from optax_ema_ext._io._leaves import Reader, Spec
 from optax_ema_ext._io._regions import Box
 from optax_ema_ext._io.engine import _heap, _inspection, _summation, _tasks
 from optax_ema_ext._io.engine._plan import Plan
@@ -20,36 +19,15 @@ from optax_ema_ext._tree._keys import Key
 
 Progress = Callable[[int, int], object]  # Takes the bytes read, and the bytes to read.
 
-_SMALL_MEMORY, _LARGE_MEMORY = 2**28, 2**30
-
 
 class NotFinite(ValueError):
-    """An input holds NaN, or an infinity that the others lack.
-
-    Attributes:
-      checkpoint: That input, or None if another process found it.
-    """
-
-    def __init__(self, message: str, checkpoint: Checkpoint | None = None) -> None:
-        super().__init__(message)
-        self.checkpoint = checkpoint
-
-
-def _is_remote(plan: Plan) -> bool:
-    return any(_storage.is_remote(view.checkpoint.path) for view in plan.inputs)
-
-
-def budget(plan: Plan, memory: int | None) -> int:
-    """Half of the memory: one half is for the tasks, and the other for a sink."""
-    needs_more = _is_remote(plan) or len(plan.results) > 1
-    return (memory or (_LARGE_MEMORY if needs_more else _SMALL_MEMORY)) // 2
+    """An input holds NaN, or an infinity that the others lack."""
 
 
 def execute(
     plan: Plan,
     sinks: Sequence[Sink],
     *,
-    memory: int | None,
     shards: Mapping[Key, Shards] | None = None,
     progress: Progress | None = None,
 ) -> dict[int, NotFinite]:
@@ -61,7 +39,6 @@ def execute(
     Args:
       plan: What to compute.
       sinks: One for each result.
-      memory: The budget in bytes, or None for the default.
       shards: For the leaves that are spread over several processes, this one's parts.
         If there are any, every process must run the same plan.
       progress: Called now and then.
@@ -69,12 +46,10 @@ def execute(
     Returns:
       The results that are not finite, by index, each with the error that says why.
     """
-    room, error = budget(plan, memory), None
-    run = _Run(plan, sinks, room, progress)
+    run, error = _Pass(plan, sinks, progress), None
     try:
-        is_first = not shards or jax.process_index() == 0
-        keys = sinks[0].wanted
-        run.all(list(_tasks.cut(plan, keys, shards or {}, room, is_first)))
+        is_first = not shards or _hosts.index() == 0
+        run.all(list(_tasks.cut(plan, sinks[0].wanted, shards or {}, is_first)))
         checkpoints = {view.checkpoint: None for view in plan.inputs}
         _concurrency.each(lambda x: x.verify(), checkpoints)
     except Exception as caught:  # The other processes must hear of it, or they hang.
@@ -111,24 +86,24 @@ def _share(
     return rows[:, count + 1 :].sum(0).tolist(), elsewhere | failed
 
 
-class _Run:
+class _Pass:
     """The state that the threads of one pass share."""
 
     def __init__(
-        self, plan: Plan, sinks: Sequence[Sink], room: int, progress: Progress | None
+        self, plan: Plan, sinks: Sequence[Sink], progress: Progress | None
     ) -> None:
         self._plan, self._sinks, self._progress = plan, sinks, progress
         self.inspection = _inspection.Inspection(plan)
         self.failed: dict[int, NotFinite] = {}
         self._stop, self._lock = threading.Event(), threading.Lock()
         self._done = self._total = 0
-        self._room, self._heap = room, _heap.Heap(room)
+        self._room, self._heap = plan.room, _heap.Heap(plan.room)
 
     def all(self, tasks: Sequence[Task]) -> None:
         """Starts each task when there is room. One that is too large runs alone."""
         self._total = sum(task.bytes_read(task.region) for task in tasks)
         threads = min((os.cpu_count() or 1) + 1, 32)
-        threads = _concurrency.REQUESTS // 2 if _is_remote(self._plan) else threads
+        threads = _concurrency.REQUESTS // 2 if self._plan.is_remote else threads
         running: dict[concurrent.futures.Future[None], int] = {}
 
         def finish_one() -> None:
@@ -227,8 +202,11 @@ class _Run:
             return None if result in self.failed else step()
         except _summation.NonFiniteInput as error:
             culprit = self._plan.inputs[error.index].checkpoint
-            message = f"{culprit.path} has NaN or infinity in {_keys.spell(key)!r}."
-            self.failed.setdefault(result, NotFinite(message, culprit))
+            message = (
+                f"{culprit.path} has NaN or infinity in {_keys.spell(key)!r}. Leave "
+                "that step out, with --step or --select (in Python, step= or select)."
+            )
+            self.failed.setdefault(result, NotFinite(message))
             if len(self.failed) == len(self._sinks):
                 self._stop.set()
         except OverflowError:
@@ -241,7 +219,7 @@ def _cast(key: Key, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
         return array
     with np.errstate(over="ignore"):
         cast = array.astype(dtype)
-    is_float = jnp.issubdtype(dtype, jnp.inexact)
+    is_float = Spec((), dtype).is_float
     if (np.isfinite(array) > np.isfinite(cast) if is_float else cast != array).any():
         raise _too_large(key, dtype)
     return cast

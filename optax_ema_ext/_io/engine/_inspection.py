@@ -4,10 +4,9 @@ import collections
 import threading
 from collections.abc import Mapping
 
-import jax.numpy as jnp
 import numpy as np
 
-from optax_ema_ext._io._checkpoint import Spec
+from optax_ema_ext._io._leaves import Spec
 from optax_ema_ext._io.engine._plan import Plan
 from optax_ema_ext._tree import _messages
 from optax_ema_ext._tree._keys import Key
@@ -15,13 +14,6 @@ from optax_ema_ext._tree._keys import Key
 _SAMPLE = 4096  # The elements of each matrix that show whether runs are related.
 _UNRELATED = 0.5  # At this cosine, two models are as far from each other as from zero.
 _MINOR = 0.1  # An input with a smaller share may be far off, as a run's start is.
-
-
-def may_be_quantized(spec: Spec) -> bool:
-    if jnp.issubdtype(spec.dtype, jnp.floating):
-        return spec.dtype.itemsize == 1
-    is_prng_key = spec.dtype == np.uint32 and spec.shape[-1:] in ((2,), (4,))
-    return jnp.issubdtype(spec.dtype, jnp.integer) and spec.ndim > 1 and not is_prng_key
 
 
 class Inspection:
@@ -51,13 +43,13 @@ class Inspection:
         self, key: Key, arrays: Mapping[int, np.ndarray], last: np.ndarray, first: bool
     ) -> None:
         """Compares pieces with the last input's. `first` marks a leaf's first piece."""
-        shares, spec = self._plan.compared, self._plan.inputs[-1].specs[key]
+        shares, spec = self._plan.compared, Spec(last.shape, last.dtype)
         arrays = {n: x for n, x in arrays.items() if n in shares}
-        if may_be_quantized(spec):
+        if key in self._plan.codes:
             if any(x.tobytes() != last.tobytes() for x in arrays.values()):
                 self._quantized.add(key)
         # Vectors say little, since the scales of norm layers start at 1 in every run.
-        elif first and spec.ndim > 1 and jnp.issubdtype(spec.dtype, jnp.floating):
+        elif first and spec.ndim > 1 and spec.is_float and spec.dtype.kind != "c":
             for index, array in arrays.items():
                 if shares[index] >= _MINOR:
                     self._sample(index, array, last)

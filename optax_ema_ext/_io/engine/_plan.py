@@ -1,10 +1,14 @@
 """What to compute, as plain data."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from optax_ema_ext._io._checkpoint import Spec, View
+from optax_ema_ext._io import _storage
+from optax_ema_ext._io._checkpoint import View
+from optax_ema_ext._io._leaves import Spec
 from optax_ema_ext._tree._keys import Key
+
+_SMALL_MEMORY, _LARGE_MEMORY = 2**28, 2**30
 
 
 class Mix(NamedTuple):
@@ -23,17 +27,31 @@ class Plan(NamedTuple):
     """One pass over some inputs, which gives one or more results.
 
     Attributes:
-      inputs: The inputs, oldest first, with the paths that the results have.
+      inputs: The inputs, oldest first, by the paths that the last one stores.
       specs: The shape and dtype of each leaf of a result.
       results: For each result, the `Mix` of each leaf.
       compared: The inputs that may be quantized or of an unrelated run, by index, with
         their largest share in any result. They are compared with the last input.
+      memory: The bytes that the user allows, or None for the default.
+      codes: The leaves that are quantized, and so should be the same in those inputs.
     """
 
     inputs: Sequence[View]
     specs: Mapping[Key, Spec]
     results: Sequence[Mapping[Key, Mix]]
     compared: Mapping[int, float]
+    memory: int | None = None
+    codes: Collection[Key] = ()
+
+    @property
+    def is_remote(self) -> bool:
+        return any(_storage.is_remote(view.checkpoint.path) for view in self.inputs)
+
+    @property
+    def room(self) -> int:
+        """The bytes for the tasks that are under way. A sink may hold as many again."""
+        needs_more = self.is_remote or len(self.results) > 1
+        return (self.memory or (_LARGE_MEMORY if needs_more else _SMALL_MEMORY)) // 2
 
 
 def copying(view: View, specs: Mapping[Key, Spec]) -> Plan:

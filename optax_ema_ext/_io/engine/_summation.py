@@ -115,9 +115,10 @@ class Total:
     ) -> None:
         """Raises unless all inputs hold the same infinity there, as in a mask."""
         for index, part in zip(group, parts, strict=True):
-            if (differs := where & (part != base)).any():
-                is_culprit = not np.isfinite(part[differs]).all()
-                raise NonFiniteInput(index if is_culprit else self._mix.base)
+            if (~np.isfinite(part) & (part != base)).any():
+                raise NonFiniteInput(index)
+        if any((where & (part != base)).any() for part in parts):
+            raise NonFiniteInput(self._mix.base)
 
     @np.errstate(invalid="ignore", over="ignore")
     def finish(self) -> np.ndarray:

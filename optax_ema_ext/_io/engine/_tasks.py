@@ -11,9 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from optax_ema_ext._io import _regions
-from optax_ema_ext._io._checkpoint import Array
+from optax_ema_ext._io._leaves import Array
 from optax_ema_ext._io._regions import Box, Shape
-from optax_ema_ext._io.engine import _inspection
 from optax_ema_ext._io.engine._plan import Plan
 from optax_ema_ext._tree._keys import Key
 
@@ -55,7 +54,7 @@ class Task(NamedTuple):
 def _inputs(plan: Plan, key: Key) -> dict[int, Array]:
     """The arrays that a leaf needs."""
     needed = {n for x in plan.results for n in (x[key].base, *x[key].weights)}
-    if plan.compared and _inspection.may_be_quantized(plan.inputs[-1].specs[key]):
+    if key in plan.codes:
         needed |= {n for n in plan.compared if key in plan.inputs[n].arrays}
     return {n: plan.inputs[n].arrays[key] for n in sorted(needed)}
 
@@ -64,7 +63,6 @@ def cut(
     plan: Plan,
     keys: Sequence[Key],
     shards: Mapping[Key, Shards],
-    budget: int,
     is_first: bool,
 ) -> Iterator[Task]:
     """The tasks of one process. `is_first` says that it counts the unsharded leaves."""
@@ -75,14 +73,14 @@ def cut(
         bases = len({result[key].base for result in plan.results})
         results = [spec.dtype] * len(plan.results)
         own = shards.get(key, {_regions.whole(spec.shape): is_first})
-        yield from _of_leaf(key, arrays, own, bases, results, budget)
+        yield from _of_leaf(key, arrays, own, bases, results, plan.room)
     # A checksum covers all of its checkpoint, and so the other arrays are read too.
     for index, view in enumerate(plan.inputs):
         if view.checkpoint.checksum is not None and is_first:
             for array in view.checkpoint.view(view.checkpoint.leaves).arrays.values():
                 if array not in read:
                     own = {_regions.whole(array.spec.shape): True}
-                    yield from _of_leaf(None, {index: array}, own, 0, [], budget)
+                    yield from _of_leaf(None, {index: array}, own, 0, [], plan.room)
 
 
 def _of_leaf(
@@ -91,7 +89,7 @@ def _of_leaf(
     shards: Shards,
     bases: int,
     results: Sequence[np.dtype],
-    budget: int,
+    room: int,
 ) -> Iterator[Task]:
     inputs = list(arrays.values())
     itemsize = max(x.spec.dtype.itemsize for x in inputs)
@@ -99,7 +97,7 @@ def _of_leaf(
     piece = _regions.piece_shape(inputs[0].spec.shape, chunk, max(len(results), 1))
     per_element = sum(8 + dtype.itemsize for dtype in results)  # With float64 sums.
     chunked = sum(math.prod(x.chunk) > 1 for x in inputs)
-    request_size = min(max(budget // (16 * len(inputs)), 2**17), 2**23)
+    request_size = min(max(room // (16 * len(inputs)), 2**17), 2**23)
 
     def estimate(elements: int, fixed: int, decoding: int) -> tuple[int, int]:
         """How many inputs to add in one step, and the memory that this needs.
@@ -109,7 +107,7 @@ def _of_leaf(
         """
         fixed += elements * (per_element + bases * itemsize)
         each, others = elements * itemsize + decoding, max(len(inputs) - bases, 1)
-        spare = max(budget // 2 - fixed, fixed // 4)
+        spare = max(room // 2 - fixed, fixed // 4)
         most = min(max(spare // each, 1), _GROUP)
         group = math.ceil(others / math.ceil(others / most))  # Groups of equal size.
         return group, fixed + group * each
@@ -122,7 +120,7 @@ def _of_leaf(
             if size > math.prod(piece) and all(x.can_stream(region) for x in inputs):
                 streams = chunked * (3 * request_size + _WINDOW)
                 other = estimate(math.prod(piece), streams, 0)
-                if other[1] < memory or other[1] <= budget // 2:
+                if other[1] < memory or other[1] <= room // 2:
                     (group, memory), streamed = other, piece
             yield Task(
                 key, arrays, region, streamed, group, request_size, memory, is_counted

@@ -14,7 +14,7 @@ from optax_ema_ext._io.formats import (
     _unsupported,
     _zarr,
 )
-from optax_ema_ext._io.formats._file import File
+from optax_ema_ext._io.formats._file import SingleFile
 
 _FORMATS = (
     _orbax.Orbax,
@@ -30,7 +30,7 @@ def identify(entry: Entry) -> Checkpoint:
     return kind(entry)
 
 
-def by_suffix(path: epath.Path) -> type[File] | None:
+def by_suffix(path: epath.Path) -> type[SingleFile] | None:
     """The single-file format that a name asks for, if it asks for one."""
     suffix = path.suffix.lower()
     return next((x for x in _hugging_face.FILE_FORMATS if suffix == x.SUFFIX), None)

@@ -5,12 +5,13 @@ import re
 
 from etils import epath
 
-from optax_ema_ext._io._checkpoint import Checkpoint, Contents, Sink
+from optax_ema_ext._io._checkpoint import Checkpoint
+from optax_ema_ext._io._contents import Contents, Fate, Sink
 from optax_ema_ext._io._storage import Entry
 from optax_ema_ext._tree import _messages
 
 
-class File(Checkpoint):
+class SingleFile(Checkpoint):
     """A checkpoint in one file. Any input can be written as one.
 
     Attributes:
@@ -45,8 +46,8 @@ class File(Checkpoint):
             path = path / f"model{self.SUFFIX}"
         return self.create(path, contents, self)
 
-    def companions(self, contents: Contents) -> dict[str, Entry | None]:
-        return {} if contents.drop_in else {f"model{self.SUFFIX}": None}
+    def fates(self, contents: Contents) -> dict[str, Fate]:
+        return {} if contents.drop_in else {f"model{self.SUFFIX}": Fate.WRITTEN}
 
 
 def warn_of_texts(contents: Contents, name: str) -> None:

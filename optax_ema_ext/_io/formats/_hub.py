@@ -7,9 +7,9 @@ from etils import epath
 
 from optax_ema_ext._io import _storage
 from optax_ema_ext._io._concurrency import once
+from optax_ema_ext._io._contents import FileKind
 from optax_ema_ext._io._storage import Entry
 from optax_ema_ext._io.formats import _hugging_face, _kinds, _unsupported
-from optax_ema_ext._io.formats._kinds import Role
 
 _URL = re.compile(r"hf://([^/@]+(?:/[^/@]+)?)(?:@(.+))?")
 
@@ -57,11 +57,11 @@ class Hub(_hugging_face.Folder):
 
 def _wanted(sizes: dict[str, int]) -> list[str]:
     """The small files, and the weights in the first format that is there."""
-    roles = {k: _kinds.of_file(k.rpartition("/")[2], x) for k, x in sizes.items()}
-    small = [name for name, role in roles.items() if role is Role.COMPANION]
+    kinds = {k: _kinds.of_file(k.rpartition("/")[2], x) for k, x in sizes.items()}
+    small = [name for name, x in kinds.items() if x is FileKind.COMPANION]
     for kind in _hugging_face.FILE_FORMATS:
         if weights := [
-            k for k, x in roles.items() if x is Role.WEIGHTS and kind.SUFFIX in k
+            k for k, x in kinds.items() if x is FileKind.WEIGHTS and kind.SUFFIX in k
         ]:
             return small + weights
     return []

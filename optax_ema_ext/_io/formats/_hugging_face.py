@@ -8,8 +8,10 @@ from typing import Any
 from etils import epath
 
 from optax_ema_ext._io import _concurrency, _names
-from optax_ema_ext._io._checkpoint import Checkpoint, Contents, Sink, Stored, Unreadable
+from optax_ema_ext._io._checkpoint import Checkpoint, Unreadable
 from optax_ema_ext._io._concurrency import once
+from optax_ema_ext._io._contents import Contents, Fate, File, FileKind, Sink
+from optax_ema_ext._io._leaves import Stored
 from optax_ema_ext._io._storage import Entry
 from optax_ema_ext._io.formats import (
     _hugging_face_writer,
@@ -20,7 +22,6 @@ from optax_ema_ext._io.formats import (
     _unsupported,
 )
 from optax_ema_ext._io.formats._hugging_face_writer import Part
-from optax_ema_ext._io.formats._kinds import Role
 from optax_ema_ext._tree import _keys
 from optax_ema_ext._tree._keys import Tree
 
@@ -50,7 +51,7 @@ def _components(
     """The folder and the subfolders that may hold weights, with relative paths."""
     yield prefix, entry
     for name, child in entry.children.items():
-        if depth and child.is_dir and _kinds.of_folder(child) is Role.COMPANION:
+        if depth and child.is_dir and _kinds.of_folder(child) is FileKind.COMPANION:
             yield from _components(child, f"{prefix}{name}/", depth - 1)
 
 
@@ -59,9 +60,9 @@ def _weights(folder: Entry, suffix: str) -> list[str]:
     return [
         name
         for name, x in folder.children.items()
-        if re.search(rf"\{suffix}(\.index.*\.json)?$", name, re.IGNORECASE)
+        if re.search(rf"\{suffix}((\.\w+)?\.index.*\.json)?$", name, re.IGNORECASE)
         and not x.is_dir
-        and _kinds.of_file(name, x.size) is Role.WEIGHTS
+        and _kinds.of_file(name, x.size) is FileKind.WEIGHTS
     ]
 
 
@@ -117,7 +118,7 @@ class Folder(Checkpoint):
         found, models = _weights(folder, suffix), {}
         files = {x: x[: -len(suffix)] for x in found if not x.endswith(".json")}
         for index in set(found) - set(files):
-            name = index.replace(f"{suffix}.index", "").removesuffix(".json")
+            name = index.replace(suffix, "").replace(".index", "").removesuffix(".json")
             # As in transformers, a single file wins over an index that was left over.
             if name not in files.values():
                 models[name] = self._shards(prefix + index, folder), prefix + index
@@ -129,7 +130,10 @@ class Folder(Checkpoint):
             pickles := [*filter(_PICKLED_MODEL.fullmatch, folder.children)]
         ):
             raise _unsupported.error(folder.path / pickles[0])
-        return dict(sorted(models.items()))
+        # As in transformers, a variant such as "model.fp16" yields to the default.
+        return {
+            k: models[k] for k in sorted(models) if k.rpartition(".")[0] not in models
+        }
 
     @once
     def _parts(self) -> list[Part]:
@@ -169,26 +173,22 @@ class Folder(Checkpoint):
                     raise self.damaged(f"{file} lacks {name!r}, which its index lists")
         return _keys.nest(leaves)
 
-    @once
-    def _others(self) -> dict[str, tuple[Entry, Role]]:
-        """The files that are not averaged, apart from unrelated ones."""
+    def _list_files(self) -> Mapping[str, File]:
         used = {name for part in self._parts for name in (part.name, part.index_name)}
-        files = self.entry.files(lambda x: _kinds.of_folder(x) is not Role.UNRELATED)
-        found, size = {}, sum(part.file.entry.size for part in self._parts)
-        for name, file in files.items():
-            folders = [
-                self.entry.find(name[: x.start()]) for x in re.finditer("/", name)
-            ]
-            roles = [_kinds.of_folder(x) for x in folders if x]
-            roles.append(_kinds.of_file(file.path.name, file.size, size))
-            role = next((x for x in roles if x is not Role.COMPANION), Role.COMPANION)
-            if name not in used and role is not Role.UNRELATED:
-                found[name] = file, role
-        return found
+        size = sum(part.file.entry.size for part in self._parts)
+        files = self.entry.files(
+            lambda x: _kinds.of_folder(x) is not FileKind.UNRELATED
+        )
+        return {
+            k: File(
+                x, FileKind.STORE if k in used else _kinds.of_path(self.entry, k, size)
+            )
+            for k, x in files.items()
+        }
 
-    def _component(self, contents: Contents) -> str:
-        """The subfolder that becomes the output."""
-        root = () if contents.drop_in else _names.parts([contents.root or ""])
+    def component(self, contents: Contents) -> str:
+        is_whole = contents.drop_in or contents.is_file
+        root = () if is_whole else _names.parts([contents.root or ""])
         for prefix, _ in _components(self.entry):
             if _names.parts([prefix]) == root:
                 return prefix
@@ -197,48 +197,32 @@ class Folder(Checkpoint):
             "not describe. Write a file that ends in .safetensors, or drop the root."
         )
 
-    def _carried(self, contents: Contents) -> dict[str, Entry]:
-        """The other files that an output gets, by their names here."""
-        return {
-            name: file
-            for name, (file, role) in self._others.items()
-            if name.startswith(self._component(contents))
-            and (role is Role.COMPANION or (role is Role.TRAINER and contents.drop_in))
-            and (
-                contents.optimizer or role is Role.COMPANION or "optimizer" not in name
-            )
-        }
-
-    def companions(self, contents: Contents) -> Mapping[str, Entry | None]:
-        files: dict[str, Entry | None] = dict(self._carried(contents))
-        for part in self._parts:
-            if part.kept(contents):
-                files[part.name] = part.file.entry if part.is_same(contents) else None
-                files |= {part.index_name: None} if part.index_name else {}
-        files |= dict.fromkeys(
-            _hugging_face_writer.configs(self._parts, contents, files)
-        )
-        start = len(self._component(contents))
-        return {name[start:]: file for name, file in files.items()}
-
-    def left_behind(self, contents: Contents) -> list[str]:
-        return sorted(self._others.keys() - self._carried(contents).keys())
+    def fates(self, contents: Contents) -> dict[str, Fate]:
+        fates, component = super().fates(contents), self.component(contents)
+        if contents.is_file:
+            return fates
+        for name, file in self.files.items():
+            if file.kind is FileKind.STORE or not name.startswith(component):
+                fates[name] = Fate.LEFT_OUT
+        for part in filter(lambda x: x.kept(contents), self._parts):
+            fates[part.name] = Fate.COPIED if part.is_same(contents) else Fate.WRITTEN
+            if part.index_name:
+                fates[part.index_name] = Fate.WRITTEN
+            # transformers would round the weights to the dtype that the config names.
+            config = part.name.removesuffix(part.file.path.name) + "config.json"
+            is_cast = contents.dtype is not None and fates[part.name] is Fate.WRITTEN
+            if is_cast and fates.get(config) is Fate.COPIED:
+                fates[config] = Fate.WRITTEN
+        return fates
 
     def sink(self, path: epath.Path, contents: Contents) -> Sink:
-        names = _hugging_face_writer.configs(
-            self._parts, contents, self._carried(contents)
-        )
-        names += [
-            part.index_name
-            for part in self._parts
-            if part.index_name and part.kept(contents)
-        ]
+        written = [k for k, x in self.fates(contents).items() if x is Fate.WRITTEN]
         return _hugging_face_writer.Sink(
             path,
             contents,
             [part for part in self._parts if part.kept(contents)],
-            self._component(contents),
-            {name: self._config(name) for name in names},
+            self.component(contents),
+            {name: self._config(name) for name in written if name.endswith(".json")},
         )
 
     def own_files(self) -> Collection[str]:
@@ -260,8 +244,8 @@ class Folder(Checkpoint):
     def _settings(self) -> dict[str, Any]:
         """The configs, a checksum of each vocabulary, and None for other companions."""
         found = {}
-        for name, (file, role) in self._others.items():
-            if role is Role.COMPANION:
+        for name, (file, kind) in self.files.items():
+            if kind is FileKind.COMPANION:
                 found[name] = self._config(name) if file.path.name in _CONFIGS else None
                 if _VOCABULARY.fullmatch(file.path.name):
                     with self.reading(name):

@@ -5,16 +5,16 @@ import dataclasses
 import json
 import math
 import threading
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from etils import epath
 
-from optax_ema_ext._io import _checkpoint, _names, _storage
-from optax_ema_ext._io._checkpoint import Contents
+from optax_ema_ext._io import _contents, _leaves, _names, _storage
+from optax_ema_ext._io._contents import Contents
 from optax_ema_ext._io._regions import Box
-from optax_ema_ext._io.formats._file import File
+from optax_ema_ext._io.formats._file import SingleFile
 from optax_ema_ext._tree import _messages
 from optax_ema_ext._tree._keys import Key
 
@@ -30,14 +30,14 @@ class Part(NamedTuple):
     """
 
     name: str
-    file: File
+    file: SingleFile
     prefix: Key
     index_name: str | None
 
     def kept(self, contents: Contents) -> dict[Key, Key]:
-        """Maps the paths in this file to those in the output, where it has them."""
-        paths = {key: contents.paths.get(self.prefix + key) for key in self.file.leaves}
-        return {key: path for key, path in paths.items() if path is not None}
+        """Maps the paths in this file that the output has to those in the folder."""
+        paths = {key: self.prefix + key for key in self.file.leaves}
+        return {key: path for key, path in paths.items() if path in contents.leaves}
 
     def is_same(self, contents: Contents) -> bool:
         """Whether the output can have a plain copy of this file."""
@@ -49,24 +49,15 @@ class Part(NamedTuple):
         )
 
 
-def configs(
-    parts: Sequence[Part], contents: Contents, files: Container[str]
-) -> list[str]:
-    """The configs that get a new dtype. transformers would round to the old one."""
-    changed = [x for x in parts if x.kept(contents) and not x.is_same(contents)]
-    names = {
-        part.name.removesuffix(part.file.path.name) + "config.json" for part in changed
-    }
-    return [x for x in sorted(names) if x in files and contents.dtype is not None]
-
-
-def _with_dtype(config: Any, dtype: np.dtype | None) -> Any:
-    if not isinstance(config, dict) or dtype is None:
-        return config
-    return {
-        name: dtype.name if name in ("dtype", "torch_dtype") else _with_dtype(x, dtype)
-        for name, x in config.items()
-    }
+def _with_dtype(config: dict[str, Any], dtype: np.dtype) -> dict[str, Any]:
+    """The config with the dtype of the weights. That of quantized ones stays."""
+    new = dict(config)
+    for name, value in config.items():
+        if name in ("dtype", "torch_dtype"):
+            new[name] = dtype.name
+        elif isinstance(value, dict) and "quant" not in name:
+            new[name] = _with_dtype(value, dtype)
+    return new
 
 
 class Sink:
@@ -91,7 +82,7 @@ class Sink:
         self._contents, self._parts = contents, parts
         self._documents = documents
         self._place = lambda name: folder / name.removeprefix(component)
-        self._open: dict[str, _checkpoint.Sink] = {}
+        self._open: dict[str, _contents.Sink] = {}
         self._targets: dict[Key, tuple[str, Key]] = {}
         self._left: collections.Counter[str] = collections.Counter()
         self._lock = threading.Lock()
@@ -109,9 +100,7 @@ class Sink:
         contents, kept = self._contents, part.kept(self._contents)
         own = dataclasses.replace(
             contents,
-            tree=_checkpoint.pruned(
-                part.file.tree, {part.file.leaves[k] for k in kept}
-            ),
+            tree=_leaves.pruned(part.file.tree, kept),
             specs={
                 k: contents.specs[x] for k, x in kept.items() if x in contents.specs
             },
@@ -141,7 +130,7 @@ class Sink:
             if part.index_name == name
             for inner, key in part.kept(self._contents).items()
         }
-        size = sum(map(_checkpoint.nbytes, kept.values()))
+        size = sum(spec.nbytes for spec in kept.values())
         places = index["weight_map"].items()
         return index | {
             "metadata": (index.get("metadata") or {}) | {"total_size": size},
@@ -151,7 +140,7 @@ class Sink:
     def commit(self) -> None:
         indexes = {part.index_name for part in self._parts}
         for name, old in self._documents.items():
-            if name in indexes:
+            if name in indexes or self._contents.dtype is None:
                 new = self._index(name, old)
             else:
                 new = _with_dtype(old, self._contents.dtype)

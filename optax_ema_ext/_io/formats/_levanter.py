@@ -10,14 +10,10 @@ from typing import Any
 
 from etils import epath
 
-from optax_ema_ext._io import _names, _storage
-from optax_ema_ext._io._checkpoint import (
-    PROVENANCE,
-    Checkpoint,
-    Contents,
-    Stored,
-    Unreadable,
-)
+from optax_ema_ext._io import _storage
+from optax_ema_ext._io._checkpoint import Checkpoint, Unreadable
+from optax_ema_ext._io._contents import PROVENANCE, Contents, File, FileKind
+from optax_ema_ext._io._leaves import Stored
 from optax_ema_ext._io._storage import Entry
 from optax_ema_ext._io.formats import _zarr, _zarr_writer
 from optax_ema_ext._tree import _keys
@@ -65,9 +61,12 @@ class Levanter(Checkpoint):
     def own_files(self) -> Collection[str]:
         return {_METADATA, _MANIFEST, *_zarr.store_files(self.entry.files())}
 
-    def companions(self, contents: Contents) -> Mapping[str, Entry | None]:
+    def _list_files(self) -> Mapping[str, File]:
         own = self.own_files()
-        return {name: x for name, x in self.entry.files().items() if name not in own}
+        return {
+            name: File(x, FileKind.STORE if name in own else FileKind.COMPANION)
+            for name, x in self.entry.files().items()
+        }
 
     def sink(self, path: epath.Path, contents: Contents) -> "_Sink":
         return _Sink(path, contents, self.read_json(_METADATA))
@@ -77,7 +76,7 @@ class _Sink(_zarr_writer.Writer):
     def __init__(
         self, folder: epath.Path, contents: Contents, metadata: dict[str, Any]
     ) -> None:
-        names = _names.joined(contents.specs, "/")
+        names = {k: x for k, x in contents.names("/").items() if k in contents.specs}
         super().__init__(folder, contents, names, driver="zarr3", ocdbt=True)
         # Levanter deletes a temporary checkpoint once it has saved a later one.
         self._metadata = metadata | {

@@ -5,25 +5,33 @@ scratch file, so that only one input is in memory at a time.
 """
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from etils import epath
-from flax import serialization
 
 from optax_ema_ext._io import _regions, _storage
-from optax_ema_ext._io._checkpoint import Checkpoint, Contents, Spec, Stored
+from optax_ema_ext._io._checkpoint import Checkpoint
+from optax_ema_ext._io._contents import Contents
+from optax_ema_ext._io._leaves import Spec, Stored
 from optax_ema_ext._io._regions import Box
 from optax_ema_ext._io._storage import Entry
 from optax_ema_ext._io.formats import _file, _raw
-from optax_ema_ext._tree import _paths
 from optax_ema_ext._tree._keys import Key, Tree
-from optax_ema_ext._tree._paths import Leaf
 
 _ONE_AT_A_TIME = threading.Lock()
 
 
-class Msgpack(_file.File):
+def _mapped(fn: Callable[[Key, Any], Any], tree: Tree, key: Key = ()) -> Tree:
+    if isinstance(tree, dict):
+        return {k: _mapped(fn, tree[k], (*key, str(k))) for k in sorted(tree, key=str)}
+    if isinstance(tree, list | tuple):
+        return [_mapped(fn, x, (*key, str(n))) for n, x in enumerate(tree)]
+    return None if tree is None else fn(key, tree)
+
+
+class Msgpack(_file.SingleFile):
     """One file from `flax.serialization.to_bytes`."""
 
     SUFFIX = ".msgpack"
@@ -37,20 +45,22 @@ class Msgpack(_file.File):
         return is_map and (b"\xa1" <= first_key <= b"\xbf" or first_key == b"\xd9")
 
     def _read_tree(self) -> Tree:
+        from flax import serialization  # It is slow to import.
+
         self._scratch = _raw.Scratch()
         copy = Entry(self._scratch.path, is_dir=False)
         with _ONE_AT_A_TIME, open(copy.path, "wb") as file:
 
-            def set_aside(leaf: Leaf) -> Stored | None:
-                if leaf.value is None or isinstance(leaf.value, str):
-                    return None if leaf.value is None else Stored(leaf.key, leaf.value)
-                array, offset = np.asarray(leaf.value, order="C"), file.tell()
+            def set_aside(key: Key, value: Any) -> Stored:
+                if isinstance(value, str):
+                    return Stored(key, value)
+                array, offset = np.asarray(value, order="C"), file.tell()
                 file.write(array.reshape(-1).view(np.uint8).data)
                 stored = _raw.Array(copy, offset, Spec(array.shape, array.dtype))
-                return Stored(leaf.key, stored, type(leaf.value) in (bool, int, float))
+                return Stored(key, stored, type(value) in (bool, int, float))
 
             data: Any = self.entry.read(0, self.entry.size)().data
-            return _paths.map_leaves(set_aside, serialization.msgpack_restore(data))
+            return _mapped(set_aside, serialization.msgpack_restore(data))
 
     @staticmethod
     def create(path: epath.Path, contents: Contents, template: Checkpoint) -> "_Sink":
@@ -69,13 +79,15 @@ class _Sink:
         self._arrays[key][_regions.slices(box)] = array
 
     def commit(self) -> None:
-        def value(leaf: Leaf) -> Any:
-            if leaf.key not in self._arrays:
-                return leaf.value and leaf.value.value
-            array = self._arrays.pop(leaf.key)
-            return array.item() if leaf.value.is_number else array
+        from flax import serialization
 
-        tree = _paths.map_leaves(value, self._contents.tree)
+        def value(_: Key, leaf: Stored) -> Any:
+            if isinstance(leaf.value, str):
+                return leaf.value
+            array = self._arrays.pop(leaf.key)
+            return array.item() if leaf.is_number else array
+
+        tree = _mapped(value, self._contents.tree)
         if not self._keeps_lists:  # Flax's `from_bytes` expects dicts in their place.
             tree = serialization.to_state_dict(tree)
         draft = _raw.Draft(self._path)

@@ -12,20 +12,15 @@ import zipfile
 from collections.abc import Iterator
 from typing import IO, Any
 
-import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 from etils import epath
 
-from optax_ema_ext._io import _checkpoint, _names, _regions
-from optax_ema_ext._io._checkpoint import (
-    PROVENANCE,
-    Checkpoint,
-    Contents,
-    Spec,
-    Stored,
-    Unreadable,
-)
+from optax_ema_ext._io import _leaves, _regions
+from optax_ema_ext._io._checkpoint import Checkpoint, Unreadable
 from optax_ema_ext._io._concurrency import once
+from optax_ema_ext._io._contents import PROVENANCE, Contents
+from optax_ema_ext._io._leaves import Spec, Stored
 from optax_ema_ext._io._regions import Box, Shape
 from optax_ema_ext._io._storage import STEP, Entry, Pending
 from optax_ema_ext._io.formats import _file, _raw
@@ -75,7 +70,7 @@ class _Archive(zipfile.ZipFile):
             yield file
 
 
-class _Member(_checkpoint.Array):
+class _Member(_leaves.Array):
     """One array. It is read whole, which lets zipfile check its checksum."""
 
     def __init__(self, archive: _Archive, name: str) -> None:
@@ -90,7 +85,7 @@ class _Member(_checkpoint.Array):
             with _PARSING:
                 self._shape, self._is_fortran, dtype = read(file)
             self._header_size = file.tell()
-        self._stored_dtype = np.dtype(jnp.bfloat16) if dtype == "V2" else dtype
+        self._stored_dtype = np.dtype(ml_dtypes.bfloat16) if dtype == "V2" else dtype
         self.dtype = self._stored_dtype.newbyteorder("=")
 
     @property
@@ -116,7 +111,7 @@ class _Member(_checkpoint.Array):
         return lambda: np.asarray(self.load()[_regions.slices(box)], self.dtype, "C")
 
 
-class Npz(_file.File):
+class Npz(_file.SingleFile):
     """One .npz file, compressed or not."""
 
     SUFFIX = ".npz"
@@ -136,7 +131,7 @@ class Npz(_file.File):
         for name in self._archive.namelist():
             key = tuple(name.removesuffix(".npy").split("/"))
             member = _Member(self._archive, name)
-            if member.dtype.kind in "biufc" or member.dtype == jnp.bfloat16:
+            if member.dtype.kind in "biufc" or member.dtype == ml_dtypes.bfloat16:
                 leaves[key] = Stored(key, member)
             elif member.dtype.kind == "U" and not member.chunk:
                 leaves[key] = Stored(key, str(member.load()))
@@ -168,11 +163,11 @@ class _Sink(_raw.Writer):
     """Collects the arrays in a scratch file, since a zip file is written in order."""
 
     def __init__(self, path: epath.Path, contents: Contents) -> None:
-        self._names = _names.joined(contents.leaves, "/")
+        self._names = contents.names("/")
         for key, spec in contents.specs.items():
             if not (
                 np.issubdtype(spec.dtype, np.number)
-                or spec.dtype in (bool, jnp.bfloat16)
+                or spec.dtype in (bool, ml_dtypes.bfloat16)
             ):
                 raise ValueError(
                     f"An .npz file cannot hold {self._names[key]!r}, which is "
@@ -202,7 +197,7 @@ class _Sink(_raw.Writer):
                     np.lib.format.write_array_header_1_0(
                         file, header | {"shape": spec.shape}
                     )
-                    for left in range(_checkpoint.nbytes(spec), 0, -STEP):
+                    for left in range(spec.nbytes, 0, -STEP):
                         file.write(scratch.read(min(left, STEP)))
             for key, text in contents.texts.items():
                 with self._member(archive, self._names[key]) as file:

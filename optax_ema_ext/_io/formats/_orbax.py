@@ -13,16 +13,12 @@ from typing import Any
 from etils import epath
 
 from optax_ema_ext._io import _names, _storage
-from optax_ema_ext._io._checkpoint import (
-    Checkpoint,
-    Contents,
-    Sink,
-    Stored,
-    Unreadable,
-)
+from optax_ema_ext._io._checkpoint import Checkpoint, Unreadable
 from optax_ema_ext._io._concurrency import once
+from optax_ema_ext._io._contents import Contents, Fate, File, FileKind, Sink
+from optax_ema_ext._io._leaves import Stored
 from optax_ema_ext._io._storage import Entry
-from optax_ema_ext._io.formats import _orbax_writer, _zarr
+from optax_ema_ext._io.formats import _kinds, _orbax_writer, _zarr
 from optax_ema_ext._io.formats._orbax_writer import (
     COMMIT,
     EMPTY_NODES,
@@ -170,17 +166,26 @@ class Orbax(Checkpoint):
         }
         return notes | {f"metadata/{name}": folder[name] for name in names}
 
-    def left_behind(self, contents: Contents) -> list[str]:
-        if contents.drop_in or INDEX in self.entry.children:
-            return []
-        items = {item.folder for item in self._items} | {"metrics/"}
-        names = [f"{k}/" if x.is_dir else k for k, x in self.entry.children.items()]
-        return [x for x in names if x not in items and not _OWN.fullmatch(x)]
+    def _list_files(self) -> Mapping[str, File]:
+        files = self.entry.files()
+        store = {*filter(_OWN.fullmatch, files), *_zarr.store_files(files)}
 
-    def companions(self, contents: Contents) -> Mapping[str, Entry | None]:
-        if not contents.drop_in:
-            return {}
-        return _orbax_writer.DropIn.files(self.entry, self._items, contents)
+        def kind(name: str) -> FileKind:
+            if name.startswith("metrics/") and METRICS in files:
+                return FileKind.UNRELATED  # They describe other weights.
+            if name in store:
+                return FileKind.STORE
+            is_optimizers = _kinds.is_optimizers(name.partition("/")[0])
+            return FileKind.OPTIMIZER if is_optimizers else FileKind.TRAINER
+
+        return {name: File(x, kind(name)) for name, x in files.items()}
+
+    def fates(self, contents: Contents) -> dict[str, Fate]:
+        fates = super().fates(contents)
+        if contents.drop_in:
+            store = [k for k, x in self.files.items() if x.kind is FileKind.STORE]
+            fates |= _orbax_writer.drop_in_fates(store, self._items, contents)
+        return fates
 
     def sink(self, path: epath.Path, contents: Contents) -> Sink:
         if "[" in str(path) and any(x.key_impl for x in contents.leaves.values()):
@@ -189,7 +194,9 @@ class Orbax(Checkpoint):
                 "PRNG keys as plain integers. Choose another output."
             )
         if contents.drop_in:
-            files = self.companions(contents)
+            files = [
+                k for k, x in self.fates(contents).items() if x is not Fate.LEFT_OUT
+            ]
             return _orbax_writer.DropIn(
                 path, contents, self._items, self._step_metadata, files
             )

@@ -5,24 +5,33 @@ The files that make a checkpoint open are written last.
 
 import base64
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from etils import epath
-from flax import traverse_util
 
-from optax_ema_ext._io import _checkpoint, _names, _storage
-from optax_ema_ext._io._checkpoint import PROVENANCE, Contents, Stored
+from optax_ema_ext._io import _leaves, _storage
+from optax_ema_ext._io._contents import PROVENANCE, Contents, Fate
+from optax_ema_ext._io._leaves import Stored
 from optax_ema_ext._io._regions import Box
-from optax_ema_ext._io._storage import Entry
-from optax_ema_ext._io.formats import _zarr, _zarr_writer
-from optax_ema_ext._tree import _paths
+from optax_ema_ext._io.formats import _kinds, _zarr, _zarr_writer
+from optax_ema_ext._tree import _keys
 from optax_ema_ext._tree._keys import Key, Tree
 
 INDEX, STEP_METADATA = "_METADATA", "_CHECKPOINT_METADATA"
 COMMIT, METRICS = "commit_success.txt", "metrics/metrics"
+# The stored name of the handler that reads a tree. It is part of Orbax's format.
+HANDLER = (
+    "orbax.checkpoint._src.handlers.pytree_checkpoint_handler.PyTreeCheckpointHandler"
+)
+# A copy on each device of whichever program restores it. A named device may be absent.
+_REPLICATED = {
+    "sharding_type": "NamedSharding",
+    "shape": [-1],
+    "axis_names": ["devices"],
+    "partition_spec": [],
+}
 EMPTY_NODES = {
     "None": type(None),
     "NamedTuple": type(None),
@@ -48,6 +57,10 @@ class Item(NamedTuple):
     tree: Tree
 
     @property
+    def keys(self) -> list[Key]:
+        return [leaf.key for leaf in _leaves.leaves_of(self.tree).values()]
+
+    @property
     def provenance(self) -> Any:
         custom = self.metadata.get("custom_metadata")
         return custom.get(PROVENANCE) if isinstance(custom, dict) else None
@@ -59,15 +72,10 @@ def _write_json(path: epath.Path, content: Any) -> None:
 
 def _rows(tree: Tree, describe: Callable[[Key, Stored], Any]) -> dict[str, Any]:
     """The `tree_metadata` of a tree. `describe` gives that of a leaf, from its path."""
-
-    def is_empty(node: Tree) -> bool:
-        return node is None or (isinstance(node, dict | list | tuple) and not node)
-
     rows = {}
-    for entries, node in jax.tree.leaves_with_path(tree, is_empty):
-        path = [_paths.plain(x) for x in entries]
+    for path, node in _keys.walk(tree):
         key, value = tuple(map(str, path)), None
-        if is_empty(node):
+        if not isinstance(node, Stored):
             kind = next(k for k, x in EMPTY_NODES.items() if isinstance(node, x))
             value = {"value_type": kind, "skip_deserialize": True}
         rows[str(key)] = {
@@ -88,7 +96,7 @@ class Plain:
     ) -> None:
         self._folder, self._contents = folder, contents
         self._custom_metadata = custom_metadata or {}
-        self._names = _names.joined(contents.leaves, ".")
+        self._names = contents.names(".")
         names = {key: self._names[key] for key in contents.specs}
         self._arrays = _zarr_writer.Writer(
             folder, contents, names, driver="zarr", ocdbt=True
@@ -105,15 +113,9 @@ class Plain:
 
     def _write_prng_keys(self, leaves: Mapping[str, Stored]) -> None:
         """Orbax restores a typed key only as a `jax.Array`, which needs a sharding."""
-        import orbax.checkpoint as ocp
-
-        device = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-        sharding = ocp.metadata.SingleDeviceShardingMetadata.from_jax_sharding(device)
         encoded = [base64.urlsafe_b64encode(name.encode()).decode() for name in leaves]
-        _write_json(
-            self._folder / "_sharding",
-            dict.fromkeys(encoded, sharding.to_serialized_string()),
-        )
+        sharding = json.dumps(_REPLICATED)
+        _write_json(self._folder / "_sharding", dict.fromkeys(encoded, sharding))
         rows = [
             {
                 "array_metadata": {
@@ -130,17 +132,19 @@ class Plain:
         )
 
     def commit(self) -> None:
-        import orbax.checkpoint as ocp  # It is slow to import, and reading needs none.
-
         contents, names = self._contents, self._names
         self._arrays.commit()
         if texts := {names[key]: text for key, text in contents.texts.items()}:
-            nested = traverse_util.unflatten_dict(texts, sep="/")
+            nested = _keys.nest({tuple(k.split("/")): x for k, x in texts.items()})
             _write_json(self._folder / "_strings.json", nested)
         if keys := {names[k]: x for k, x in contents.leaves.items() if x.key_impl}:
             self._write_prng_keys(keys)
         # Orbax saves trees, and not a bare array.
-        tree = {"params": contents.tree} if () in contents.leaves else contents.tree
+        tree = (
+            {"params": contents.tree}
+            if isinstance(contents.tree, Stored)
+            else contents.tree
+        )
         index = {
             "tree_metadata": _rows(tree, self._describe),
             "use_ocdbt": True,
@@ -150,7 +154,7 @@ class Plain:
         }
         _write_json(self._folder / INDEX, index)
         step_metadata = {
-            "item_handlers": ocp.PyTreeCheckpointHandler.typestr(),
+            "item_handlers": HANDLER,
             "custom_metadata": self._custom_metadata,
         }
         _write_json(self._folder / STEP_METADATA, step_metadata)
@@ -159,7 +163,7 @@ class Plain:
 
 def _kept(item: Item, contents: Contents) -> list[Key]:
     """The paths of an item's leaves that the output has."""
-    return [x.key for x in jax.tree.leaves(item.tree) if x.key in contents.leaves]
+    return [key for key in item.keys if key in contents.leaves]
 
 
 def _rewritten(items: Iterable[Item], contents: Contents) -> list[Item]:
@@ -167,36 +171,35 @@ def _rewritten(items: Iterable[Item], contents: Contents) -> list[Item]:
     same = {*contents.unchanged, *contents.texts}
 
     def changes(item: Item, kept: Sequence[Key]) -> bool:
-        is_whole = len(kept) == len(jax.tree.leaves(item.tree))
+        is_whole = len(kept) == len(item.keys)
         return not (is_whole and same.issuperset(kept)) or bool(item.provenance)
 
     return [x for x in items if (kept := _kept(x, contents)) and changes(x, kept)]
 
 
+def drop_in_fates(
+    files: Collection[str], items: Sequence[Item], contents: Contents
+) -> dict[str, Fate]:
+    """What becomes of the files that hold or describe the template's items."""
+    dropped = tuple(
+        item.folder
+        for item in items
+        if not _kept(item, contents)
+        and (
+            item.keys
+            or (not contents.optimizer and _kinds.is_optimizers(item.folder[:-1]))
+        )
+    )
+    folders = tuple(item.folder for item in _rewritten(items, contents))
+    written = {x for x in _zarr.store_files(files) if x.startswith(folders)}
+    written |= {STEP_METADATA, *(folder + INDEX for folder in folders)}
+    written |= {x for x in files if x.endswith(COMMIT)}
+    fates = {x: Fate.WRITTEN if x in written else Fate.COPIED for x in files}
+    return fates | {x: Fate.LEFT_OUT for x in files if x.startswith(dropped)}
+
+
 class DropIn:
     """A copy of a checkpoint, with its items, layout and metadata."""
-
-    @staticmethod
-    def files(
-        entry: Entry, items: Sequence[Item], contents: Contents
-    ) -> dict[str, Entry | None]:
-        """The template's files that the copy has too; None if they are written anew."""
-        left_out = ["metrics/"] if entry.find(METRICS) else []
-        left_out += [
-            x.folder
-            for x in items
-            if jax.tree.leaves(x.tree) and not _kept(x, contents)
-        ]
-        if not contents.optimizer:
-            left_out += [f"{x}/" for x in entry.children if _names.is_optimizer((x,))]
-        files, folders = entry.files(), [x.folder for x in _rewritten(items, contents)]
-        replaced = {x for x in _zarr.store_files(files) if x.startswith(tuple(folders))}
-        replaced |= {STEP_METADATA, *(folder + INDEX for folder in folders)}
-        return {
-            name: None if file.path.name == COMMIT else file
-            for name, file in files.items()
-            if not name.startswith(tuple(left_out)) and name not in replaced
-        }
 
     def __init__(
         self,
@@ -204,7 +207,7 @@ class DropIn:
         contents: Contents,
         items: Sequence[Item],
         step_metadata: Mapping[str, Any],
-        files: Mapping[str, Entry | None],
+        files: Collection[str],
     ) -> None:
         self._folder, self._contents, self._files = folder, contents, files
         self._step_metadata, self._items = step_metadata, _rewritten(items, contents)
@@ -229,13 +232,10 @@ class DropIn:
         self._by_key[key].write(key, box, array)
 
     def _index(self, item: Item) -> dict[str, Any]:
-        index, kept = dict(item.metadata), set(self._contents.leaves.values())
-        if (
-            not kept.issuperset(jax.tree.leaves(item.tree))
-            or not self._contents.optimizer
-        ):
+        index, kept = dict(item.metadata), self._contents.leaves
+        if not (self._contents.optimizer and all(key in kept for key in item.keys)):
             rows = index["tree_metadata"]
-            tree = _checkpoint.pruned(item.tree, kept, by_name=True)
+            tree = _leaves.pruned(item.tree, kept, by_name=True)
             index["tree_metadata"] = _rows(
                 tree, lambda key, _: rows[str(key)]["value_metadata"]
             )

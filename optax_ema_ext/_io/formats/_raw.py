@@ -9,8 +9,8 @@ from collections.abc import Mapping
 import numpy as np
 from etils import epath
 
-from optax_ema_ext._io import _checkpoint, _regions, _storage
-from optax_ema_ext._io._checkpoint import Spec
+from optax_ema_ext._io import _leaves, _regions, _storage
+from optax_ema_ext._io._leaves import Spec
 from optax_ema_ext._io._regions import Box
 from optax_ema_ext._io._storage import Entry, Pending
 from optax_ema_ext._tree._keys import Key
@@ -20,7 +20,7 @@ def offsets(specs: Mapping[Key, Spec], start: int = 0) -> dict[Key, int]:
     """Where each array begins, if the first begins at `start`."""
     found = {}
     for key, spec in specs.items():
-        found[key], start = start, start + _checkpoint.nbytes(spec)
+        found[key], start = start, start + spec.nbytes
     return found
 
 
@@ -30,7 +30,7 @@ def _strides(spec: Spec) -> list[int]:
     ]
 
 
-class Array(_checkpoint.Array):
+class Array(_leaves.Array):
     """One such array."""
 
     def __init__(self, file: Entry, offset: int, spec: Spec) -> None:

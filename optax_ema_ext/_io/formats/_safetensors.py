@@ -8,20 +8,14 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 from etils import epath
 
-from optax_ema_ext._io import _checkpoint, _names
-from optax_ema_ext._io._checkpoint import (
-    PROVENANCE,
-    Checkpoint,
-    Contents,
-    Spec,
-    Stored,
-    Unreadable,
-)
+from optax_ema_ext._io._checkpoint import Checkpoint, Unreadable
 from optax_ema_ext._io._concurrency import once
+from optax_ema_ext._io._contents import PROVENANCE, Contents
+from optax_ema_ext._io._leaves import Spec, Stored
 from optax_ema_ext._io.formats import _file, _raw
 from optax_ema_ext._tree._keys import Tree
 
@@ -29,13 +23,13 @@ _METADATA = "__metadata__"
 _LONGEST_HEADER = 10**8  # The format's own limit.
 _DTYPES = {
     "BOOL": np.dtype(bool),
-    "BF16": np.dtype(jnp.bfloat16),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
     "C64": np.dtype(np.complex64),
-    "F8_E4M3": np.dtype(jnp.float8_e4m3fn),
-    "F8_E4M3FNUZ": np.dtype(jnp.float8_e4m3fnuz),
-    "F8_E5M2": np.dtype(jnp.float8_e5m2),
-    "F8_E5M2FNUZ": np.dtype(jnp.float8_e5m2fnuz),
-    "F8_E8M0": np.dtype(jnp.float8_e8m0fnu),
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E4M3FNUZ": np.dtype(ml_dtypes.float8_e4m3fnuz),
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
     **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
     **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
@@ -43,7 +37,7 @@ _DTYPES = {
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
-class Safetensors(_file.File):
+class Safetensors(_file.SingleFile):
     """One file. Each array's path is its whole name."""
 
     SUFFIX = ".safetensors"
@@ -78,8 +72,8 @@ class Safetensors(_file.File):
                     f"holds {name!r} quantized to {code}, which cannot be averaged. "
                     "Use full-precision checkpoints.",
                 )
-            spec, offset = Spec(shape, _DTYPES[code]), end
-            end += _checkpoint.nbytes(spec)
+            spec, offset = Spec(tuple(shape), _DTYPES[code]), end
+            end += spec.nbytes
             if header[name]["data_offsets"] != [offset, end] or min([0, *shape]) < 0:
                 raise self.damaged(f"its header has the wrong place for {name!r}")
             tree[name] = Stored((name,), _raw.Array(self.entry, start + offset, spec))
@@ -105,9 +99,11 @@ class _Sink(_raw.Writer):
     def __init__(
         self, path: epath.Path, contents: Contents, metadata: Mapping[str, str]
     ) -> None:
-        names = _names.joined(contents.specs, ".")
+        names = contents.names(".")
         # The widest come first, so that each array is aligned.
-        order = sorted(names, key=lambda key: -contents.specs[key].dtype.itemsize)
+        order = sorted(
+            contents.specs, key=lambda key: -contents.specs[key].dtype.itemsize
+        )
         specs = {key: contents.specs[key] for key in order}
         header: dict[str, object] = {_METADATA: metadata}
         for key, offset in _raw.offsets(specs).items():
@@ -119,7 +115,7 @@ class _Sink(_raw.Writer):
             header[names[key]] = {
                 "dtype": _CODES[specs[key].dtype],
                 "shape": specs[key].shape,
-                "data_offsets": [offset, offset + _checkpoint.nbytes(specs[key])],
+                "data_offsets": [offset, offset + specs[key].nbytes],
             }
         text = json.dumps(header, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 from etils import epath
 
-from optax_ema_ext._io._checkpoint import Checkpoint, Contents, Sink, Unreadable
+from optax_ema_ext._io._checkpoint import Checkpoint, Unreadable
+from optax_ema_ext._io._contents import Contents, FileKind, Sink
 from optax_ema_ext._io._storage import Entry
 from optax_ema_ext._io.formats import _kinds
 from optax_ema_ext._tree._keys import Tree
@@ -28,7 +29,7 @@ _EARLY_ORBAX = {"checkpoint", "manifest.ocdbt", "_sharding"}
 def _foreign(names: Iterable[str]) -> list[str]:
     """The files that hold weights in another format, likeliest first."""
     found = [x for x in names if x.lower().endswith(SUFFIXES)]
-    found = [x for x in found if _kinds.of_file(x, 0) is _kinds.Role.WEIGHTS]
+    found = [x for x in found if _kinds.of_file(x, 0) is FileKind.WEIGHTS]
     return sorted(found, key=lambda name: "model" not in name)
 
 

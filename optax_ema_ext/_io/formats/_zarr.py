@@ -11,9 +11,9 @@ import tensorstore as ts
 import zstandard
 from etils import epath
 
-from optax_ema_ext._io import _checkpoint, _regions, _storage
-from optax_ema_ext._io._checkpoint import Reader, Spec
+from optax_ema_ext._io import _leaves, _regions, _storage
 from optax_ema_ext._io._concurrency import once
+from optax_ema_ext._io._leaves import Reader, Spec
 from optax_ema_ext._io._regions import Box, Shape
 from optax_ema_ext._io._storage import Pending
 
@@ -59,7 +59,7 @@ def open_kvstore(
     return ts.KvStore.open(spec | options, context=context).result()
 
 
-class Array(_checkpoint.Array):
+class Array(_leaves.Array):
     """One array of a `Store`."""
 
     def __init__(self, store: Store, name: str) -> None:
@@ -91,7 +91,7 @@ class Array(_checkpoint.Array):
     @once
     def spec(self) -> Spec:  # pyright: ignore[reportIncompatibleMethodOverride]
         array = self._opening.result()
-        return Spec(array.shape, array.dtype.numpy_dtype)
+        return Spec(tuple(array.shape), array.dtype.numpy_dtype)
 
     @once
     def chunk(self) -> Shape:  # pyright: ignore[reportIncompatibleMethodOverride]

@@ -10,7 +10,7 @@ import tensorstore as ts
 from etils import epath
 
 from optax_ema_ext._io import _concurrency, _regions, _storage
-from optax_ema_ext._io._checkpoint import Contents
+from optax_ema_ext._io._contents import Contents
 from optax_ema_ext._io._regions import Box, Shape
 from optax_ema_ext._io.formats import _zarr
 from optax_ema_ext._tree._keys import Key

@@ -89,6 +89,13 @@ def _rank(family: Sequence[Checkpoint]) -> int | None:
     return 3 if any(Unsupported.recognises(x.entry) for x in family) else None
 
 
+def _is_named_as_weights(checkpoint: Checkpoint) -> bool:
+    name = checkpoint.path.name.lower()
+    return checkpoint.entry.is_dir or bool(
+        re.search("ckpt|checkpoint|model|weights", name)
+    )
+
+
 def _is_one_checkpoint(folder: Entry, family: Sequence[Checkpoint], rank: int) -> bool:
     """Whether a folder is a checkpoint itself, despite this numbered family in it."""
     if rank == 0 or isinstance(own := formats.identify(folder), Unsupported):
@@ -145,10 +152,15 @@ def numbered(folder: Entry) -> dict[int, Checkpoint]:
         return {}
     if others and best < 3:
         raise _unclear(family[0], others[0][0], "they are named differently")
+    for rival in (x[0] for rank, x in ranked if rank == 3 and best < 3):
+        if best == 2 or (
+            _is_named_as_weights(rival) and not _is_named_as_weights(family[0])
+        ):
+            raise _unclear(rival, family[0], "either could be the run's checkpoints")
     steps = steps_of([x.path for x in family])
     if steps is None:
         raise _unclear(
-            family[0], family[-1], "no whole number in their names counts them"
+            family[0], family[-1], "no whole number in their names is plainly the step"
         )
     by_step: dict[int, Checkpoint] = {}
     for step, found in sorted(zip(steps, family, strict=True), key=lambda x: x[0]):

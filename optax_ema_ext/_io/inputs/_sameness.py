@@ -8,11 +8,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from flax import traverse_util
-
 from optax_ema_ext._io import _concurrency
 from optax_ema_ext._io._checkpoint import Checkpoint
-from optax_ema_ext._tree import _messages
+from optax_ema_ext._tree import _keys, _messages
 from optax_ema_ext._tree._keys import Key
 
 _LORA_SCALE = re.compile(
@@ -29,7 +27,7 @@ _BOOKKEEPING = re.compile(
 
 
 def _flat(settings: Mapping[str, Any]) -> dict[Key, Any]:
-    flat = traverse_util.flatten_dict(dict(settings), keep_empty_nodes=True)
+    flat = {(*map(str, k),): x for k, x in _keys.walk(settings, lists=False) if k}
     # PEFT saves sets of names, such as `target_modules`, in any order.
     return {
         key: sorted(map(str, x))
@@ -49,7 +47,7 @@ def _differences(
         is_pattern = (
             key[1:2] in (("alpha_pattern",), ("rank_pattern",)) and len(key) > 2
         )
-        is_shared = key in a and key in b and traverse_util.empty_node not in pair
+        is_shared = key in a and key in b and {} not in pair
         if (is_shared or is_pattern) and pair[0] != pair[1]:
             found[key] = pair
     return found

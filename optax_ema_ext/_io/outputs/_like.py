@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 
 from optax_ema_ext._io import _names, _regions
-from optax_ema_ext._io._checkpoint import Spec
+from optax_ema_ext._io._leaves import Spec
 from optax_ema_ext._io._regions import Box
 from optax_ema_ext._io.engine import _heap
 from optax_ema_ext._io.engine._tasks import Shards
@@ -89,6 +89,12 @@ def _is_prng_key(leaf: Any) -> bool:
     return _arrays.is_array(leaf) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
+def has_shape(leaf: Any, spec: Spec) -> bool:
+    """Whether a leaf of a user's tree can take a stored array."""
+    shape = spec.shape[:-1] if _is_prng_key(leaf) else spec.shape
+    return shape == (leaf.shape if _arrays.is_array(leaf) else ())
+
+
 def _spread(leaf: Any) -> jax.sharding.Sharding | None:
     """The leaf's sharding, if other processes hold some of it."""
     sharding = getattr(leaf, "sharding", None)
@@ -136,23 +142,24 @@ class Like:
             if key in places:
                 leaf = self._live[places[key]]
                 is_plain = _arrays.is_array(leaf) and not _is_prng_key(leaf)
-                self.specs[key] = Spec(spec.shape, leaf.dtype) if is_plain else spec
+                self.specs[key] = (
+                    Spec(spec.shape, np.dtype(leaf.dtype)) if is_plain else spec
+                )
                 if sharding := _spread(leaf):
                     self.shards[key] = _own_shards(sharding, spec.shape)
         self._warn_of_unfilled()
 
     def _check(self, place: Key, spec: Spec) -> None:
         leaf = self._live[place]
-        shape = spec.shape[:-1] if _is_prng_key(leaf) else spec.shape
         is_array = _arrays.is_array(leaf)
-        if shape != (leaf.shape if is_array else ()):
+        if not has_shape(leaf, spec):
             has = f"the shape {leaf.shape}" if is_array else f"a {type(leaf).__name__}"
             raise ValueError(
-                f"{_messages.listing([place])} is stored with the shape {shape}, and "
-                f"`{self._argument}` has {has} there. Pass a tree like the one that "
-                "was saved, or drop that leaf with `rename`."
+                f"{_messages.listing([place])} is stored with the shape {spec.shape}, "
+                f"and `{self._argument}` has {has} there. Pass a tree like the one "
+                "that was saved, or drop that leaf with `rename`."
             )
-        if is_array and _arrays.is_weight(spec) and not _arrays.is_weight(leaf):
+        if is_array and spec.is_float and not _arrays.is_weight(leaf):
             raise ValueError(
                 f"{_messages.listing([place])} is stored as {spec.dtype}, and "
                 f"`{self._argument}` has {leaf.dtype}. Give it a floating-point dtype."
@@ -170,7 +177,7 @@ class Like:
             and (
                 isinstance(leaf.node, nnx.Param)
                 or not _boxes.is_variable(leaf.node)
-                or isinstance(leaf.value, Spec)
+                or isinstance(leaf.value, jax.ShapeDtypeStruct)
             )
         ]
         if unfilled:

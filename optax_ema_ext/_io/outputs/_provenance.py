@@ -10,6 +10,7 @@ from typing import Any
 from etils import epath
 
 from optax_ema_ext._io import _storage
+from optax_ema_ext._tree import _messages
 
 FORMAT = 1
 VERSION = "0.1.0"
@@ -47,14 +48,11 @@ def describe(found: Any) -> list[str]:
         if found["format"] > FORMAT:
             return ["A later release made this. Upgrade optax_ema_ext to see how."]
         root = "" if found["root"] is None else f", under the root {found['root']!r}"
+        rows = [(x["step"], f"{x['weight']:.4g}", x["name"]) for x in found["inputs"]]
         return [
             f"Made by optax_ema_ext {found['version']} as {found['target']}{root}, "
             "from:",
-            f"{'step':>10}{'weight':>12}  input",
-            *(
-                f"{x['step']:>10}{x['weight']:>12.4g}  {x['name']}"
-                for x in found["inputs"]
-            ),
+            *_messages.table([("step", "weight", "input"), *rows], ">><"),
         ]
     except (KeyError, TypeError, ValueError):
         return ["Its record of what made it cannot be read."]

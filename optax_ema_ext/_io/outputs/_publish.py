@@ -1,18 +1,20 @@
-"""An output appears whole or not at all, and costs no input and no foreign file."""
+"""Makes an output appear whole or not at all.
+
+An export never changes an input, or deletes a file that it did not write.
+"""
 
 import contextlib
 import dataclasses
 import os
 import uuid
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
-import jax
 from etils import epath
 
-from optax_ema_ext._io import _concurrency, _storage, formats
+from optax_ema_ext._io import _concurrency, _hosts, _storage, formats
 from optax_ema_ext._io._checkpoint import Checkpoint
 from optax_ema_ext._io._storage import Entry
-from optax_ema_ext._io.formats._file import File
+from optax_ema_ext._io.formats._file import SingleFile
 from optax_ema_ext._io.formats._unsupported import Unsupported
 from optax_ema_ext._io.inputs import _discovery
 
@@ -58,28 +60,28 @@ def _is_ours(checkpoint: Checkpoint) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class Output:
+class Destination:
     """A place to write to.
 
     Attributes:
       path: The path as the user gave it. If it is a link, its target is written.
       is_file: Whether it is to be one file.
-      inputs: The paths that it must keep clear of.
-      files: The files of the new checkpoint that come from its template.
-      notes: The files beside that checkpoint, in a drop-in output.
+      inputs: Paths that the output must not overlap.
+      files: The new checkpoint's files. Each has its source, or None if it is written.
+      notes: The files to copy beside that checkpoint, in a drop-in output.
       overwrite: Whether it may replace a checkpoint.
     """
 
     path: epath.Path
     is_file: bool
     inputs: Collection[epath.Path]
-    files: Collection[str]
-    notes: Collection[str]
+    files: Mapping[str, Entry | None]
+    notes: Mapping[str, Entry]
     overwrite: bool
 
     def check(self) -> None:
         """Raises unless it is safe to write here now."""
-        if jax.process_index() != 0:
+        if _hosts.index() != 0:
             raise ValueError(
                 "One process writes an output: call this under `if jax.process_index() "
                 "== 0`."
@@ -120,7 +122,7 @@ class Output:
                 "step. Choose another output, or delete that one first."
             )
         if not old.is_dir and not (
-            self.is_file and isinstance(formats.identify(old), File)
+            self.is_file and isinstance(formats.identify(old), SingleFile)
         ):
             raise ValueError(
                 f"{self.path} exists and is not a checkpoint. Choose another output."

@@ -1,72 +1,82 @@
-"""A tracker inside ordinary checkpoints, whose averages serve as a snapshot's do."""
+"""The averagers inside ordinary checkpoints. A tracker's serve as a snapshot's do."""
 
-import dataclasses
 import itertools
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 
-from optax_ema_ext._access import _view
+from optax_ema_ext._access import _placement, _view
 from optax_ema_ext._io import _concurrency, _names
-from optax_ema_ext._io._checkpoint import Checkpoint, Stored, Unreadable
-from optax_ema_ext._tree import _keys, _messages
-from optax_ema_ext._tree._keys import Key
+from optax_ema_ext._io._checkpoint import Checkpoint, Unreadable
+from optax_ema_ext._io._leaves import Stored
+from optax_ema_ext._io.formats import _hugging_face
+from optax_ema_ext._io.inputs import _averages
+from optax_ema_ext._tree import _messages, _paths
+from optax_ema_ext._tree._keys import Tree
 from optax_ema_ext.posthoc import _tracker
-from optax_ema_ext.posthoc._series._types import Average, Point, Series
-
-_MODEL_NAMES = {"params", "model"}
+from optax_ema_ext.posthoc._series._points import Point, Tracked
 
 
-def with_tracker(series: Series, newest: Checkpoint, *, is_one_run: bool) -> Series:
-    """`series` with its tracked averages and the tracker's steps, if it has them."""
-    if any(averager.swapped for averager in _view.averagers(newest.tree)):
-        _messages.warn(
-            f"{newest.path} was saved with an average swapped in, so its weights are "
-            "that average, and not the live ones."
+def stored_average(checkpoint: Checkpoint, name: str | None) -> tuple[str, Tree]:
+    """The name and the tree of the average that `get_ema` would read."""
+    if isinstance(checkpoint, _hugging_face.Folder) or not _view.averagers(
+        checkpoint.tree
+    ):
+        raise ValueError(
+            f"{checkpoint.path} holds no averager's state. Pass a training checkpoint "
+            "that has the optimizer's state; to average plain checkpoints, use "
+            "posthoc.load or `optax-ema average`."
         )
-    try:
-        return _tracked(series) if _read(newest, series.root) else series
-    except Unreadable:
-        raise
-    except ValueError as error:
-        if is_one_run:  # A list may well be a soup of several runs.
-            _messages.warn(f"The tracker in these checkpoints is not used. {error}")
-        return series
+    average = _view.Average(checkpoint.tree, name)
+    _placement.warn(average)
+    return average.name, average.tree()
 
 
-def _tracked(series: Series) -> Series:
+def without_gaps(tree: Tree) -> Tree:
+    """A leaf with no average is left out of a dict, and is None in a list."""
+    leaves = _paths.leaves(tree)
+    return _names.build_tree(
+        {x.path: x.value for x in leaves if x.value or isinstance(x.path[-1], int)}
+    )
+
+
+def with_tracker(points: Sequence[Point], newest: Point) -> Sequence[Point]:
+    """The points with their tracked averages, and the tracker's steps.
+
+    It raises a `ValueError` that says why, if the tracker cannot be used.
+    """
+
     def read(point: Point) -> Any:
         try:
-            return _read(point.checkpoint, series.root)
+            return _read(point)
         except (Unreadable, FileNotFoundError) as error:
             return error
 
-    points, settings = [], set()
-    for point, found in zip(
-        series.points, _concurrency.each(read, series.points), strict=True
-    ):
-        if isinstance(found, Exception):  # Its step is inside it, so it has no place.
+    if not _read(newest):
+        return points
+    usable, settings = {}, set()
+    for point, found in zip(points, _concurrency.each(read, points), strict=True):
+        if isinstance(found, Exception):  # Without its tracker's step, it has no order.
             _messages.warn(f"A checkpoint is left out of this tracked run. {found}")
             continue
         if found is None:
             raise ValueError(f"{point.checkpoint.path} has none.")
-        tracked, averages = found
-        points.append(Point(tracked.step, point.checkpoint, averages))
-        paths = frozenset(averages[0].leaves)
-        settings.add((tracked.origin, tracked.every, tuple(tracked.averages), paths))
+        usable[point], (state, tracked) = found, found
+        paths = frozenset(k for _, leaves in tracked.averages.values() for k in leaves)
+        settings.add((state.origin, state.every, tuple(state.averages), paths))
     if len(settings) > 1:
         raise ValueError("Its settings or its starting weights differ between them.")
-    if any(a.step >= b.step for a, b in itertools.pairwise(points)):
+    if any(a.step >= b.step for (a, _), (b, _) in itertools.pairwise(usable.values())):
         raise ValueError("Its step does not rise from each to the next.")
-    ((_, every, widths, _),) = settings
-    return dataclasses.replace(series, points=points, sigma_rels=widths, every=every)
+    for point, (state, tracked) in usable.items():
+        point.step, point.named_step, point.tracked = state.step, state.step, tracked
+    return list(usable)
 
 
-def _read(
-    checkpoint: Checkpoint, root: str | None
-) -> tuple[_tracker.Tracked, list[Average]] | None:
-    """The trackers under `root`, and their averages by the weights' paths."""
+def _read(point: Point) -> tuple[_tracker.Reading, Tracked] | None:
+    """The trackers that follow weights under the root, and their averages."""
+    checkpoint = point.checkpoint
 
     def with_counters(leaf: Stored) -> Any:
         if leaf.shape or not _tracker.COUNTERS & set(leaf.key[-2:]):
@@ -74,64 +84,21 @@ def _read(
         with checkpoint.reading("the tracker's counters"):
             return leaf.array.read(())()
 
-    nodes, tables = [], {}
-    for node in _view.trackers(checkpoint.tree):
-        if not any(averager.stored() for averager in _view.averagers(node)):
-            continue  # A group with no leaves.
-        specs = checkpoint.view(checkpoint.leaves).specs
-        stored = _followed(checkpoint, node)
-        live = {key: specs[old] for key, old in stored.items()}
-        own = {
-            averager.name: {stored[k]: x for k, x in averager.averages(live).items()}
-            for averager in _view.averagers(node)
-        }
-        if any(_names.within(table, root) for table in own.values()):
-            nodes.append(jax.tree.map(with_counters, node))
-            tables = {
-                name: tables.get(name, {}) | own.get(name, {}) for name in tables | own
-            }
-    if not nodes:
-        return None
-    tracked = _tracker.read(nodes)
-    return tracked, [
-        Average(checkpoint, tables[x.name]) for x in tracked.averages.values()
-    ]
-
-
-def _followed(checkpoint: Checkpoint, tracker: Any) -> Mapping[Key, Key]:
-    """Maps a tracker's own paths to the stored paths of the weights that it follows."""
-    specs = checkpoint.view(checkpoint.leaves).specs
-    averages = next(filter(None, (x.stored() for x in _view.averagers(tracker))))
-    own = next(iter(averages.values())).key
-    first = _keys.bare(next(iter(averages)))
-    candidates = {}
-    for key in map(_keys.bare, specs):
-        prefix = key[: len(key) - len(first)]
-        if (
-            prefix + first != key
-            or "ema_average" in prefix
-            or _names.is_optimizer(prefix)
-        ):
-            continue
-        stored = {k[len(prefix) :]: k for k in specs if k[: len(prefix)] == prefix}
-        stored = {_keys.bare(k): v for k, v in stored.items()} | stored
-        shapes = {k: specs[v].shape for k, v in stored.items()}
-        if all(
-            shapes.get(_keys.unboxed(k, shapes)) == x.shape for k, x in averages.items()
-        ):
-            candidates[prefix] = stored
-
-    def rank(prefix: Key) -> tuple[bool, int, int]:
-        """Look-alikes, such as Adam's moments, lie deeper or have other names."""
-        named = bool(prefix) and prefix[-1] in _MODEL_NAMES
-        shared = sum(prefix[:n] == own[:n] for n in range(len(prefix) + 1))
-        return named, named * shared, -len(prefix)
-
-    best = [x for x in candidates if rank(x) == max(map(rank, candidates))]
-    if len(best) != 1:
-        raise ValueError(
-            f"It may follow any of {_messages.listing(best)}."
-            if best
-            else f"The weights that it follows are not in {checkpoint.path}."
+    def is_under_root(node: Any) -> bool:
+        leaves = jax.tree.leaves(node)
+        tables = (
+            _averages.follow(point, leaves, x)[1] for x in _averages.names(leaves)
         )
-    return candidates[best[0]]
+        return any(table.keys() & point.paths.keys() for table in tables)
+
+    if not (nodes := list(filter(is_under_root, _view.trackers(checkpoint.tree)))):
+        return None
+    state, leaves = (
+        _tracker.read(jax.tree.map(with_counters, nodes)),
+        jax.tree.leaves(nodes),
+    )
+    averages = {
+        width: (checkpoint, _averages.follow(point, leaves, average.name)[1])
+        for width, average in state.averages.items()
+    }
+    return state, Tracked(averages, state.every)

@@ -1,27 +1,30 @@
-"""From what the user points at, to a run."""
+"""From what the user points at, to the points of a run."""
 
-import dataclasses
 import numbers
 import os
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from etils import epath
 
 from optax_ema_ext._io import _concurrency, _storage
-from optax_ema_ext._io._checkpoint import Checkpoint
+from optax_ema_ext._io._checkpoint import Checkpoint, Unreadable
 from optax_ema_ext._io._storage import Entry, Location
 from optax_ema_ext._io.inputs import _discovery
-from optax_ema_ext.posthoc._series import _embedded, _snapshots
-from optax_ema_ext.posthoc._series._types import Point, Series
+from optax_ema_ext._io.inputs._selection import Options
+from optax_ema_ext._tree import _messages
+from optax_ema_ext.posthoc._series import _points, _snapshots
+from optax_ema_ext.posthoc._series._points import Point
 from optax_ema_ext.posthoc._snapshots import _folder
 
 Inputs = Location | Sequence[Location] | Mapping[int, Location]
+Globs = str | Sequence[str] | None
 
 
-def open_series(
-    inputs: Inputs, root: str | None, strict: bool, memory: int | None
-) -> Series:
-    """See `load`."""
+def options(
+    root: str | None, include: Globs, exclude: Globs, strict: bool, memory: int | None
+) -> Options:
+    """Checks the arguments of `load`."""
     if root is not None and not isinstance(root, str):
         raise TypeError(f"`root` must be a path such as 'state/params'; got {root!r}.")
     if memory is not None and not (
@@ -30,36 +33,70 @@ def open_series(
         raise ValueError(
             f"`memory` must be a number of bytes, such as 2 * 10**9; got {memory!r}."
         )
-    if isinstance(inputs, (str, os.PathLike)):
-        series = _in_folder(_storage.locate(inputs, hub=True), root)
+    globs = _globs("include", include), _globs("exclude", exclude)
+    return Options(root, *globs, strict, memory and int(memory))
+
+
+def _globs(name: str, given: Any) -> Sequence[str]:
+    globs = given if isinstance(given, list | tuple) else [given] * (given is not None)
+    if not all(isinstance(glob, str) for glob in globs):
+        raise TypeError(
+            f"`{name}` must be a glob such as 'params/head', or a list of globs; got "
+            f"{given!r}."
+        )
+    return tuple(globs)
+
+
+def open_points(
+    inputs: Inputs, options: Options
+) -> tuple[list[Point], list[epath.Path]]:
+    """The points, and the paths that an output must not overlap."""
+    if isinstance(inputs, str | os.PathLike):
+        points, paths = _in_folder(_storage.locate(inputs, hub=True), options)
     else:
-        series = _listed(inputs, root)
-    end = series.newest_readable()  # A wrong root fails now.
-    if not series.is_snapshots:
-        is_one_run = isinstance(inputs, (str, os.PathLike, Mapping))
-        newest = series.points[end].checkpoint
-        series = _embedded.with_tracker(series, newest, is_one_run=is_one_run)
-    return dataclasses.replace(series, strict=strict, memory=memory and int(memory))
+        points = _listed(inputs, options)
+        paths = [point.checkpoint.path for point in points]
+    newest = _points.newest_readable(points)  # A wrong root fails now.
+    _ = newest.file_fates  # So does a glob that matches nothing.
+    names = {name for key in newest.checkpoint.leaves for name in key}
+    if "ema_parked" in names:
+        _messages.warn(
+            f"{newest.checkpoint.path} was saved with an average swapped in, so its "
+            "weights are that average, and not the live ones."
+        )
+    if "posthoc_step" in names:
+        from optax_ema_ext.posthoc._series import _embedded  # It imports JAX.
+
+        try:
+            points = list(_embedded.with_tracker(points, newest))
+        except Unreadable:
+            raise
+        except ValueError as error:
+            if isinstance(inputs, str | os.PathLike | Mapping):  # A list may be a soup.
+                _messages.warn(f"The tracker in these checkpoints is not used. {error}")
+    return points, paths
 
 
 def _entry(path: epath.Path) -> Entry | None:
     return None if _storage.is_on_hub(path) else _discovery.require(path)
 
 
-def _in_folder(path: epath.Path, root: str | None) -> Series:
+def _in_folder(
+    path: epath.Path, options: Options
+) -> tuple[list[Point], list[epath.Path]]:
     entry = _entry(path)
-    if entry and entry.is_dir and (name := _folder.parse(path.name)):
-        return _snapshots.open_series(path.parent, root, end=name)
-    if entry and _snapshots.holds_snapshots(entry):
-        return _snapshots.open_series(path, root)
+    end = _folder.parse(path.name) if entry and entry.is_dir else None
+    if end or (entry and _snapshots.holds_snapshots(entry)):
+        points = _snapshots.open_points(path.parent if end else path, options, end)
+        return points, [points[-1].checkpoint.path]
     found = _discovery.checkpoints_in(path, entry)
-    points = [Point(step, checkpoint) for step, checkpoint in found.items()]
-    return Series(points, root, [path, *(x.path for x in found.values())])
+    points = [Point(step, checkpoint, options) for step, checkpoint in found.items()]
+    return points, [path, *(x.path for x in found.values())]
 
 
 def _listed(
-    inputs: Sequence[Location] | Mapping[int, Location], root: str | None
-) -> Series:
+    inputs: Sequence[Location] | Mapping[int, Location], options: Options
+) -> list[Point]:
     by_step = inputs if isinstance(inputs, Mapping) else dict(enumerate(inputs, 1))
     if not by_step or not all(
         isinstance(x, numbers.Integral) and x >= 0 for x in by_step
@@ -68,16 +105,11 @@ def _listed(
             "Pass a folder, a list of checkpoints, or a dict from step (a whole "
             f"number) to checkpoint; got {inputs!r}."
         )
-    steps = sorted(by_step)
+    steps = sorted(map(int, by_step))
     paths = [_storage.locate(by_step[step], hub=True) for step in steps]
     named = None if isinstance(inputs, Mapping) else _discovery.steps_of(paths)
-    points = [
-        Point(int(step), checkpoint, named_step=named[n] if named else None)
-        for n, (step, checkpoint) in enumerate(
-            zip(steps, _concurrency.each(_single, paths), strict=True)
-        )
-    ]
-    return Series(points, root, paths, is_chosen=True)
+    rows = zip(steps, _concurrency.each(_single, paths), named or steps, strict=True)
+    return [Point(step, checkpoint, options, name) for step, checkpoint, name in rows]
 
 
 def _single(path: epath.Path) -> Checkpoint:

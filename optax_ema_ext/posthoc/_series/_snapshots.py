@@ -2,23 +2,28 @@
 
 import collections
 import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
-import jax
 from etils import epath
 
-from optax_ema_ext._io import _concurrency, _storage
-from optax_ema_ext._io._checkpoint import Stored, Unreadable
+from optax_ema_ext._io import _concurrency, _leaves, _storage
+from optax_ema_ext._io._checkpoint import Unreadable
+from optax_ema_ext._io._leaves import Stored
 from optax_ema_ext._io._storage import Entry
 from optax_ema_ext._io.formats import _orbax
+from optax_ema_ext._io.inputs._selection import Options
 from optax_ema_ext._tree import _keys, _messages
 from optax_ema_ext._tree._keys import Tree
-from optax_ema_ext.posthoc._series._types import Average, Point, Series
+from optax_ema_ext.posthoc._series._points import Point, Tracked
 from optax_ema_ext.posthoc._snapshots import _folder
 from optax_ema_ext.posthoc._snapshots._folder import Name, Record
 
 
 class _Item(_orbax.Orbax):
     """One copy of the weights in a snapshot: an Orbax list, with the record's paths."""
+
+    is_snapshot = True
 
     def __init__(self, snapshot: epath.Path, record: Record, name: str) -> None:
         super().__init__(Entry(snapshot / name, is_dir=True))
@@ -29,7 +34,9 @@ class _Item(_orbax.Orbax):
         )
 
     def _read_tree(self) -> Tree:
-        arrays = [leaf.array for leaf in jax.tree.leaves(super()._read_tree())]
+        arrays = [
+            leaf.array for leaf in _leaves.leaves_of(super()._read_tree()).values()
+        ]
         for array in arrays:
             array.open()
         if [list(array.spec.shape) for array in arrays] != self._record.shapes:
@@ -38,6 +45,9 @@ class _Item(_orbax.Orbax):
             )
         keys = map(tuple, self._record.paths)
         return _keys.nest({k: Stored(k, x) for k, x in zip(keys, arrays, strict=True)})
+
+    def _list_files(self) -> Mapping[str, Any]:
+        return {}
 
     def damaged(self, cause: str) -> Unreadable:
         return _folder.damaged(self.path, cause)
@@ -77,9 +87,7 @@ def holds_snapshots(folder: Entry) -> bool:
     return any(_folder.parse(name) and x.is_dir for name, x in folder.children.items())
 
 
-def open_series(
-    folder: epath.Path, root: str | None, end: Name | None = None
-) -> Series:
+def open_points(folder: epath.Path, options: Options, end: Name | None) -> list[Point]:
     """The snapshots that count, or that counted when `end` was saved."""
     listing = _folder.listing(folder)
     names = sorted(x for x in listing.snapshots if end is None or x <= end)
@@ -113,13 +121,9 @@ def open_series(
         *averages, live = (
             _Item(folder / str(record.name), record, x) for x in record.items
         )
-        averages = list(map(Average, averages))
-        points.append(Point(record.step, live, averages, record.lag, record.rounding))
-    return Series(
-        points,
-        "" if root is None else root,  # A snapshot holds no optimizer to leave out.
-        inputs=[folder / str(name) for name in names[-1:]],
-        sigma_rels=kept[0].sigma_rels,
-        every=kept[0].every,
-        is_snapshots=True,
-    )
+        by_width = {
+            k: (x, None) for k, x in zip(record.sigma_rels, averages, strict=True)
+        }
+        points.append(point := Point(record.step, live, options))
+        point.tracked = Tracked(by_width, record.every, record.lag, record.rounding)
+    return points

@@ -21,7 +21,6 @@ from optax_ema_ext._io._checkpoint import Unreadable
 from optax_ema_ext._io._storage import Entry
 from optax_ema_ext._io.formats._orbax_writer import COMMIT
 from optax_ema_ext._tree import _keys
-from optax_ema_ext.posthoc import _tracker
 
 FORMAT = 1
 MARKER = ".resumed"
@@ -44,7 +43,7 @@ def parse(text: str) -> Name | None:
 
 
 def counting(names: Iterable[Name]) -> list[Name]:
-    """Those of `names` that no later one sets aside, by step."""
+    """The snapshots that no resumed run has replaced, by step."""
     kept: list[Name] = []
     for name in sorted(set(names), reverse=True):
         if not kept or name.step < kept[-1].step:
@@ -115,7 +114,7 @@ class Record:
 
     @property
     def items(self) -> list[str]:
-        return [*map(_tracker.name_of, self.sigma_rels), "live"]
+        return [*(f"power_{float(x)!r}" for x in self.sigma_rels), "live"]
 
     def is_sound(self) -> bool:
         """Whether it could have been written. A field of the wrong type may raise."""

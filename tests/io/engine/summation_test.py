@@ -130,9 +130,9 @@ class SummationTest(common.TestCase):
         paths = stored.run(self.folder(), "npz", {n: {"w": w} for n in range(12)})
         common.assert_same_bits(oe.posthoc.load(paths).reconstruct(), {"w": w})
 
-    @parameterized.parameters(0, 1)
+    @parameterized.parameters(0, 1, 2)
     def test_nan_is_blamed_on_its_input(self, culprit):
-        inputs = np.ones((2, _summation.BLOCK), "f")
+        inputs = np.arange(3 * 9, dtype="f").reshape(3, 9)
         inputs[culprit, 7] = np.nan
         paths = stored.run(
             self.folder(), "npz", {n: {"w": x} for n, x in enumerate(inputs)}
@@ -144,7 +144,7 @@ class SummationTest(common.TestCase):
     def test_the_tasks_under_way_stay_within_the_budget(self, memory):
         arrays = {f"w{n}": np.ones(2**15, "f") for n in range(40)}
         paths = stored.run(self.folder(), "safetensors", {1: arrays, 2: arrays})
-        held, peaks, real = [], [], _executor._Run._task
+        held, peaks, real = [], [], _executor._Pass._task
 
         def task(run, task):
             held.append(task.memory)
@@ -154,7 +154,7 @@ class SummationTest(common.TestCase):
             held.remove(task.memory)
 
         with (
-            mock.patch.object(_executor._Run, "_task", task),
+            mock.patch.object(_executor._Pass, "_task", task),
             mock.patch("os.cpu_count", return_value=16),
         ):
             oe.posthoc.load(paths, memory=memory).reconstruct()
@@ -167,7 +167,7 @@ class SummationTest(common.TestCase):
         for step in range(1, 24):
             shutil.copytree(folder / "0", folder / str(step))
         run = oe.posthoc.load(folder, memory=memory)
-        with mock.patch.object(_executor._Run, "all", autospec=True) as start:
+        with mock.patch.object(_executor._Pass, "all", autospec=True) as start:
             next(run.reconstruct_all([run.fit(last=k) for k in range(3, 25, 3)]))
         (under_way, (task,)), _ = start.call_args
         self.assertGreaterEqual(task.group, 8)

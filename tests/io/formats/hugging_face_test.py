@@ -133,7 +133,7 @@ class FoldersTest(common.FolderTestCase):
     @parameterized.parameters(np.nan, np.inf)
     def test_a_weight_that_is_not_finite(self, value):
         trainer_run(*map(stored.level, (1, 2, value, value)), shards=1)
-        message = "checkpoint-[34] has NaN or infinity in '[bw]'.*last clean step is 2"
+        message = "checkpoint-[34] has NaN or infinity in '[bw]'.*Leave that step out"
         self.assert_fails(message, "run", "--last=4")
         found = self.average("run", "--last=2", "--step=2")
         np.testing.assert_equal(found, stored.level(1.5))

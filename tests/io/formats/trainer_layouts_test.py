@@ -18,6 +18,7 @@ from flax import nnx
 from orbax.checkpoint import v1
 
 import optax_ema_ext as oe
+from optax_ema_ext._io.formats import _orbax_writer
 from tests import common, stored
 
 P = pathlib.Path
@@ -64,12 +65,14 @@ class TrainerLayoutsTest(common.FolderTestCase):
                 )
                 P(f"run/{n}/iter").mkdir()
                 P(f"run/{n}/iter/process_0.json").write_text(f"[{n}]")
-        self.assertIn(
-            "--drop_in also copies items/opt_state, iter/.",
+        self.assertRegex(
             self.succeeds("info", "run"),
+            r"(?s)items/opt_state +optimizer's state.*--drop_in also copies: iter/\.",
         )
         out = self.succeeds("average", "run", "--last=2", "--output=plain")
-        self.assertRegex(out, r"Left out: items/opt_state, iter/\..*--drop_in")
+        self.assertRegex(
+            out, r"Left out: items/opt_state, iter/, metrics/\..*--drop_in"
+        )
         self.assertEqual(
             v1.metadata(P("plain").resolve(), None).custom_metadata,
             {"scan_layers": True},
@@ -202,6 +205,9 @@ class TrainerLayoutsTest(common.FolderTestCase):
         step = self.drop_in("--nooptimizer", "--overwrite") / "3"
         found = ocp.PyTreeCheckpointer().restore(step)
         common.assert_same_bits(found, [weights(2), None])
+
+    def test_the_stored_name_of_the_handler_is_orbaxs_own(self):
+        self.assertEqual(_orbax_writer.HANDLER, ocp.PyTreeCheckpointHandler.typestr())
 
     def test_chunks_are_no_coarser_and_the_optimizer_is_not_decoded(self):
         trees = {n: {"params": weights(n), "opt_state": moments(n)} for n in (1, 2)}

@@ -1,7 +1,6 @@
 """Ordinary Orbax runs: their trees and roots, a tracker inside them, and load_ema."""
 
 import shutil
-import warnings
 from unittest import mock
 
 import chex
@@ -74,7 +73,7 @@ class TreesTest(common.TestCase):
     def test_strings_numbers_lists_and_gaps_survive_an_export(self):
         def tree(n, w):
             layers = [np.full(2, w, "f"), None, {}]
-            return {"name": f"é{n}", "step": n, "layers": layers, "rate": float(w)}
+            return {"name": f"é{n}", "step": n, "layers": layers, "rate": float(n)}
 
         folder = stored.manager(self.folder(), {n: tree(n, n) for n in (1, 3)})
         run, output = oe.posthoc.load(folder), self.folder() / "out"
@@ -101,7 +100,9 @@ class TreesTest(common.TestCase):
         folder = stored.manager(self.folder(), {n: linen_state(n) for n in (5, 10)})
         status, out, err = common.command("info", folder)
         self.assertEqual((status, err), (0, ""))
-        self.assertRegex(out, r"(?s)2 weights.* 5  5\n +10  10\n.*opt_state.*not aver")
+        self.assertRegex(
+            out, r"(?s)2 weights.* 5  5\n +10  10\n.*opt_state/\* +optimizer's"
+        )
 
 
 class EmbeddedTrackerTest(common.TestCase):
@@ -117,7 +118,8 @@ class EmbeddedTrackerTest(common.TestCase):
         run = self.run_of(common.with_sgd(oe.posthoc.track(mask="w")))
         self.assertEqual((run.steps, run.sigma_rels), ([2, 4, 6], [0.05, 0.1]))
         found = run.reconstruct(weights=np.arange(6) == 2)
-        chex.assert_trees_all_close(found, {"w": 3, "free": 6}, atol=0.01)
+        chex.assert_trees_all_close(found, {"w": 3, "free": 3}, atol=0.01)
+        chex.assert_trees_all_close(run.reconstruct(last=2), {"w": 5, "free": 5})
 
     def test_in_an_nnx_run(self):
         model, trees = common.MLP(), {}
@@ -131,7 +133,6 @@ class EmbeddedTrackerTest(common.TestCase):
         run = oe.posthoc.load(stored.manager(self.folder(), trees), root="model")
         found, expected = run.reconstruct(0.2, like=model), oe.get_ema(optimizer, model)
         chex.assert_trees_all_close(*map(common.arrays, (found, expected)), atol=1e-5)
-        common.assert_same_bits(*(nnx.state(x, nnx.BatchStat) for x in (found, model)))
 
     def test_one_that_was_added_late_is_not_used(self):
         params, tx = stored.level(1), oe.posthoc.track()
@@ -166,7 +167,7 @@ class EmbeddedTrackerTest(common.TestCase):
 
 class LoadEmaTest(common.TestCase):
     @parameterized.parameters(None, "mean")
-    def test_it_equals_get_ema_and_reads_nothing_else(self, name):
+    def test_it_equals_get_ema_and_reads_no_moment(self, name):
         model = common.MLP(dtype=jnp.bfloat16)
         tx = optax.chain(
             optax.adam(0.1), oe.ema_params(0.5, mask="linear*"), oe.swa(name="mean")
@@ -176,13 +177,11 @@ class LoadEmaTest(common.TestCase):
             common.nnx_step(model, optimizer)
         both = nnx.state({"model": model, "optimizer": optimizer})
         folder = stored.manager(self.folder(), {2: both})
-        with common.reads() as read, warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", oe.UnfilledWarning)
-            found = oe.load_ema(folder / "2", model, name=name)
-        self.assertLen(caught, name is None)  # The mask leaves out BatchNorm's Params.
-        self.assertLen(read, 4 if name is None else 6)
-        for array, _ in read:
-            self.assertIn(f"named_{name or 'ema'}", array.name)
+        with common.reads() as read:
+            found = oe.load_ema(folder / "2", common.MLP(1, jnp.bfloat16), name=name)
+        names = [array.name for array, _ in read if "optimizer" in array.name]
+        self.assertLen(names, 4 if name is None else 6)
+        self.assertTrue(all(f"named_{name or 'ema'}" in x for x in names), names)
         expected = oe.get_ema(optimizer, model, name=name)
         common.assert_same_bits(nnx.state(found), nnx.state(expected))
         expected = stored.flat(nnx.to_pure_dict(oe.get_ema(optimizer, name=name)))

@@ -137,7 +137,7 @@ class WriterTest(common.TestCase):
         folder = save(self.folder(), 1, 2)
         with self.assertWarnsRegex(UserWarning, "At step 3 .* NaN or infinity in 'b'"):
             save(folder, 3, sign=np.nan)
-        with self.assertRaisesRegex(ValueError, "NaN.*last clean step is 2"):
+        with self.assertRaisesRegex(ValueError, "step_3 has NaN"):
             oe.posthoc.load(folder).reconstruct(0.2)
 
     def test_an_abandoned_branch_does_not_count_again(self):

@@ -1,0 +1,141 @@
+"""What a run stored at each step, whatever it was read from."""
+
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from optax_ema_ext._io import _concurrency
+from optax_ema_ext._io._checkpoint import Checkpoint, Unreadable
+from optax_ema_ext._io._concurrency import once
+from optax_ema_ext._io._leaves import Stored
+from optax_ema_ext._io.inputs import _averages
+from optax_ema_ext._io.inputs._selection import Options, Selection
+from optax_ema_ext._tree import _keys, _messages
+from optax_ema_ext._tree._keys import Key
+
+
+class Tracked(NamedTuple):
+    """What a tracker kept at one step.
+
+    Attributes:
+      averages: By width, narrowest first: the checkpoint that holds that average, and
+        its leaves by the paths of the weights, or None for all that it holds.
+      every: Their sampling interval.
+      lag: The squared distance from the narrowest to the live weights, if it is known.
+      rounding: The expected squared rounding error of each, if it is known.
+    """
+
+    averages: Mapping[float, tuple[Checkpoint, Mapping[Key, Stored] | None]]
+    every: int = 1
+    lag: float | None = None
+    rounding: float | None = None
+
+
+class Point(Selection):
+    """One step of a run. A run is a list of these, in order of step.
+
+    Attributes:
+      step: The step.
+      named_step: The step in its name. In a list of checkpoints, `step` counts from 1.
+      tracked: The tracker's averages. Without a tracker there are none.
+    """
+
+    def __init__(
+        self,
+        step: int,
+        checkpoint: Checkpoint,
+        options: Options,
+        named_step: int | None = None,
+    ) -> None:
+        super().__init__(checkpoint, options)
+        self.step, self.tracked = step, Tracked({})
+        self.named_step = step if named_step is None else named_step
+
+    @property
+    def noun(self) -> str:
+        return "snapshot" if self.checkpoint.is_snapshot else "checkpoint"
+
+    def source(
+        self, column: float | str | None
+    ) -> tuple[Checkpoint, Mapping[Key, Stored]]:
+        """A tracked average by width, a stored one by name, or the live leaves."""
+        checkpoint, leaves = self.checkpoint, None
+        if isinstance(column, str):
+            _, leaves = _averages.follow(self, checkpoint.leaves.values(), column)
+        elif column is not None:
+            checkpoint, leaves = self.tracked.averages[column]
+        return checkpoint, checkpoint.leaves if leaves is None else leaves
+
+    @once
+    def metrics(self) -> dict[str, float]:
+        """The numbers among the trainer's metrics. Nested names are joined by "/"."""
+        try:
+            stored = self.checkpoint.metrics()
+        except (
+            FileNotFoundError
+        ):  # The trainer has deleted it since the run was opened.
+            return {}
+        except Unreadable as error:
+            _messages.warn(f"The metrics of step {self.step} are left out. {error}")
+            return {}
+        flat = _keys.walk(stored, lists=False)
+        return {_keys.spell(k): x for k, x in flat if k and type(x) in (int, float)}
+
+
+def newest_readable(points: Sequence[Point]) -> Point:
+    """The last point that opens. Later ones may be half written."""
+    errors = []
+    for point in reversed(points):
+        try:
+            _ = point.paths, point.specs
+            return point
+        except (Unreadable, FileNotFoundError) as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def index(points: Sequence[Point], step: int) -> int:
+    """The position of a step. It is an error if there is no such step."""
+    if step not in (steps := [point.step for point in points]):
+        span = f"the {len(steps)} from {steps[0]} to {steps[-1]}"
+        raise ValueError(
+            f"Step {step!r} has no {points[0].noun}. Pick one of "
+            f"{steps if len(steps) <= 40 else span}."
+        )
+    return steps.index(step)
+
+
+def metrics(points: Sequence[Point]) -> dict[int, dict[str, float]]:
+    return dict(_concurrency.each(lambda x: (x.step, dict(x.metrics)), points))
+
+
+def best(points: Sequence[Point], k: int, metric: str, mode: str | None) -> list[int]:
+    """The steps that `Run.best` picks."""
+    stored, noun = metrics(points), points[0].noun
+    known = sorted({name for own in stored.values() for name in own})
+    if metric not in known:
+        raise ValueError(
+            f"No {noun} has the metric {metric!r}. "
+            + (
+                f"The known ones are {', '.join(known)}."
+                if known
+                else "They store no metrics. Those come from Orbax's `metrics` item, "
+                "or from the Trainer's trainer_state.json."
+            )
+        )
+    is_loss = mode is None and "loss" in metric.lower()
+    if mode not in ("min", "max") and not is_loss:
+        raise ValueError(
+            f"Say whether the best {metric!r} is the lowest or the highest, with "
+            f"--mode=min or --mode=max (in Python, mode=); got {mode!r}."
+        )
+    values = {step: x[metric] for step, x in stored.items() if metric in x}
+    steps = [step for step, value in values.items() if not math.isnan(value)]
+    if not isinstance(k, numbers.Integral) or not 1 <= k <= len(steps):
+        raise ValueError(
+            f"Cannot pick the best {k!r}: {len(steps)} {noun}s have a number for "
+            f"{metric!r}. Ask for a whole number from 1 to that."
+        )
+    sign = -1 if mode == "max" else 1
+    return sorted(steps, key=lambda x: (sign * values[x], -x))[:k]
