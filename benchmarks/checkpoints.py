@@ -9,6 +9,7 @@ layers and a tenth of the words; the large one has each leaf three times.
 
 import argparse
 import json
+import os
 import pathlib
 import shutil
 import statistics

@@ -21,7 +21,7 @@ import numpy as np
 
 from optax_ema_ext._io.engine._plan import Mix
 
-BLOCK = 2**17  # Elements. The buffers for one block stay in the processor's cache.
+BLOCK = 2**18  # Elements. The buffers for one block stay in the processor's cache.
 _DROPPED = np.uint64(2**29 - 1)  # The bits that float64 has and float32 lacks.
 
 
@@ -37,7 +37,8 @@ def _as_native(array: np.ndarray, buffer: np.ndarray) -> np.ndarray:
     if array.dtype != ml_dtypes.bfloat16:
         return array
     bits = buffer[: array.size]
-    np.left_shift(array.view(np.uint16), 16, out=bits, dtype=np.uint32)
+    bits[:] = array.view(np.uint16)
+    bits <<= 16
     return bits.view(np.float32)
 
 
