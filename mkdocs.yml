@@ -55,6 +55,7 @@ nav:
       - moving.md
       - porting.md
   - After training:
+      - roles.md
       - trainers.md
       - posthoc.md
       - large.md
@@ -70,4 +71,5 @@ nav:
       - api.md
       - precision.md
       - performance.md
+      - CHANGELOG.md
       - contributing.md

@@ -10,7 +10,9 @@ ROOT = pathlib.Path(__file__).parent.parent
 
 
 def on_files(files, config):
-    pages = {"index.md": (ROOT / "README.md").read_text().replace("](docs/", "](")}
+    pages = {"index.md": (ROOT / "README.md").read_text()}
+    pages["CHANGELOG.md"] = (ROOT / "CHANGELOG.md").read_text()
+    pages = {name: text.replace("](docs/", "](") for name, text in pages.items()}
     for path in sorted(ROOT.glob("colabs/*.ipynb")):
         text, found = nbconvert.MarkdownExporter().from_filename(
             path, {"unique_key": path.stem}

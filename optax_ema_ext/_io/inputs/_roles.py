@@ -71,7 +71,7 @@ def assign(
 
     Args:
       specs: The leaves, with None for a string.
-      numbers: Those that were saved from Python numbers.
+      numbers: Those that were saved from Python floats.
       empty: The tree's empty nodes.
     """
     paths = {key: _names.parts(key) for key in specs}
@@ -94,7 +94,7 @@ def assign(
         ):
             return Role(Kind.STATE, "an fp8 scale or history")
         if key in numbers and found is not _TRAINED and "params" not in path:
-            return Role(Kind.STATE, "a Python number")
+            return Role(Kind.STATE, "a Python float")
         return found
 
     return {key: role(key, path) for key, path in paths.items()}
@@ -108,7 +108,8 @@ class _Judge:
     """
 
     def __init__(self, tree: Structure) -> None:
-        self._tree, self.roles = tree, {(): _MODEL}
+        self._tree = tree
+        self.roles: dict[Key, Role] = {(): _MODEL}
         self._above_optimizer = {x[:n] for x in tree.optimizer for n in range(len(x))}
         self._above_doubt = {x[:n] for x in tree.doubtful for n in range(len(x))}
         self._visit((), in_state=False)

@@ -64,7 +64,11 @@ class Selection:
         nodes = _keys.walk(self.checkpoint.tree)
         return _roles.assign(
             {key: self.specs.get(key) for key in leaves},
-            [key for key, leaf in leaves.items() if leaf.is_number],
+            [
+                k
+                for k, x in self.specs.items()
+                if leaves[k].is_number and x.dtype == float
+            ],
             [tuple(map(str, path)) for path, x in nodes if not isinstance(x, Stored)],
         )
 

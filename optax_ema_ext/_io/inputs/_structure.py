@@ -232,7 +232,7 @@ class Structure:
                 is_named,
                 any(map(_is_plainly_optimizers, way)),
                 is_chained,
-                weights != common and bool(HOLDER.fullmatch(weights[-1])),
+                any(map(HOLDER.fullmatch, weights[shared:][-1:])),
                 weights[-1:] == ("params",),
                 common == self.top and self._is_list(common) and len(way) > 1,
                 is_counted,
