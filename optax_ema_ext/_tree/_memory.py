@@ -54,6 +54,26 @@ def require_offload() -> None:
     )
 
 
+def sharding_of(like: Any) -> jax.sharding.Sharding | None:
+    """Where an array is. An abstract one may name only axes, of the active mesh."""
+    sharding = getattr(like, "sharding", None)
+    mesh = getattr(sharding, "mesh", None)
+    if not isinstance(mesh, jax.sharding.AbstractMesh):
+        return sharding
+    if mesh.empty:
+        return None
+    if jax.sharding.get_abstract_mesh().shape != mesh.shape:
+        raise ValueError(
+            "This abstract model was made under a mesh with the axes "
+            f"{dict(mesh.shape)}, which is not active. Make this call under the same "
+            "jax.set_mesh(mesh)."
+        )
+    devices: Any = jax.device_put(
+        np.zeros(()), jax.P()
+    ).sharding  # jax 0.7's way to it.
+    return jax.NamedSharding(devices.mesh, like.sharding.spec)
+
+
 def copy_like(value: Any, like: Any) -> Any:
     """A fresh copy of `value`, with the dtype and placement of `like`.
 
@@ -77,7 +97,7 @@ def copy_like(value: Any, like: Any) -> Any:
         return value
     if isinstance(like, (np.ndarray, np.generic)):
         return np.array(value)
-    sharding = like.sharding
+    sharding = sharding_of(like)
     if sharding is None or not getattr(like, "committed", True):
         value = jnp.asarray(value)
         if sharding is None or value.sharding == sharding:

@@ -6,9 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from absl.testing import absltest, parameterized
+from flax import nnx
 
 import optax_ema_ext as oe
-from tests import common
+from tests import common, stored
 from tests.common import half, with_sgd
 
 
@@ -137,6 +138,39 @@ class ReadingTest(common.TestCase):
         expected = start + 1.25, start + 1.25, start + 2, start + 2, 2, 0
         for found in (transform(read)(*trained), read(*trained)):
             jax.tree.map(np.testing.assert_array_equal, found, expected)
+
+
+class AbstractMeshTest(common.TestCase):
+    @parameterized.parameters(
+        jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit
+    )
+    def test_a_model_from_eval_shape_is_filled_on_the_active_mesh(self, kind):
+        def build():
+            init = nnx.with_partitioning(nnx.initializers.ones, ("x", None))
+            return nnx.Linear(8, 2, kernel_init=init, rngs=nnx.Rngs(0))
+
+        mesh = jax.make_mesh((common.DEVICES,), ("x",), (kind,))
+        with jax.set_mesh(mesh):
+            model, abstract = build(), nnx.eval_shape(build)
+            optimizer = nnx.Optimizer(model, oe.ema_params(), wrt=nnx.Param)
+            both = nnx.state({"model": model, "optimizer": optimizer})
+            path = stored.orbax(self.folder() / "a", both)
+            results = (
+                oe.get_ema(optimizer, abstract),
+                oe.load_ema(path, abstract),
+                oe.posthoc.load(path, root="model").reconstruct(last=1, like=abstract),
+            )
+        for found in results:
+            np.testing.assert_array_equal(found.kernel[...], 1)
+            self.assertEqual(found.kernel[...].sharding.shard_shape((8, 2)), (2, 2))
+
+    def test_the_mesh_must_still_be_active(self):
+        mesh = jax.sharding.AbstractMesh((4,), ("x",))
+        like = jax.ShapeDtypeStruct(
+            (8,), "f", sharding=jax.NamedSharding(mesh, jax.P("x"))
+        )
+        with self.assertRaisesRegex(ValueError, "not active.*jax.set_mesh"):
+            oe.get_ema(oe.ema_params().init(jnp.ones(8)), like)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from optax_ema_ext._tree import (
     _boxes,
     _keys,
     _matching,
+    _memory,
     _messages,
     _overlay,
     _paths,
@@ -97,7 +98,7 @@ def has_shape(leaf: Any, spec: Spec) -> bool:
 
 def _spread(leaf: Any) -> jax.sharding.Sharding | None:
     """The leaf's sharding, if other processes hold some of it."""
-    sharding = getattr(leaf, "sharding", None)
+    sharding = _memory.sharding_of(leaf)
     if sharding is None or sharding.is_fully_addressable or _is_prng_key(leaf):
         return None
     return sharding
