@@ -28,6 +28,20 @@ def thinned(snapshots: set[Name], counting: list[Name], most: int) -> list[Name]
     return doomed
 
 
+def earlier_runs(snapshots: set[Name], markers: set[Name]) -> set[Name]:
+    """The snapshots from before the last save that set all of them aside.
+
+    That save may have begun a second run from the same weights, so they are never
+    deleted.
+    """
+    found: set[Name] = set()
+    for marker in sorted(markers):
+        before = {name for name in snapshots if name < marker}
+        if all(x.step >= marker.step for x in _folder.counting(before - found)):
+            found = before
+    return found
+
+
 class Keeper:
     """Reads one record at the start, and only names after that."""
 
@@ -79,12 +93,17 @@ class Keeper:
         if later := [
             x for x in counting if x.step > draft.step and x in listing.snapshots
         ]:
+            are_safe = (
+                later[0]
+                in earlier_runs(listing.snapshots, {*listing.markers, record.name})
+                or not self._max_to_keep
+            )
             _messages.warn(
                 f"This save at step {draft.step} sets aside {len(later)} later "
                 f"snapshots, up to step {later[-1].step}. If the run was meant to go "
                 "on from there, stop it and restore its checkpoint. They open with "
                 f"posthoc.load({str(self._folder / str(later[-1]))!r})"
-                + (", until max_to_keep removes them." if self._max_to_keep else ".")
+                + ("." if are_safe else ", until max_to_keep removes them.")
             )
         self._serial += 1
         self._own.add(record.name)
@@ -99,8 +118,11 @@ class Keeper:
         self._finished.add(record.name)
         self.clear(self._remains)
         if self._max_to_keep is not None:
-            snapshots = _folder.listing(self._folder, trusted=self._finished).snapshots
+            snapshots, markers, _ = _folder.listing(
+                self._folder, trusted=self._finished
+            )
             snapshots = {x for x in snapshots if x <= record.name}
+            snapshots -= earlier_runs(snapshots, markers)
             counting = _folder.counting(self._known | snapshots)
             for name in thinned(snapshots, counting, self._max_to_keep):
                 self._delete(name)

@@ -85,7 +85,8 @@ class SnapshotWriter:
         """Starts a snapshot. Once this returns, the arguments may be donated.
 
         Snapshots at this step or later, which a resumed run has left behind, are
-        set aside: they no longer count, and `max_to_keep` deletes them first.
+        set aside: they no longer count, and `max_to_keep` deletes them first. If that
+        is all of them, it deletes none.
 
         Args:
           opt_state: The state that holds the tracker, an `nnx.Optimizer` or a

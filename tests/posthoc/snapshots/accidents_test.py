@@ -235,6 +235,13 @@ class WriterTest(common.TestCase):
         self.assertEqual(steps(save(folder, 8, max_to_keep=3)), [2, 5, 8])
         self.assertEqual(steps(save(folder, 9, max_to_keep=1)), [9])
 
+    def test_a_second_run_from_the_same_weights_deletes_nothing_of_the_first(self):
+        folder = save(self.folder(), 2, 4, 6, max_to_keep=3)
+        with self.assertWarnsRegex(UserWarning, r"sets aside 2 .*\)\.$"):
+            save(folder, 2, 4, 6, 8, sign=-1, max_to_keep=3)
+        self.assertLen(steps(save(folder, 9, sign=-1, max_to_keep=3)), 3)
+        self.assertEqual(steps(folder / "snapshot_0002_step_6"), [2, 4, 6])
+
     def test_thinning_keeps_the_gaps_even(self):
         kept = []
         for n in range(1, 201):
