@@ -36,7 +36,7 @@ class Emulator(http.server.ThreadingHTTPServer):
     request_queue_size = 512
 
     def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.objects, self.uploads = {}, {}
         self.lock, self.generations = threading.Lock(), itertools.count(1)
@@ -79,7 +79,7 @@ class Emulator(http.server.ThreadingHTTPServer):
         return self.objects[path][1]
 
 
-class _Handler(http.server.BaseHTTPRequestHandler):
+class Handler(http.server.BaseHTTPRequestHandler):
     protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
 
     def log_message(self, *_):

@@ -71,7 +71,7 @@ class LayoutTest(common.TestCase):
             own = [x for x in imports(path) if x.startswith("optax_ema_ext.")]
             self.assertEmpty([x for x in own if "._" in x and "._cli" not in x], path)
             for node in ast.walk(ast.parse(path.read_text())):
-                if isinstance(node, ast.Attribute):
+                if isinstance(node, ast.Attribute) and node.attr != "_exit":  # Of `os`.
                     self.assertNotRegex(node.attr, "^_[a-z]", path)
 
     def test_the_kernel_does_not_call_flax(self):

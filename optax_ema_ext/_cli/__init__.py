@@ -1,9 +1,12 @@
 """The `optax-ema` command. It is a client of `posthoc.Run`."""
 
+import contextlib
 import gc
 import logging
+import os
 import signal
 import sys
+import threading
 import warnings
 from collections.abc import Sequence
 
@@ -11,9 +14,14 @@ from absl import flags
 
 from optax_ema_ext._cli import _flags
 
+_SIGNALS = [x for x in signal.Signals if x.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+_INTERRUPTED = 130
+_PATIENCE = 8  # The seconds that cleaning up may take after a signal.
+
 
 def _report(message: object, *_: object) -> None:
-    print(f"optax-ema: {' '.join(str(message).splitlines())}", file=sys.stderr)
+    with contextlib.suppress(OSError):  # After SIGHUP there may be no terminal.
+        print(f"optax-ema: {' '.join(str(message).splitlines())}", file=sys.stderr)
 
 
 def _main(argv: Sequence[str]) -> int:
@@ -30,8 +38,6 @@ def _main(argv: Sequence[str]) -> int:
 
     gc.freeze()  # Or Python spends time at exit on what the imports made.
     logging.disable(logging.CRITICAL)  # gcsfs logs each error, with a traceback.
-    # A scheduler's SIGTERM then clears an unfinished output, as Ctrl-C does.
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with warnings.catch_warnings(action="default", category=UserWarning):
             warnings.filterwarnings("error", "The checkpoints are given out of order")
@@ -42,13 +48,38 @@ def _main(argv: Sequence[str]) -> int:
         return 1
     except KeyboardInterrupt:
         _report("Interrupted.")
-        return 130
+        return _INTERRUPTED
     finally:
-        signal.signal(signal.SIGTERM, previous)
         logging.disable(logging.NOTSET)
     return 0
 
 
+def _give_up() -> None:
+    _report("Interrupted before it could clean up. Delete any unfinished output.")
+    os._exit(_INTERRUPTED)
+
+
 def run() -> None:
-    """The entry point."""
-    sys.exit(_main(sys.argv))
+    """The entry point. SIGTERM and SIGHUP clean up as Ctrl-C does."""
+    deadline = threading.Timer(_PATIENCE, _give_up)
+    deadline.daemon, threads = True, set(threading.enumerate())
+
+    def interrupt(*_: object) -> None:
+        if not deadline.is_alive():  # A second signal must not cut the cleaning short.
+            deadline.start()
+            raise KeyboardInterrupt
+
+    handlers = {x: signal.getsignal(x) for x in _SIGNALS}
+    for number in (x for x in _SIGNALS if handlers[x] is not signal.SIG_IGN):  # nohup
+        signal.signal(number, interrupt)
+    try:
+        status = _main(sys.argv)
+    finally:
+        deadline.cancel()
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    stalled = [x for x in set(threading.enumerate()) - threads if not x.daemon]
+    if status == _INTERRUPTED and stalled:  # Python would wait for those at its exit.
+        sys.stdout.flush()
+        os._exit(status)
+    sys.exit(status)

@@ -80,7 +80,7 @@ _HELP = {
     "be given several times.",
     "exclude": "Copy the leaves that this glob matches from the last input, or leave "
     "out the files. It may be given several times, and wins over --include.",
-    "strict": "Allow inputs whose leaves or LoRA scales differ.",
+    "strict": "Average inputs that are not the same model, with a warning.",
     "memory": "The memory for data that is being read or written, such as 2GB.",
     "output": "The folder to write, or a .safetensors, .npz or .msgpack file.",
     "drop_in": "Write a run that the trainer opens: a copy of the latest "

@@ -4,18 +4,35 @@ import abc
 import contextlib
 import json
 import re
+import tokenize
+import zipfile
+import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import zstandard
 from etils import epath
 
-from optax_ema_ext._io import _concurrency, _leaves, _storage
+from optax_ema_ext._io import _concurrency, _leaves, _limits, _storage
 from optax_ema_ext._io._concurrency import once
-from optax_ema_ext._io._contents import Contents, Fate, File, Sink
+from optax_ema_ext._io._contents import Contents, Fate, File, FileKind, Sink
 from optax_ema_ext._io._leaves import Array, Spec, Stored
 from optax_ema_ext._io._storage import Entry
 from optax_ema_ext._tree._keys import Key, Tree
 
+# What decoders raise for bytes that they cannot read, or a file that is not there. Any
+# other error is the storage's or our own, and is never called damage.
+_DECODING_ERRORS = (
+    ValueError,
+    EOFError,
+    RecursionError,
+    FileNotFoundError,
+    NotADirectoryError,
+    tokenize.TokenError,
+    zipfile.BadZipFile,
+    zlib.error,
+    zstandard.ZstdError,
+)
 # TensorStore reports every failure as a ValueError with a status. These statuses, and
 # every error code of the system but "no such file", mean that the storage is at fault.
 _STORAGE_TROUBLE = re.compile(
@@ -33,6 +50,18 @@ class Unreadable(ValueError):
 
     def __str__(self) -> str:
         return f"{self.path} {self.problem}"
+
+
+def _has_form(data: Any, form: Any) -> bool:
+    """`form` is a type, `[item]`, `{str: value}`, or a dict of the required fields."""
+    if isinstance(form, list):
+        return isinstance(data, list) and all(_has_form(x, form[0]) for x in data)
+    if not isinstance(form, dict):
+        return isinstance(data, form)
+    if not isinstance(data, dict):
+        return False
+    fields = dict.fromkeys(data, form[str]) if str in form else form
+    return all(k in data and _has_form(data[k], x) for k, x in fields.items())
 
 
 class Checkpoint(abc.ABC):
@@ -82,17 +111,29 @@ class Checkpoint(abc.ABC):
         """The subfolder that becomes the output, with a final "/"; or "" for all."""
         return ""
 
-    def run_files(self, run: Entry | None) -> Mapping[str, Entry]:
-        """The files that describe the whole run. `run` is its folder, if it has one."""
+    def run_files(self, run: Entry | None) -> Mapping[str, Entry | None]:
+        """The files that describe the whole run, with None for one that is empty.
+
+        `run` is the run's folder, if the user named one.
+        """
         return {}
 
+    def unfinished(self) -> str | None:
+        """Why its format takes this checkpoint's save for unfinished, if it does."""
+        return None
+
     def own_files(self) -> Collection[str]:
-        """The files in this checkpoint's folder that its format accounts for."""
+        """The files that hold or list its leaves, if its folder is one checkpoint."""
         return ()
 
     def settings(self) -> Mapping[str, Any]:
-        """What describes the model, as JSON data, by the name of its file."""
+        """What the format itself says about the model, as JSON data, by where."""
         return {}
+
+    def side_files(self) -> Mapping[str, Entry]:
+        """The files that may describe the model."""
+        files = self.files.items()
+        return {name: x.entry for name, x in files if x.kind is FileKind.COMPANION}
 
     def metrics(self) -> Mapping[str, Any]:
         """What the trainer recorded about this step, as JSON data."""
@@ -122,18 +163,26 @@ class Checkpoint(abc.ABC):
         with self.reading("its list of arrays"):
             for array in arrays.values():
                 array.open()
+            for key, array in arrays.items():
+                _limits.check_size(key, array.spec.shape, array.chunk)
             return View(self, arrays, {k: x.spec for k, x in arrays.items()})
 
-    def read_json(self, relative: str) -> Any:
+    def read_json(self, relative: str, form: Any) -> Any:
         """A JSON file in this checkpoint's folder, or None if there is no such file."""
         with self.reading(relative):
             if not (entry := self.entry.find(relative)):
                 return None
             data = entry.read_bytes()
             try:
-                return json.loads(data)
-            except ValueError as error:
+                return self.expect(json.loads(data), form, relative)
+            except json.JSONDecodeError as error:
                 raise self.damaged(f"{relative} is not JSON ({error})") from None
+
+    def expect(self, data: Any, form: Any, what: str) -> Any:
+        """Returns decoded JSON if it has this form; see `_has_form`."""
+        if not _has_form(data, form):
+            raise self.damaged(f"{what} is not what its format prescribes")
+        return data
 
     def damaged(self, cause: str) -> Unreadable:
         return Unreadable(
@@ -165,12 +214,9 @@ class Checkpoint(abc.ABC):
         """Turns a failure to read into an error that names its true cause."""
         try:
             yield
-        except (ImportError, MemoryError, SystemError):  # The file is not at fault.
-            raise
-        except Exception as error:  # Each decoder has error types of its own.
-            is_missing = isinstance(error, FileNotFoundError | NotADirectoryError)
-            if isinstance(error, OSError) and not is_missing:
-                raise
+        except _limits.Exceeded as error:
+            raise Unreadable(self.path, str(error)) from None
+        except _DECODING_ERRORS as error:
             if _STORAGE_TROUBLE.search(str(error)):
                 raise OSError(
                     f"Could not read {what} in {self.path}; check the storage and try "

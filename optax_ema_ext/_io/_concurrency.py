@@ -1,8 +1,9 @@
 """Helpers for work that mostly waits for storage."""
 
 import concurrent.futures
+import contextlib
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 _T = TypeVar("_T")
@@ -10,12 +11,27 @@ _U = TypeVar("_U")
 REQUESTS = 64  # The most requests that are under way at once.
 
 
+@contextlib.contextmanager
+def threads(most: int) -> Iterator[concurrent.futures.Executor]:
+    """A pool. After Ctrl-C it waits only briefly, since a request may have stalled."""
+    pool, patience = concurrent.futures.ThreadPoolExecutor(most), None
+    try:
+        yield pool
+    except KeyboardInterrupt:
+        patience = 2
+        raise
+    finally:
+        closing = threading.Thread(target=lambda: pool.shutdown(cancel_futures=True))
+        closing.start()
+        closing.join(patience)
+
+
 def each(fn: Callable[[_T], _U], items: Iterable[_T], most: int = 32) -> list[_U]:
     """Calls `fn` on the items in up to `most` threads. The results keep their order."""
     items = list(items)
     if len(items) < 2:
         return list(map(fn, items))
-    with concurrent.futures.ThreadPoolExecutor(most) as pool:
+    with threads(most) as pool:
         return list(pool.map(fn, items))
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from optax_ema_ext._io import _names
+from optax_ema_ext._io import _limits, _names
 from optax_ema_ext._io._regions import Box, Shape
 from optax_ema_ext._io._storage import Pending
 from optax_ema_ext._tree import _keys
@@ -83,6 +83,9 @@ class Stored:
     value: Array | str
     is_number: bool = False
     key_impl: str | None = None
+
+    def __post_init__(self) -> None:
+        _limits.check_path(self.key)
 
     @property
     def array(self) -> Array:

@@ -9,6 +9,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from optax_ema_ext._io import _limits
 from optax_ema_ext._tree import _keys, _messages
 from optax_ema_ext._tree._keys import Key, Path, Tree
 
@@ -95,5 +96,6 @@ def build_tree(table: Mapping[Path, Any]) -> Tree:
         branches[path[0]][path[1:]] = value
     tree = {name: build_tree(branch) for name, branch in branches.items()}
     if tree and all(isinstance(name, int) for name in tree):
+        _limits.check("a list with a length", max(tree) + 1, _limits.ITEMS)
         return [tree.get(n) for n in range(max(tree) + 1)]
     return {str(name): child for name, child in tree.items()}

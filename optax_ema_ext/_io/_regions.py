@@ -46,8 +46,9 @@ def tiles(box: Box, shape: Shape) -> Iterator[Box]:
 def piece_shape(shape: Shape, chunk: Shape, results: int = 1) -> Shape:
     """A shape of about `PIECE` elements that suits an array stored in such chunks.
 
-    A piece is either several whole chunks, or a contiguous part of one. Each result
-    holds a running sum of it, so it is up to four times smaller if there are several.
+    A piece is either several whole chunks, or as large as a contiguous part of one.
+    Each result holds a running sum of it, so it is up to four times smaller if there
+    are several.
     """
     target = PIECE // min(results, 4)
     piece = [max(min(a, b), 1) for a, b in zip(chunk, shape, strict=True)]
@@ -60,9 +61,10 @@ def piece_shape(shape: Shape, chunk: Shape, results: int = 1) -> Shape:
         wanted = max(target // math.prod(piece[axis + 1 :]), 1)
         if wanted >= length:
             break
-        # If other chunks follow on this axis, pieces must end where each chunk does.
-        divides = length < shape[axis]
-        piece[axis] = _nearest_divisor(length, wanted) if divides else wanted
+        # If other chunks follow on this axis, a piece that spans two is written twice.
+        divisor = _nearest_divisor(length, wanted)
+        is_near = length < shape[axis] and wanted / 2 <= divisor <= 2 * wanted
+        piece[axis] = divisor if is_near else wanted
         if piece[axis] > 1:
             break
     return tuple(piece)

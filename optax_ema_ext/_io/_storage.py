@@ -90,7 +90,9 @@ def shared_context() -> ts.Context:
 def new_context() -> ts.Context:
     """A context with shared threads and empty caches, so that it reads fresh data."""
     own = {"cache_pool#index": {"total_bytes_limit": 10**8}}
-    return ts.Context(own | {"memory_key_value_store": {}}, parent=shared_context())
+    return ts.Context(
+        own | {"cache_pool": {}, "memory_key_value_store": {}}, parent=shared_context()
+    )
 
 
 def kvstore_spec(folder: epath.Path) -> dict[str, Any]:
@@ -185,13 +187,25 @@ class Entry:
             with _bucket(path) as bucket:
                 if is_remote(source):
                     bucket.cp_file(source, path)
-                else:
+                    return
+                try:
                     bucket.put_file(source, path, chunksize=STEP, mode="create")
+                except FileExistsError:  # It may be this upload, whose reply was lost.
+                    if not self._is_same_as(look_up(target)):
+                        raise
             return
         os.makedirs(target.parent, exist_ok=True)
         with open(path, "xb") as file:
             for offset in range(0, self.size, STEP):
                 file.write(self.read(offset, min(STEP, self.size - offset))().data)
+
+    def _is_same_as(self, other: "Entry | None") -> bool:
+        spans = [(n, min(STEP, self.size - n)) for n in range(0, self.size, STEP)]
+        return (
+            other is not None
+            and other.size == self.size
+            and all(np.array_equal(self.read(*x)(), other.read(*x)()) for x in spans)
+        )
 
 
 def _links_to_ancestor(path: epath.Path) -> bool:
@@ -211,7 +225,7 @@ def look_up(path: epath.Path) -> Entry | None:
         found = os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
         return None
-    version = found.st_ino, found.st_size, found.st_mtime_ns
+    version = found.st_size, found.st_mtime_ns  # A mounted bucket's inodes change.
     return Entry(path, stat.S_ISDIR(found.st_mode), found.st_size, version)
 
 

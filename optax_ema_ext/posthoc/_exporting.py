@@ -1,6 +1,5 @@
 """Averages as files: what an output holds, and the account of it that is returned."""
 
-import contextlib
 import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,13 +8,11 @@ import numpy as np
 from etils import epath
 
 from optax_ema_ext._io import _leaves, _names, _storage, formats
-from optax_ema_ext._io._checkpoint import Unreadable
 from optax_ema_ext._io._contents import Contents, Fate, FileKind
 from optax_ema_ext._io._leaves import Spec
 from optax_ema_ext._io._storage import Location
 from optax_ema_ext._io.engine import _plan
 from optax_ema_ext._io.engine._plan import Plan
-from optax_ema_ext._io.inputs import _sameness
 from optax_ema_ext._io.outputs import _provenance, _publish
 from optax_ema_ext._tree import _keys, _messages
 from optax_ema_ext._tree._keys import Key, Tree
@@ -137,18 +134,6 @@ def prepare(
         dtype=dtype,
         overruled=last.file_fates,
     )
-
-
-def check_complete(points: Sequence[Point], last: Point) -> None:
-    """The step before shows whether the last one's save is unfinished.
-
-    The average may not use that step, so it need not be readable. The Hub is skipped,
-    since opening a step there downloads it, and a revision is always complete.
-    """
-    template, index = last.checkpoint, points.index(last)
-    if index and not template.is_snapshot and not _storage.is_on_hub(template.path):
-        with contextlib.suppress(Unreadable, FileNotFoundError):
-            _sameness.check_complete(template, points[index - 1].checkpoint)
 
 
 def _checked(dtype: Any) -> np.dtype | None:

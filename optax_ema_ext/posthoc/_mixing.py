@@ -108,7 +108,10 @@ def plan(
     """
     lasts = {recipe.last for recipe in recipes}
     last = model.checkpoint.view(
-        {k: model.checkpoint.leaves[k] for k in {*specs, *model.weights, *model.codes}}
+        {
+            k: model.checkpoint.leaves[k]
+            for k in {*specs, *model.weights, *model.constants}
+        }
     )
     views: dict[Source, View] = {}
 
@@ -126,9 +129,11 @@ def plan(
         open_all(source for recipe in recipes for source in recipe.live_terms)
     views[model, None] = last
     if not model.checkpoint.is_snapshot:  # Those were compared when they were opened.
-        checkpoints = dict.fromkeys(point.checkpoint for point, _ in views)
-        checkpoints = sorted(checkpoints, key=lambda x: x is model.checkpoint)
-        _sameness.check(checkpoints, strict=model.options.strict)
+        points = [*dict.fromkeys(x for x, _ in views if x is not model), model]
+        described = _concurrency.each(
+            lambda x: (x.checkpoint.path, x.settings), points, 8
+        )
+        _sameness.check(dict(described), strict=model.options.strict)
 
     results = [_mixes(recipe, views, specs, model.weights) for recipe in recipes]
     shares = {}  # Each live input's greatest weight in any result, over the largest.
@@ -139,15 +144,16 @@ def plan(
                 share = 0 if is_scored else abs(recipe.terms[source]) / largest
                 shares[n] = max(shares.get(n, 0), share)
     if model.tracked.averages:
-        shares = dict.fromkeys(shares, 0)  # They are known to be of one run.
+        shares = {}  # They are known to be of one run, in which these may be trained.
+    options, inputs = model.options, list(views.values())
     return Plan(
-        list(views.values()), specs, results, shares, model.options.memory, model.codes
+        inputs, specs, results, shares, options.memory, model.constants, options.strict
     )
 
 
 def _aligned(source: Source, model: Point, last: View, copied: Iterable[Key]) -> View:
     """The arrays of a source that a plan needs, by the paths of `model`."""
-    (point, column), needed = source, {*model.weights, *model.codes}
+    (point, column), needed = source, {*model.weights, *model.constants}
     checkpoint, leaves = point.source(column)
     paths = _names.match(leaves, model.checkpoint.leaves)
     wanted = needed.union(copied) & last.specs.keys()

@@ -57,7 +57,7 @@ def shortened(rows: Sequence[str]) -> list[str]:
 
 def _starred(name: str) -> str:
     """The path with "*" for each layer's number, which makes it a glob of them all."""
-    return re.sub(r"(?<![A-Za-z0-9])\d+(?=[/.]|$)", "*", name)
+    return re.sub(r"(?<=[-_./])\d+(?=[/.]|$)", "*", name)
 
 
 def listed(names: Sequence[str]) -> str:
@@ -105,8 +105,9 @@ def _interest(name: str) -> tuple[bool, bool, str]:
 
 def _leaves(point: Point) -> list[str]:
     """Each subtree's size and role, in as much detail as a table has room for."""
+    short = _starred if len(point.paths) >= _ROWS else str
     leaves = [
-        (_starred(_keys.spell(_names.parts(key))).split("/"), point.roles[key], key)
+        (short(_keys.spell(_names.parts(key))).split("/"), point.roles[key], key)
         for key in point.paths
     ]
     shallowest = len(_names.parts([point.options.root or ""])) + 1

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from optax_ema_ext._io import _hosts
 from optax_ema_ext._io._storage import Location
 from optax_ema_ext._io.engine._executor import NotFinite, Progress
+from optax_ema_ext._io.inputs import _completeness
 from optax_ema_ext._io.outputs import _writing
 from optax_ema_ext._tree._keys import Tree
 from optax_ema_ext.posthoc import (
@@ -82,8 +83,8 @@ def load(
         an output copies.
       exclude: Likewise, the leaves to copy from the last input, or the files to leave
         out. It wins over `include`.
-      strict: Whether all checkpoints must have the same leaves and LoRA scales. If
-        not, a leaf that one of them lacks comes from the last, with a warning.
+      strict: Whether to refuse inputs whose mean would be wrong, as when their LoRA
+        scales differ. If not, what differs comes from the last, with a warning.
       memory: The budget for data in flight, in bytes. By default it is 256 MiB, or
         1 GiB for a run in a bucket and for a pass that builds several averages.
 
@@ -399,6 +400,12 @@ class Run:
         from optax_ema_ext.posthoc._series import _embedded  # It imports JAX.
 
         points = self._up_to(step)[-1:]
+        if not drop_in and (points[0].options.include or points[0].options.exclude):
+            raise ValueError(
+                "Without --drop_in, extract writes the stored averages alone, so it "
+                "takes no --include or --exclude. `average --ema=NAME` writes them "
+                "with the rest of the model."
+            )
         name, tree = _embedded.stored_average(points[0].checkpoint, name)
         fit = _fitting.fit(points, "ema", name)
         form = {"drop_in": True} if drop_in else {"tree": _embedded.without_gaps(tree)}
@@ -415,7 +422,10 @@ class Run:
         recipe, path = _mixing.resolve(self._points, fit), _exporting.locate(output)
         plan, contents = _exporting.prepare(recipe, path, **form)
         _mixing.warn_if_rough(recipe)
-        _exporting.check_complete(self._points, recipe.last)
+        earlier = [x for x in self._points if x.named_step < recipe.last.named_step]
+        if earlier and not earlier[-1].checkpoint.is_snapshot and "tree" not in form:
+            pair = recipe.last.checkpoint, earlier[-1].checkpoint
+            _completeness.check(*pair, contents, recipe.last.options.strict)
         place = _writing.destination(plan, contents, path, self._paths, overwrite)
         _writing.write(plan, contents, place, progress)
         return _exporting.account(recipe, plan, contents, path)

@@ -1,8 +1,11 @@
 """Buckets, through an emulator: delays, faults, live runs and unfinished outputs."""
 
 import itertools
+import os
 import pathlib
+import signal
 import sys
+import threading
 from unittest import mock
 
 import jax.numpy as jnp
@@ -76,7 +79,8 @@ class BucketTest(common.FolderTestCase):
         (late,) = stored.run(P.cwd() / "late", "orbax", {5: stored.level(5)})
         (late / "commit_success.txt").unlink()
         self.server.upload(late.parent, run)
-        self.assertEqual(oe.posthoc.load(run).steps, [1, 3])
+        with self.assertWarnsRegex(UserWarning, "unfinished: .*step-5"):
+            self.assertEqual(oe.posthoc.load(run).steps, [1, 3])
         self.server.put(f"{run[5:]}/step-5/commit_success.txt", b"")
         self.assertEqual(oe.posthoc.load(run).steps, [1, 3, 5])
 
@@ -113,6 +117,44 @@ class BucketTest(common.FolderTestCase):
         common.after_summing(look)
         self.assertRaises(KeyboardInterrupt, run.export, run.fit(last=2), output)
         self.assertEqual(self.server.under(output), {"NOTES.md": b"mine"})
+
+    @parameterized.parameters("out", "out/x.safetensors")
+    def test_a_reply_that_is_lost_does_not_look_like_another_export(self, name):
+        run, real, seen = self.upload("sharded"), bucket.Handler.receive, set()
+
+        def receive(handler, *arguments):
+            reply, own = real(handler, *arguments), handler.path
+            is_first = own not in seen and isinstance(reply[1], dict) and reply[1]
+            seen.add(own)
+            return (503, None, {}) if is_first else reply
+
+        with mock.patch.object(bucket.Handler, "receive", receive):
+            self.succeeds("average", run, "--last=2", f"--output={self.url}/{name}")
+        found = stored.read(self.server.download(f"{self.url}/out", P("out")))
+        np.testing.assert_equal(found, stored.level(2))
+
+    @parameterized.parameters(signal.SIGTERM, signal.SIGHUP)
+    def test_a_signal_ends_an_export_whose_bucket_stalls(self, number):
+        w = np.random.default_rng(0).random(9999, "f")
+        run = self.upload("safetensors", {1: {"w": w}, 2: {"w": w}})
+        stalled, released, real = (
+            threading.Event(),
+            threading.Event(),
+            bucket.Handler.do_GET,
+        )
+
+        def get(handler):
+            if list(P().glob("out.unfinished-*")) and "alt=media" in handler.path:
+                stalled.set(), released.wait()
+            real(handler)
+
+        self.enter_context(mock.patch.object(bucket.Handler, "do_GET", get))
+        self.addCleanup(released.set)
+        with common.started("average", run, "--last=2", "--output=out") as child:
+            self.assertTrue(stalled.wait(60))
+            child.send_signal(number)
+            self.assertEndsWith(child.communicate(timeout=30)[1], ": Interrupted.\n")
+        self.assertEqual((child.returncode, os.listdir()), (130, ["run"]))
 
     def test_an_output_inside_its_run(self):
         run = self.upload("safetensors")

@@ -6,12 +6,13 @@ import pathlib
 import shutil
 
 import numpy as np
+import optax
 import orbax.checkpoint as ocp
 from absl.testing import absltest, parameterized
 
 import optax_ema_ext as oe
 from optax_ema_ext._io.inputs import _steps
-from tests import common, stored
+from tests import bucket, common, stored
 
 P = pathlib.Path
 SPELLINGS = (
@@ -108,15 +109,36 @@ class StepsTest(common.FolderTestCase):
 
 
 class UnfinishedTest(common.FolderTestCase):
-    def test_a_step_without_its_commit_file(self):
-        mode = ocp.options.AtomicityOptions(mode=ocp.options.AtomicityMode.COMMIT_FILE)
-        trees = {n: stored.level(n) for n in (1, 2, 3)}
-        folder = stored.manager(P("run").resolve(), trees, atomicity_options=mode)
-        (folder / "3/commit_success.txt").unlink()
-        options = ocp.CheckpointManagerOptions(atomicity_options=mode, read_only=True)
-        theirs = ocp.CheckpointManager(folder, options=options).all_steps()
-        with self.assertWarnsRegex(UserWarning, "run/3 is left out as unfinished"):
-            self.assertEqual((oe.posthoc.load(folder).steps, theirs), ([1, 2], [1, 2]))
+    def test_a_local_step_counts_if_orbax_recorded_its_commit(self):
+        """Step 3 is as an Orbax before 0.12.3 saves it, and 4 is still under way."""
+        trees = {n: stored.level(n) for n in (1, 2, 3, 4)}
+        folder = stored.manager(P("run").resolve(), trees)
+        for step in (3, 4):
+            (folder / f"{step}/commit_success.txt").unlink()
+        (folder / "4/_CHECKPOINT_METADATA").write_text('{"init_timestamp_nsecs": 1}')
+        with self.assertWarnsRegex(
+            UserWarning, r"unfinished: \S*run/4, as it has neither"
+        ):
+            self.assertEqual(oe.posthoc.load(folder).steps, [1, 2, 3])
+
+    @parameterized.parameters("manifest.ocdbt", "state/manifest.ocdbt", "state/d/0")
+    def test_a_save_that_has_just_begun_in_a_bucket(self, name):
+        server, url = bucket.fresh()
+        stored.manager(P("run").resolve(), {n: stored.level(n) for n in (1, 3)})
+        run = server.upload(P("run"), f"{url}/run")
+        server.put(f"{run[5:]}/4/{name}", b"")
+        found = self.average(
+            run, "--last=2", warning="unfinished: .*run/4, as it has no"
+        )
+        np.testing.assert_equal(found, stored.level(2))
+
+    def test_a_levanter_step_without_its_metadata(self):
+        *_, last = stored.run(
+            P.cwd() / "run", "levanter", {n: stored.level(n) for n in (1, 2)}
+        )
+        (last / "metadata.json").unlink()
+        found = self.average("run", "--last=1", warning="step-2, as it has no metadata")
+        np.testing.assert_equal(found, stored.level(1))
 
     def test_a_first_step_that_is_being_written_in_place(self):
         step = stored.manager(P("run").resolve(), {1: stored.level(1)}) / "1"
@@ -137,16 +159,47 @@ class UnfinishedTest(common.FolderTestCase):
         stored.manager(P("run").resolve(), {n: stored.level(n) for n in (1, 2, 3)})
         shutil.rmtree("run/1/default")
         os.mkdir("run/4")
-        np.testing.assert_equal(
-            self.average("run", "--last=2", "--step=3"), stored.level(2.5)
-        )
+        found = self.average("run", "--last=2", warning="run/4, as it is empty")
+        np.testing.assert_equal(found, stored.level(2.5))
+        P("run/4/notes.txt").touch()
         self.assertRegex(self.succeeds("info", "run"), "run/3: 8 weights")
 
-    @parameterized.parameters("tokenizer.json", "model.safetensors.index.json")
+    @parameterized.parameters(
+        "tokenizer.json", "model.safetensors.index.json", "optimizer.pt"
+    )
     def test_a_last_folder_that_lacks_a_file(self, name):
         stored.trainer_run()
         os.remove(f"run/checkpoint-3/{name}")
-        self.average("run", "--last=1", warning=f"(lacks {name}|no index).*unfinished")
+        flags = "run", "--last=1", "--drop_in"
+        self.assert_fails(f"lacks {name}, which checkpoint-2 has.*--nostrict", *flags)
+        self.succeeds("average", *flags, "--nostrict", "--output=a", warning="lacks")
+        if name == "optimizer.pt":
+            self.succeeds("average", *flags, "--nooptimizer", "--output=b")
+
+    @parameterized.product(
+        loss=["chunk", "data file", "item"], item=["optimizer", "default"]
+    )
+    def test_a_last_step_that_lacks_part_of_its_optimizer(self, loss, item):
+        """The optimizer's own item is copied as files, and a shared one by chunks."""
+        handler = ocp.PyTreeCheckpointHandler(use_ocdbt=loss == "data file")
+        w = np.random.default_rng(0).random(9999, "f")
+        for n in (1, 2):
+            items = {"default": {"params": {"w": w}}, "optimizer": {"count": 0}}
+            items[item]["opt_state"] = (
+                optax.adam(0.1).init({"w": w})[0]._replace(mu={"w": w + 1})
+            )
+            for name, tree in items.items():
+                ocp.Checkpointer(handler).save(P(f"run/{n}/{name}").resolve(), tree)
+        message = "run/2 is damaged"
+        if loss == "chunk":
+            os.remove(f"run/2/{item}/opt_state.mu.w/0")
+        elif loss == "data file":
+            files = P(f"run/2/{item}").glob("*/d/*")
+            os.remove(max(files, key=os.path.getsize))
+        else:
+            shutil.rmtree("run/2/optimizer")
+            message = "run/2 lacks optimizer/"
+        self.assert_fails(message, "run", "--last=2", "--drop_in")
 
     @parameterized.parameters(
         ("m-1.eqx", "an Equinox file"),

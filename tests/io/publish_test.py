@@ -1,6 +1,7 @@
 """What an output may replace. No input and no foreign file ever changes."""
 
 import contextlib
+import itertools
 import os
 import pathlib
 import shutil
@@ -12,7 +13,7 @@ import orbax.checkpoint as ocp
 from absl.testing import absltest, parameterized
 
 import optax_ema_ext as oe
-from optax_ema_ext._io import _storage
+from optax_ema_ext._io import _regions, _storage
 from optax_ema_ext._io.formats import _raw
 from tests import common, stored
 
@@ -40,7 +41,12 @@ class PublishTest(common.FolderTestCase):
 
     def test_an_output_that_holds_an_input_or_the_target_of_its_link(self):
         stored.hugging_face(P("old"), stored.level(1))
-        for name in ("optimizer.pt", "trainer_state.json"):
+        for name in (
+            "optimizer.pt",
+            "trainer_state.json",
+            "config.json",
+            "tokenizer.json",
+        ):
             os.remove(f"old/{name}")
         (
             os.mkdir("linked"),
@@ -132,6 +138,7 @@ class PublishTest(common.FolderTestCase):
         first, _ = make_run("safetensors")
         run, real = oe.posthoc.load("run"), _raw.Writer.write
         new = stored.file(P("new.safetensors"), stored.level(7))
+        os.utime(new, (0, first.stat().st_mtime + 1))
 
         def write(*arguments):
             with contextlib.suppress(FileNotFoundError):  # Only the first call has it.
@@ -142,6 +149,110 @@ class PublishTest(common.FolderTestCase):
         with self.assertRaisesRegex(OSError, "step-1.safetensors was written again"):
             run.export(run.fit(last=2), "out.safetensors")
         self.assertFalse(P("out.safetensors").exists())
+
+    def test_a_file_that_is_replaced_before_it_is_copied(self):
+        *_, last = make_run("hugging_face")
+        run = oe.posthoc.load("run")
+        common.after_summing(lambda: (last / "optimizer.pt").write_text("newer"))
+        with self.assertRaisesRegex(OSError, "optimizer.pt was written again"):
+            run.export(run.fit(last=2), "out", drop_in=True)
+        self.assertEqual(os.listdir(), ["run"])
+
+    @parameterized.product(
+        name=["chat_template.jinja", "README.md", "config.json", "best.safetensors"],
+        flags=[(), ("--drop_in", "--dtype=float16")],
+    )
+    def test_a_file_that_the_user_added_or_edited_is_kept(self, name, flags):
+        for step in make_run("hugging_face"):
+            (step / "README.md").write_text(f"Of {step.name}")
+        flags = "run", "--last=1", "--output=out", "--overwrite", *flags
+        self.succeeds("average", *flags, "--step=1")
+        shutil.rmtree("run/step-1")
+        self.succeeds("average", *flags)  # Its README is no input's any more.
+        (folder,) = {x.parent for x in P("out").rglob("config.json")}
+        if name == "best.safetensors":
+            shutil.copy(folder / "model.safetensors", folder / name)
+        else:
+            (folder / name).write_text('{"mine": 1}')
+        self.assert_fails(f"such as .*{name}, which no export wrote", *flags)
+
+    @parameterized.parameters("orbax", "hugging_face")
+    def test_our_own_output_is_replaced_by_one_with_fewer_files(self, kind):
+        *_, last = make_run(kind)
+        (last / "optimizer.pt").write_text("moments")
+        flags = "average", "run", "--last=1", "--output=out", "--overwrite"
+        self.succeeds(*flags, "--drop_in")
+        self.succeeds(*flags, "--drop_in", "--nooptimizer")
+        self.assertEmpty(list(P("out").rglob("optimizer.pt")))
+        np.testing.assert_equal(self.average(*flags[1:]), stored.level(3))
+
+    def test_a_rename_that_fails_half_way_deletes_nothing(self):
+        make_run("hugging_face")
+        self.average("run", "--last=1")
+        before, real = common.files(P("out")), os.rename
+
+        def rename(source, target):
+            if P(source).name != "out":
+                return real(source, target)
+            os.mkdir(target), real("out/config.json", P(target, "config.json"))
+            raise OSError("Input/output error")
+
+        with mock.patch.object(os, "rename", rename):
+            flags = "run", "--last=2", "--output=out", "--overwrite"
+            _, _, err = common.command("average", *flags)
+        (half,) = P().glob("out.replaced-*")
+        self.assertRegex(err, rf"its files are in \S*{half} and \S*out\.")
+        after = common.files(P("out")) | common.files(half)
+        self.assertEqual(*({k.name: x for k, x in y.items()} for y in (before, after)))
+
+    def test_an_empty_folder_keeps_its_mode_unless_it_cannot_be_replaced(self):
+        make_run()
+        os.mkdir("out"), os.chmod("out", 0o2770)
+        with mock.patch("os.path.ismount", return_value=True), common.reads() as read:
+            self.assert_fails("is a mount point", "run", "--last=2", "--output=out")
+        with contextlib.chdir("out"):
+            self.assert_fails("working folder", "../run", "--last=2", "--output=.")
+        self.assertEmpty(read)
+        self.average("run", "--last=2")
+        self.assertEqual(os.stat("out").st_mode & 0o7777, 0o2770)
+
+    def test_a_mounted_bucket(self):
+        """It renames no folder, uploads at each close, and has no lasting inodes."""
+        make_run("safetensors")
+        real_stat, real_open, inodes, opened = os.stat, open, itertools.count(), []
+
+        def stat(*arguments, **options):
+            found = real_stat(*arguments, **options)
+            times = {"st_mtime_ns": found.st_mtime_ns}
+            return os.stat_result((found[0], next(inodes), *found[2:]), times)
+
+        def count(path, mode="r", **options):
+            opened.extend([path] * ("w" in mode))
+            return real_open(path, mode, **options)
+
+        self.enter_context(mock.patch.object(os, "stat", stat))
+        self.enter_context(mock.patch.object(os, "rename", side_effect=OSError("No")))
+        self.enter_context(mock.patch.object(_regions, "PIECE", 1))
+        with common.reads() as read:
+            self.assert_fails("cannot rename a folder.*gs://", "run", "--last=2")
+        self.assertEmpty(read)
+        self.assert_fails("overlaps", "run", "--last=2", "--output=run/x.safetensors")
+        with mock.patch("builtins.open", count):
+            self.succeeds("average", "run", "--last=2", "--output=x.safetensors")
+        self.assertLen(opened, 1)
+        np.testing.assert_equal(stored.read("x.safetensors"), stored.level(2))
+
+    @parameterized.parameters(
+        *(("provenance_v1", x) for x in ("orbax", "hugging_face", "levanter")),
+        *(("drop_in_v1", x) for x in ("orbax", "hugging_face", "with_files")),
+    )
+    def test_a_stored_output_with_a_record_is_replaced(self, sample, name):
+        shutil.unpack_archive(common.DATA / f"{sample}.zip", "old")
+        *_, last = make_run("orbax" if name == "orbax" else "sharded")
+        (last / "optimizer.pt").write_text("Of a later step")
+        flags = "run", "--last=1", f"--output=old/{name}", "--overwrite"
+        self.succeeds("average", *flags)
+        np.testing.assert_equal(stored.read(f"old/{name}"), stored.level(3))
 
     def test_brackets_in_the_path_of_an_orbax_output(self):
         make_run()

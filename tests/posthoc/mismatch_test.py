@@ -20,54 +20,7 @@ from tests import common, stored
 P = pathlib.Path
 
 
-def with_files(name, *contents):
-    stored.trainer_run(stored.level(1), stored.level(3))
-    for n, content in enumerate(contents, 1):
-        P(f"run/checkpoint-{n}/{name}").write_text(json.dumps(content))
-
-
 class InputsTest(common.FolderTestCase):
-    @parameterized.parameters(
-        ("lora_alpha", 8, 32),
-        ("use_rslora", False, True),
-        ("alpha_pattern", {}, {"q": 4}),
-    )
-    def test_lora_scales_that_differ(self, name, *values):
-        with_files("adapter_config.json", *({name: x} for x in values))
-        self.assert_fails(f"LoRA setting {name}.*--nostrict", "run", "--last=2")
-        self.average(
-            "run", "--last=2", "--nostrict", warning=rf"\A.*differ in {name}.*\n\Z"
-        )
-
-    @parameterized.parameters(
-        {"wrap": lambda x: {"lora_alpha": x}},
-        {"wrap": lambda x: {"lora": {"alpha": x}}},
-    )
-    def test_lora_scales_in_custom_metadata(self, wrap):
-        for n in (8, 32):
-            ocp.PyTreeCheckpointer().save(
-                P(f"run/{n}").resolve(), stored.level(n), custom_metadata=wrap(n)
-            )
-        self.assert_fails(
-            "LoRA setting lora.alpha in custom_metadata is 8", "run", "--last=2"
-        )
-
-    def test_other_settings_give_one_warning_and_bookkeeping_none(self):
-        a = {"id2label": {"0": "no", "1": "yes"}, "num_attention_heads": 2}
-        b = {"id2label": {"0": "yes", "1": "no"}, "num_attention_heads": 4}
-        noise = [
-            {"transformers_version": x, "_name_or_path": x, "target_modules": list(x)}
-            for x in ("qv", "vq")
-        ]
-        with_files("config.json", *noise)
-        self.average("run", "--last=2")
-        with_files("config.json", a | noise[0], b | noise[1])
-        P("run/checkpoint-1/tokenizer.json").write_text("[1]")
-        names = "id2label in config.json, num_attention_heads in .*, tokenizer.json"
-        self.average(
-            "run", "--last=2", "--overwrite", warning=rf"\A.*differ in {names}\..*\n\Z"
-        )
-
     @parameterized.parameters("[]", "")
     def test_a_broken_config(self, text):
         stored.trainer_run()
@@ -113,11 +66,11 @@ class InputsTest(common.FolderTestCase):
 
     @parameterized.parameters(
         ("opt_state.0.mu.w", False), ("optimizer_state.w", False), ("opt.1.0.w", False),
-        ("d_optimizer.0.w", False), ("camera_optimizer.pose", True), ("opt.0.w", True),
+        ("d_optimizer.0.w", False), ("camera_optimizer.pose", True), ("opt.x.w", True),
         ("opt_model.w", True), ("optimizer_lora.w", True),
     )  # fmt: skip
     def test_the_optimizers_state_is_left_out(self, name, is_weight):
-        stored.file(P("a.safetensors"), stored.level(1) | {name: np.ones(2, "f")})
+        stored.file(P("a.safetensors"), stored.level(1) | {name: np.ones((2, 3), "f")})
         self.assertEqual(
             name in oe.posthoc.load("a.safetensors").reconstruct(last=1), is_weight
         )

@@ -170,6 +170,14 @@ class MetricsTest(common.FolderTestCase):
             self.succeeds("info", "run"),
             r"step +eval_loss +acc  checkpoint\n +1 +0.5 +1  ",
         )
+        flags = (
+            "--best=2",
+            "--metric=eval_loss",
+            "--mode=max",
+            "--evaluate=printf 1%.0s {}",
+        )
+        out = self.succeeds("search", "run", *flags, warning="1")
+        self.assertIn("the lowest eval_loss: [2, 6]", out)
         for flags, message in (
             ("--best=5 --metric=eval_loss", "4 checkpoints have a number"),
             ("--best=1 --metric=los", "known ones are acc, eval_loss"),

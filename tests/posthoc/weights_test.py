@@ -86,6 +86,26 @@ class LeavesTest(common.FolderTestCase):
         ),
         momentum_in_a_tuple=((PARAMS, optax.sgd(0.1, 0.9).init(PARAMS)), "0"),
         adam_by_hand=({"params": PARAMS, "m": PARAMS, "v": PARAMS}, "params"),
+        haiku=(
+            (
+                PARAMS,
+                {"bn/~/mean_ema": {"average": np.ones(2, "f"), "counter": 0}},
+                ADAM,
+            ),
+            ("0", "1.bn/~/mean_ema.average"),
+        ),
+        a_trained_loss=({"model": PARAMS, "loss": {"logit_scale": SCALAR}}, ""),
+        a_history=({"params": PARAMS, "history": {"val": np.ones(5, "f")}}, "params"),
+        sac=(
+            {
+                "actor": PARAMS,
+                "actor_opt": ADAM,
+                "log_alpha": SCALAR,
+                "alpha_opt": optax.adam(0.1).init(SCALAR),
+                "epsilon": SCALAR,
+            },
+            ("actor.", "log_alpha"),
+        ),
         copies_and_statistics=(
             {
                 "params": PARAMS | {"logit_scale": SCALAR},
@@ -180,6 +200,21 @@ class LeavesTest(common.FolderTestCase):
         self.assertLen(averaged(self.drop_in("--include=other")), 4)
         self.assertLen(averaged(self.drop_in("--exclude=other")), 2)
         self.assertLen(averaged(self.drop_in("--root=params")), 2)
+
+    @common.named(
+        gradients=({"params": PARAMS, "opt": ADAM, "grad_accum": PARAMS}, "grad_accum"),
+        unnamed_twins=((PARAMS, PARAMS, 0), "0"),
+        a_trained_scalar=(
+            {"w": PARAMS, "x": SCALAR, "o": optax.adam(1).init(SCALAR)},
+            "x",
+        ),
+        an_array=({"params": PARAMS, "step": 0, "extra": {"x": np.ones(3)}}, "extra"),
+    )
+    def test_what_could_be_either_is_refused(self, tree, name):
+        save(tree)
+        self.assert_fails(
+            f"unclear whether '{name}'.*--include={name} ", "run", "--last=3"
+        )
 
     def test_exclude_wins_and_a_glob_must_match(self):
         save({"params": PARAMS, "opt_state": ADAM, "lr": SCALAR, "step": np.int32(0)})
@@ -320,6 +355,9 @@ class StoredAverageTest(common.FolderTestCase):
         out = self.succeeds("extract", "run", "--output=out", "--dtype=bfloat16")
         self.assertRegex(out, "Left out: model/bn, model/dropout, optimizer.*--drop_in")
         self.assertEqual(stored.read("out")["linear1.bias"].dtype, jnp.bfloat16)
+        self.assert_fails(
+            "takes no --include", "run", "--include=model", subcommand="extract"
+        )
 
     def test_extract_puts_the_average_in_the_place_of_the_weights(self):
         out = self.succeeds("extract", "run", "--step=2", "--drop_in", "--output=out")

@@ -49,7 +49,7 @@ def execute(
     run, error = _Pass(plan, sinks, progress), None
     try:
         is_first = not shards or _hosts.index() == 0
-        run.all(list(_tasks.cut(plan, sinks[0].wanted, shards or {}, is_first)))
+        run.all(*_tasks.cut(plan, sinks[0].wanted, shards or {}, is_first))
         checkpoints = {view.checkpoint: None for view in plan.inputs}
         _concurrency.each(lambda x: x.verify(), checkpoints)
     except Exception as caught:  # The other processes must hear of it, or they hang.
@@ -99,9 +99,9 @@ class _Pass:
         self._done = self._total = 0
         self._room, self._heap = plan.room, _heap.Heap(plan.room)
 
-    def all(self, tasks: Sequence[Task]) -> None:
+    def all(self, total: int, tasks: Iterable[Task]) -> None:
         """Starts each task when there is room. One that is too large runs alone."""
-        self._total = sum(task.bytes_read(task.region) for task in tasks)
+        self._total = total
         threads = min((os.cpu_count() or 1) + 1, 32)
         threads = _concurrency.REQUESTS // 2 if self._plan.is_remote else threads
         running: dict[concurrent.futures.Future[None], int] = {}
@@ -111,7 +111,7 @@ class _Pass:
             running.pop(future)
             future.result()
 
-        with concurrent.futures.ThreadPoolExecutor(threads) as pool:
+        with _concurrency.threads(threads) as pool:
             try:
                 for task in tasks:
                     while running and (
@@ -143,7 +143,7 @@ class _Pass:
                 self._piece(task, task.key, readers, box)
             self._heap.trim()
             with self._lock:
-                self._done += task.bytes_read(box)
+                self._done += _tasks.bytes_read(task.arrays, box)
                 if self._progress:
                     self._progress(self._done, self._total)
 
@@ -192,6 +192,7 @@ class _Pass:
             else:
                 array = _cast(key, bases[mix.base], dtype)
             if array is not None:
+                self.inspection.check_result(key, mix, array, bases[mix.base])
                 self._sinks[n].write(key, box, array)
 
     def _attempt(

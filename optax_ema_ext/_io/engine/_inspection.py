@@ -1,19 +1,23 @@
 """Looks at the arrays as they pass, for damage and for inputs that do not belong."""
 
 import collections
+import re
 import threading
 from collections.abc import Mapping
 
 import numpy as np
 
 from optax_ema_ext._io._leaves import Spec
-from optax_ema_ext._io.engine._plan import Plan
-from optax_ema_ext._tree import _messages
+from optax_ema_ext._io.engine._plan import Mix, Plan
+from optax_ema_ext._tree import _keys, _messages
 from optax_ema_ext._tree._keys import Key
 
 _SAMPLE = 4096  # The elements of each matrix that show whether runs are related.
 _UNRELATED = 0.5  # At this cosine, two models are as far from each other as from zero.
 _MINOR = 0.1  # An input with a smaller share may be far off, as a run's start is.
+# The factor of a LoRA that starts at random values, which training mostly keeps.
+_RANDOM_FACTOR = re.compile(r"lora[._/]?(a|down)(?![a-z])", re.IGNORECASE)
+_VARIANCE = re.compile(r"(^|[./_])var(iance)?([./]value)?$")
 
 
 class Inspection:
@@ -25,11 +29,14 @@ class Inspection:
 
     def __init__(self, plan: Plan) -> None:
         self._plan, self._lock = plan, threading.Lock()
+        self._paths = [view.checkpoint.path for view in plan.inputs]
         self.word_sums = [0] * len(plan.inputs)
-        self._quantized: set[Key] = set()
-        # For each input, the products of its sample with itself and with the last's.
-        self._products: dict[int, np.ndarray] = {}
-        self._sampled: collections.Counter[int] = collections.Counter()
+        self._faults: dict[str, str] = {}  # The first of each kind.
+        # By input, and by whether they are of LoRA's random factors: the products of
+        # its samples with themselves and with the last input's, and the count of
+        # elements.
+        self._products: dict[tuple[int, bool], np.ndarray] = {}
+        self._sampled: collections.Counter[tuple[int, bool]] = collections.Counter()
 
     def count(self, index: int, array: np.ndarray) -> None:
         """Adds a part of an input to its checksum, which is the same in any order."""
@@ -39,51 +46,88 @@ class Inspection:
             with self._lock:
                 self.word_sums[index] += total
 
+    def _fault(self, kind: str, message: str) -> None:
+        if self._plan.strict:
+            raise ValueError(
+                f"{message} To average them anyway, pass --nostrict (strict=False)."
+            )
+        self._faults.setdefault(kind, message)
+
     def compare(
         self, key: Key, arrays: Mapping[int, np.ndarray], last: np.ndarray, first: bool
     ) -> None:
         """Compares pieces with the last input's. `first` marks a leaf's first piece."""
-        shares, spec = self._plan.compared, Spec(last.shape, last.dtype)
-        arrays = {n: x for n, x in arrays.items() if n in shares}
-        if key in self._plan.codes:
-            if any(x.tobytes() != last.tobytes() for x in arrays.values()):
-                self._quantized.add(key)
-        # Vectors say little, since the scales of norm layers start at 1 in every run.
-        elif first and spec.ndim > 1 and spec.is_float and spec.dtype.kind != "c":
-            for index, array in arrays.items():
-                if shares[index] >= _MINOR:
-                    self._sample(index, array, last)
+        shares, what = self._plan.compared, self._plan.constants.get(key)
+        is_real = Spec((), last.dtype).is_float and last.dtype.kind != "c"
+        for index in shares.keys() & arrays.keys():
+            if what and not _is_same(arrays[index], last):
+                self._fault(
+                    what,
+                    f"{_keys.spell(key)!r} differs between {self._paths[index]} and "
+                    f"{self._paths[-1]}. It holds {what}, so their mean is not a "
+                    "working model. Average full-precision checkpoints of one model, "
+                    "or pass --exclude if it is something else.",
+                )
+            # Vectors say little, since the scales of norm layers start at 1 in every
+            # run.
+            elif first and last.ndim > 1 and is_real and shares[index] >= _MINOR:
+                is_factor = bool(_RANDOM_FACTOR.search(_keys.spell(key)))
+                self._sample((index, is_factor), arrays[index], last)
 
-    def _sample(self, index: int, array: np.ndarray, last: np.ndarray) -> None:
+    def _sample(
+        self, group: tuple[int, bool], array: np.ndarray, last: np.ndarray
+    ) -> None:
         pair = np.array([x.reshape(-1)[:_SAMPLE] for x in (array, last)], np.float64)
         if np.isfinite(pair).all() and (pair[0] != pair[1]).any():
             with self._lock:
-                self._products[index] = self._products.get(index, 0) + pair @ pair.T
-                self._sampled[index] += pair.shape[1]
+                self._products[group] = self._products.get(group, 0) + pair @ pair.T
+                self._sampled[group] += pair.shape[1]
+
+    def check_result(
+        self, key: Key, mix: Mix, result: np.ndarray, last: np.ndarray
+    ) -> None:
+        """Weights below zero extrapolate, which can take a variance below zero."""
+        extrapolates = min(mix.weights.values(), default=0) < 0
+        is_variance = extrapolates and _VARIANCE.search(_keys.spell(key))
+        if is_variance and (result < 0).any() and not (last < 0).any():
+            self._fault(
+                "variance",
+                f"The weights below zero make the variance {_keys.spell(key)!r} "
+                "negative, so the model would give NaN. Pass --exclude for the "
+                "statistics, or use no weight below zero.",
+            )
 
     def conclude(self, word_sums: list[int]) -> None:
         """Checks the word sums of all processes together, and issues any warnings."""
-        checkpoints = [view.checkpoint for view in self._plan.inputs]
-        for checkpoint, total in zip(checkpoints, word_sums, strict=True):
-            expected = checkpoint.checksum
+        for view, total in zip(self._plan.inputs, word_sums, strict=True):
+            expected = view.checkpoint.checksum
             if expected is not None and (total - expected) % 2**32:
-                raise checkpoint.damaged("it does not match its checksum")
-        if self._quantized:
-            _messages.warn(
-                f"The quantized weights {_messages.listing(sorted(self._quantized))} "
-                "differ between the inputs. Their codes and scales cannot be averaged "
-                "separately: average full-precision checkpoints, and quantize the "
-                "result."
-            )
-        strangers = [
-            str(checkpoints[index].path)
-            for index, x in sorted(self._products.items())
-            if self._sampled[index] >= 32
-            and x[0, 1] < _UNRELATED * np.sqrt(x[0, 0] * x[1, 1])
-        ]
-        if strangers:
-            _messages.warn(
-                f"{', '.join(strangers[:3])} and {checkpoints[-1].path} are about as "
-                "far from each other as from zero, so they look like unrelated runs. "
-                "Averaging helps only weights that share much of their training."
-            )
+                raise view.checkpoint.damaged("it does not match its checksum")
+        for (index, is_factor), x in sorted(self._products.items()):
+            pair = f"{self._paths[index]} and {self._paths[-1]}"
+            is_far = x[0, 1] < _UNRELATED * np.sqrt(x[0, 0] * x[1, 1])
+            if not is_far or self._sampled[index, is_factor] < (8 if is_factor else 32):
+                continue
+            if is_factor:
+                self._fault(
+                    "LoRA",
+                    f"The LoRA adapters in {pair} did not start from the same random "
+                    "factors, so the mean of their factors is not the mean of their "
+                    "updates. Average the products instead, as PEFT's "
+                    'add_weighted_adapter does with combination_type="cat" or "svd".',
+                )
+            else:
+                self._faults.setdefault(
+                    "unrelated",
+                    f"{pair} are about as far from each other as from zero, so they "
+                    "look like unrelated runs. Averaging helps only weights that share "
+                    "much of their training.",
+                )
+        for message in self._faults.values():
+            _messages.warn(message)
+
+
+def _is_same(a: np.ndarray, b: np.ndarray) -> bool:
+    if a.dtype == b.dtype:
+        return a.tobytes() == b.tobytes()
+    return np.array_equal(a.astype(np.float64), b.astype(np.float64))

@@ -1,6 +1,7 @@
 """What to compute, as plain data."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 from optax_ema_ext._io import _storage
@@ -30,10 +31,11 @@ class Plan(NamedTuple):
       inputs: The inputs, oldest first, by the paths that the last one stores.
       specs: The shape and dtype of each leaf of a result.
       results: For each result, the `Mix` of each leaf.
-      compared: The inputs that may be quantized or of an unrelated run, by index, with
+      compared: The inputs that may be of another model or run, by index, with
         their largest share in any result. They are compared with the last input.
       memory: The bytes that the user allows, or None for the default.
-      codes: The leaves that are quantized, and so should be the same in those inputs.
+      constants: The leaves that must be equal in those inputs, and what each is.
+      strict: Whether inputs that must not be averaged are an error, or a warning.
     """
 
     inputs: Sequence[View]
@@ -41,7 +43,8 @@ class Plan(NamedTuple):
     results: Sequence[Mapping[Key, Mix]]
     compared: Mapping[int, float]
     memory: int | None = None
-    codes: Collection[Key] = ()
+    constants: Mapping[Key, str] = MappingProxyType({})
+    strict: bool = True
 
     @property
     def is_remote(self) -> bool:

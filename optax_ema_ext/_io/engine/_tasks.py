@@ -8,8 +8,6 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from optax_ema_ext._io import _regions
 from optax_ema_ext._io._leaves import Array
 from optax_ema_ext._io._regions import Box, Shape
@@ -46,52 +44,48 @@ class Task(NamedTuple):
     memory: int
     is_counted: bool
 
-    def bytes_read(self, box: Box) -> int:
-        itemsizes = sum(x.spec.dtype.itemsize for x in self.arrays.values())
-        return _regions.size(box) * itemsizes
+
+def bytes_read(arrays: Mapping[int, Array], box: Box) -> int:
+    return _regions.size(box) * sum(x.spec.dtype.itemsize for x in arrays.values())
 
 
 def _inputs(plan: Plan, key: Key) -> dict[int, Array]:
     """The arrays that a leaf needs."""
     needed = {n for x in plan.results for n in (x[key].base, *x[key].weights)}
-    if key in plan.codes:
+    if key in plan.constants:
         needed |= {n for n in plan.compared if key in plan.inputs[n].arrays}
     return {n: plan.inputs[n].arrays[key] for n in sorted(needed)}
 
 
 def cut(
-    plan: Plan,
-    keys: Sequence[Key],
-    shards: Mapping[Key, Shards],
-    is_first: bool,
-) -> Iterator[Task]:
-    """The tasks of one process. `is_first` says that it counts the unsharded leaves."""
-    read = set()
+    plan: Plan, keys: Sequence[Key], shards: Mapping[Key, Shards], is_first: bool
+) -> tuple[int, Iterator[Task]]:
+    """The bytes that one process reads, and its tasks, which are made as they are due.
+
+    `is_first` says that this process counts the unsharded leaves.
+    """
+    leaves: list[tuple[Key | None, Mapping[int, Array], Shards]] = []
     for key in keys:
-        arrays, spec = _inputs(plan, key), plan.specs[key]
-        read.update(arrays.values())
-        bases = len({result[key].base for result in plan.results})
-        results = [spec.dtype] * len(plan.results)
-        own = shards.get(key, {_regions.whole(spec.shape): is_first})
-        yield from _of_leaf(key, arrays, own, bases, results, plan.room)
+        whole = {_regions.whole(plan.specs[key].shape): is_first}
+        leaves.append((key, _inputs(plan, key), shards.get(key, whole)))
     # A checksum covers all of its checkpoint, and so the other arrays are read too.
+    read = {array for _, arrays, _ in leaves for array in arrays.values()}
     for index, view in enumerate(plan.inputs):
         if view.checkpoint.checksum is not None and is_first:
             for array in view.checkpoint.view(view.checkpoint.leaves).arrays.values():
                 if array not in read:
-                    own = {_regions.whole(array.spec.shape): True}
-                    yield from _of_leaf(None, {index: array}, own, 0, [], plan.room)
+                    whole = {_regions.whole(array.spec.shape): True}
+                    leaves.append((None, {index: array}, whole))
+    total = sum(bytes_read(arrays, box) for _, arrays, own in leaves for box in own)
+    return total, (task for leaf in leaves for task in _of_leaf(plan, *leaf))
 
 
 def _of_leaf(
-    key: Key | None,
-    arrays: Mapping[int, Array],
-    shards: Shards,
-    bases: int,
-    results: Sequence[np.dtype],
-    room: int,
+    plan: Plan, key: Key | None, arrays: Mapping[int, Array], shards: Shards
 ) -> Iterator[Task]:
-    inputs = list(arrays.values())
+    inputs, room = list(arrays.values()), plan.room
+    bases = 0 if key is None else len({result[key].base for result in plan.results})
+    results = [] if key is None else [plan.specs[key].dtype] * len(plan.results)
     itemsize = max(x.spec.dtype.itemsize for x in inputs)
     chunk = tuple(map(max, zip(*(x.chunk for x in inputs), strict=True)))
     piece = _regions.piece_shape(inputs[0].spec.shape, chunk, max(len(results), 1))

@@ -2,6 +2,7 @@
 
 import glob
 import re
+from typing import Any
 
 from etils import epath
 
@@ -10,6 +11,7 @@ from optax_ema_ext._io._concurrency import once
 from optax_ema_ext._io._contents import FileKind
 from optax_ema_ext._io._storage import Entry
 from optax_ema_ext._io.formats import _hugging_face, _kinds, _unsupported
+from optax_ema_ext._tree import _keys
 
 _URL = re.compile(r"hf://([^/@]+(?:/[^/@]+)?)(?:@(.+))?")
 
@@ -56,12 +58,33 @@ class Hub(_hugging_face.Folder):
 
 
 def _wanted(sizes: dict[str, int]) -> list[str]:
-    """The small files, and the weights in the first format that is there."""
-    kinds = {k: _kinds.of_file(k.rpartition("/")[2], x) for k, x in sizes.items()}
-    small = [name for name, x in kinds.items() if x is FileKind.COMPANION]
+    """The small files, and the model's weights in the first format that is there."""
+    top = _listed(
+        epath.Path(), _keys.nest({(*k.split("/"),): x for k, x in sizes.items()})
+    )
+    names = {name: _kinds.of_path(top, name, 0) for name in sizes}
+    small = [name for name, kind in names.items() if kind is FileKind.COMPANION]
+    folders = {x for x, _ in _hugging_face.components(top)}
+    weights = [
+        name
+        for name, kind in names.items()
+        if kind is FileKind.WEIGHTS and name[: name.rfind("/") + 1] in folders
+    ]
     for kind in _hugging_face.FILE_FORMATS:
-        if weights := [
-            k for k, x in kinds.items() if x is FileKind.WEIGHTS and kind.SUFFIX in k
-        ]:
-            return small + weights
+        models = {
+            x: _hugging_face.model_of(x, kind.SUFFIX)
+            for x in weights
+            if kind.SUFFIX in x
+        }
+        if defaults := _hugging_face.without_variants(models.values()):
+            return small + [name for name, model in models.items() if model in defaults]
     return []
+
+
+def _listed(path: epath.Path, sizes: Any) -> Entry:
+    """The entry that a download would give, from nested dicts of the files' sizes."""
+    if not isinstance(sizes, dict):
+        return Entry(path, False, sizes)
+    folder = Entry(path, True)
+    vars(folder)["children"] = {k: _listed(path / k, x) for k, x in sizes.items()}
+    return folder

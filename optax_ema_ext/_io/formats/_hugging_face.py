@@ -1,13 +1,13 @@
 """A model's folder, as transformers, diffusers and PEFT save it."""
 
+import collections
 import re
-import zlib
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from etils import epath
 
-from optax_ema_ext._io import _concurrency, _names
+from optax_ema_ext._io import _concurrency, _limits, _names
 from optax_ema_ext._io._checkpoint import Checkpoint, Unreadable
 from optax_ema_ext._io._concurrency import once
 from optax_ema_ext._io._contents import Contents, Fate, File, FileKind, Sink
@@ -32,27 +32,21 @@ PIPELINES = {"model_index.json", "modules.json"}
 FILE_FORMATS = _safetensors.Safetensors, _msgpack.Msgpack, _npz.Npz
 
 _CONFIGS = ("config.json", "adapter_config.json")
-_VOCABULARY = re.compile(r"tokenizer\.json|vocab\.\w+|merges\.txt|.*\.(model|tiktoken)")
 _PICKLED_MODEL = re.compile(r".*pytorch_model.*\.bin|adapter_model\.bin")
 _USUAL_WEIGHTS = re.compile(
     r"(model|adapter_model|diffusion_pytorch_model|flax_model)(-\d+-of-\d+)?"
     r"\.(safetensors|msgpack|npz)(\.index\.json)?"
 )
-_USUAL_COMPANIONS = re.compile(
-    r"((adapter|generation|tokenizer|(pre)?processor)_)?config\.json|tokenizer\.(json|model)"
-    r"|special_tokens_map\.json|added_tokens\.json|vocab\.(json|txt)|merges\.txt"
-    r"|chat_template\.(jinja|json)"
-)
 
 
-def _components(
+def components(
     entry: Entry, prefix: str = "", depth: int = 3
 ) -> Iterator[tuple[str, Entry]]:
     """The folder and the subfolders that may hold weights, with relative paths."""
     yield prefix, entry
     for name, child in entry.children.items():
         if depth and child.is_dir and _kinds.of_folder(child) is FileKind.COMPANION:
-            yield from _components(child, f"{prefix}{name}/", depth - 1)
+            yield from components(child, f"{prefix}{name}/", depth - 1)
 
 
 def _weights(folder: Entry, suffix: str) -> list[str]:
@@ -66,9 +60,20 @@ def _weights(folder: Entry, suffix: str) -> list[str]:
     ]
 
 
+def model_of(file: str, suffix: str) -> str:
+    """The name of the model that a weight file or an index belongs to."""
+    name = file.replace(suffix, "").replace(".index", "").removesuffix(".json")
+    return SHARD.sub("", name)
+
+
+def without_variants(models: Collection[str]) -> list[str]:
+    """As in transformers, a variant such as "model.fp16" yields to the default."""
+    return sorted(name for name in models if name.rpartition(".")[0] not in models)
+
+
 def _file_format(entry: Entry) -> Any:
     for kind in FILE_FORMATS:
-        if any(_weights(x, kind.SUFFIX) for _, x in _components(entry)):
+        if any(_weights(x, kind.SUFFIX) for _, x in components(entry)):
             return kind
 
 
@@ -92,15 +97,10 @@ class Folder(Checkpoint):
         names = {*_CONFIGS, "model_index.json", "model.safetensors"}
         return not names.isdisjoint(self.entry.children)
 
-    def _config(self, relative: str) -> dict[str, Any]:
-        if not isinstance(content := self.read_json(relative), dict):
-            raise self.damaged(f"{relative} is not a JSON object")
-        return content
-
     def _shards(self, index: str, folder: Entry) -> list[str]:
         """The files that an index names."""
-        places = self._config(index).get("weight_map")
-        if not isinstance(places, dict) or not places:
+        places = self.read_json(index, {"weight_map": {str: str}})["weight_map"]
+        if not places:
             raise self.damaged(f"{index} has no `weight_map`")
         names = sorted(set(map(str, places.values())))
         if outside := [name for name in names if re.search(r"[/\\]", name)]:
@@ -118,7 +118,7 @@ class Folder(Checkpoint):
         found, models = _weights(folder, suffix), {}
         files = {x: x[: -len(suffix)] for x in found if not x.endswith(".json")}
         for index in set(found) - set(files):
-            name = index.replace(suffix, "").replace(".index", "").removesuffix(".json")
+            name = model_of(index, suffix)
             # As in transformers, a single file wins over an index that was left over.
             if name not in files.values():
                 models[name] = self._shards(prefix + index, folder), prefix + index
@@ -130,15 +130,12 @@ class Folder(Checkpoint):
             pickles := [*filter(_PICKLED_MODEL.fullmatch, folder.children)]
         ):
             raise _unsupported.error(folder.path / pickles[0])
-        # As in transformers, a variant such as "model.fp16" yields to the default.
-        return {
-            k: models[k] for k in sorted(models) if k.rpartition(".")[0] not in models
-        }
+        return {name: models[name] for name in without_variants(models)}
 
     @once
     def _parts(self) -> list[Part]:
         kind, parts = _file_format(self.entry), []
-        for prefix, folder in _components(self.entry):
+        for prefix, folder in components(self.entry):
             models = self._models(prefix, folder, kind.SUFFIX)
             for name, (files, index) in models.items():
                 key = (*prefix.split("/")[:-1], *[name] * (len(models) > 1))
@@ -168,7 +165,7 @@ class Folder(Checkpoint):
             (x.index_name, _names.parts(k)) for x in self._parts for k in x.file.leaves
         }
         for index in filter(None, {part.index_name for part in self._parts}):
-            for name, file in self._config(index)["weight_map"].items():
+            for name, file in self.read_json(index, dict)["weight_map"].items():
                 if (index, _names.parts([name])) not in held:
                     raise self.damaged(f"{file} lacks {name!r}, which its index lists")
         return _keys.nest(leaves)
@@ -189,7 +186,7 @@ class Folder(Checkpoint):
     def component(self, contents: Contents) -> str:
         is_whole = contents.drop_in or contents.is_file
         root = () if is_whole else _names.parts([contents.root or ""])
-        for prefix, _ in _components(self.entry):
+        for prefix, _ in components(self.entry):
             if _names.parts([prefix]) == root:
                 return prefix
         raise ValueError(
@@ -222,44 +219,40 @@ class Folder(Checkpoint):
             contents,
             [part for part in self._parts if part.kept(contents)],
             self.component(contents),
-            {name: self._config(name) for name in written if name.endswith(".json")},
+            {
+                name: self.read_json(name, dict)
+                for name in written
+                if name.endswith(".json")
+            },
         )
 
     def own_files(self) -> Collection[str]:
         is_pipeline, own = not PIPELINES.isdisjoint(self.entry.children), []
-        for prefix, folder in _components(self.entry, depth=is_pipeline):
+        for prefix, folder in components(self.entry, depth=is_pipeline):
             weights = [*filter(None, map(_USUAL_WEIGHTS.fullmatch, folder.children))]
             # Another name, format or sharding is another model.
             if len({(x[1], x[3], bool(x[2] or x[4])) for x in weights}) == 1:
                 own += [prefix + x[0] for x in weights]
-            own += [
-                prefix + x for x in folder.children if _USUAL_COMPANIONS.fullmatch(x)
-            ]
         return own
 
     def settings(self) -> Mapping[str, Any]:
-        return self._settings
-
-    @once
-    def _settings(self) -> dict[str, Any]:
-        """The configs, a checksum of each vocabulary, and None for other companions."""
-        found = {}
-        for name, (file, kind) in self.files.items():
-            if kind is FileKind.COMPANION:
-                found[name] = self._config(name) if file.path.name in _CONFIGS else None
-                if _VOCABULARY.fullmatch(file.path.name):
-                    with self.reading(name):
-                        found[name] = zlib.crc32(file.read_bytes())
+        found = collections.defaultdict(dict)
+        for part in self._parts:
+            for name, header in part.file.settings().items():
+                found[f"{name} of {_keys.spell(part.prefix)}".removesuffix(" of ")] |= (
+                    header
+                )
         return found
 
     def metrics(self) -> Mapping[str, Any]:
         """Joins the Trainer's log rows for this step, of training and evaluation."""
-        state = self.read_json("trainer_state.json")
-        with self.reading("trainer_state.json"):
-            rows = (state or {}).get("log_history") or [{}]
-            step = (state or {}).get("global_step", rows[-1].get("step"))
-            own = [row for row in rows if row.get("step") == step]
-            return {k: x for row in own for k, x in row.items() if k != "step"}
+        state = self.read_json("trainer_state.json", dict) or {}
+        rows = self.expect(
+            state.get("log_history") or [{}], [dict], "trainer_state.json"
+        )
+        step = state.get("global_step", rows[-1].get("step"))
+        own = [row for row in rows if row.get("step") == step]
+        return {k: x for row in own for k, x in row.items() if k != "step"}
 
     def provenance(self) -> Any:
         _ = self.tree
@@ -276,6 +269,7 @@ def _siblings(name: str) -> list[str]:
     if not (shard := SHARD.search(name)):
         return [name]
     number, count = shard.groups()
+    _limits.check("a model with a count of shards", int(count), _limits.ITEMS)
     return [
         name.replace(shard[0], f"-{n:0{len(number)}}-of-{count}")
         for n in range(1, int(count) + 1)

@@ -15,7 +15,6 @@ from optax_ema_ext._io import _contents, _leaves, _names, _storage
 from optax_ema_ext._io._contents import Contents
 from optax_ema_ext._io._regions import Box
 from optax_ema_ext._io.formats._file import SingleFile
-from optax_ema_ext._tree import _messages
 from optax_ema_ext._tree._keys import Key
 
 
@@ -90,11 +89,6 @@ class Sink:
             if not part.is_same(contents):
                 self._start(part)
         self.wanted = list(self._targets)
-        if loose := [x.name for x in parts if "-of-" in x.name and not x.index_name]:
-            _messages.warn(
-                f"The last input has shards such as {loose[0]}, but no index of them, "
-                "as if its save were unfinished. So the output has none either."
-            )
 
     def _start(self, part: Part) -> None:
         contents, kept = self._contents, part.kept(self._contents)

@@ -30,33 +30,38 @@ class Levanter(Checkpoint):
         names = entry.children.keys()
         return _zarr.MANIFEST in names and bool(names & {_METADATA, _MANIFEST})
 
+    def unfinished(self) -> str | None:
+        return None if _METADATA in self.entry.children else f"it has no {_METADATA}"
+
     def _read_tree(self) -> Tree:
-        if self.read_json(_METADATA) is None:
+        if self.unfinished():
             raise Unreadable(
                 self.path,
                 "has not been saved to the end. Wait for that, or leave it out.",
             )
-        manifest = self.read_json(_MANIFEST) or {"format_version": 1, "arrays": ()}
+        manifest = self.read_json(_MANIFEST, {"format_version": int})
+        manifest = manifest or {"format_version": 1, "arrays": []}
         if manifest["format_version"] != 1:
             raise Unreadable(
                 self.path,
                 f"has Levanter's format {manifest['format_version']}, and this release "
                 "reads format 1. Upgrade optax_ema_ext.",
             )
-        kvstore = _zarr.open_kvstore(self.path, _storage.new_context(), ocdbt=True)
+        self.expect(manifest, {"arrays": [{"path": str}]}, _MANIFEST)
+        store = _zarr.open_store(self.path, "zarr3", ocdbt=True, is_complete=False)
         names = [x["path"] for x in manifest["arrays"]] or [
             key.decode().removesuffix("/zarr.json")
-            for key in kvstore.list().result()
+            for key in store.kvstore.list().result()
             if key.endswith(b"/zarr.json")
         ]
-        store, leaves = _zarr.Store(kvstore, "zarr3", is_complete=False), {}
+        leaves = {}
         for name in names:
             key = tuple(name.split("/"))
             leaves[key] = Stored(key, _zarr.Array(store, name))
         return _keys.nest(leaves)
 
     def provenance(self) -> Any:
-        return (self.read_json(_METADATA) or {}).get(PROVENANCE)
+        return (self.read_json(_METADATA, dict) or {}).get(PROVENANCE)
 
     def own_files(self) -> Collection[str]:
         return {_METADATA, _MANIFEST, *_zarr.store_files(self.entry.files())}
@@ -69,7 +74,7 @@ class Levanter(Checkpoint):
         }
 
     def sink(self, path: epath.Path, contents: Contents) -> "_Sink":
-        return _Sink(path, contents, self.read_json(_METADATA))
+        return _Sink(path, contents, self.read_json(_METADATA, dict))
 
 
 class _Sink(_zarr_writer.Writer):

@@ -12,12 +12,13 @@ import numpy as np
 from etils import epath
 
 from optax_ema_ext._io import _regions, _storage
-from optax_ema_ext._io._checkpoint import Checkpoint
+from optax_ema_ext._io._checkpoint import Checkpoint, Unreadable
 from optax_ema_ext._io._contents import Contents
 from optax_ema_ext._io._leaves import Spec, Stored
 from optax_ema_ext._io._regions import Box
 from optax_ema_ext._io._storage import Entry
 from optax_ema_ext._io.formats import _file, _raw
+from optax_ema_ext._tree import _keys
 from optax_ema_ext._tree._keys import Key, Tree
 
 _ONE_AT_A_TIME = threading.Lock()
@@ -52,15 +53,36 @@ class Msgpack(_file.SingleFile):
         with _ONE_AT_A_TIME, open(copy.path, "wb") as file:
 
             def set_aside(key: Key, value: Any) -> Stored:
+                if isinstance(value, str) and value.startswith("//GDAPlaceholder:"):
+                    raise Unreadable(
+                        self.path,
+                        f"holds only a placeholder for {_keys.spell(key)!r}: Flax "
+                        "saved its sharded arrays in another folder, which is not "
+                        "supported. Restore it, and save it again with Orbax.",
+                    )
                 if isinstance(value, str):
                     return Stored(key, value)
                 array, offset = np.asarray(value, order="C"), file.tell()
+                if array.dtype.kind in "OSU":
+                    raise Unreadable(
+                        self.path,
+                        f"holds {_keys.spell(key)!r} as {type(value).__name__}, which "
+                        "is not supported. Save it again with arrays, numbers and "
+                        "strings.",
+                    )
                 file.write(array.reshape(-1).view(np.uint8).data)
                 stored = _raw.Array(copy, offset, Spec(array.shape, array.dtype))
                 return Stored(key, stored, type(value) in (bool, int, float))
 
             data: Any = self.entry.read(0, self.entry.size)().data
-            return _mapped(set_aside, serialization.msgpack_restore(data))
+            try:
+                tree = serialization.msgpack_restore(data)
+            except (
+                TypeError,
+                LookupError,
+            ) as error:  # Flax's decoder raises these too.
+                raise ValueError(error) from error
+            return _mapped(set_aside, tree)
 
     @staticmethod
     def create(path: epath.Path, contents: Contents, template: Checkpoint) -> "_Sink":

@@ -187,6 +187,7 @@ class _Sink(_raw.Writer):
 
     def commit(self) -> None:
         contents = self._contents
+        self.close()
         with (
             zipfile.ZipFile(self._draft.local, "w") as archive,
             open(self._scratch.path, "rb") as scratch,

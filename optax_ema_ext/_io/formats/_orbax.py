@@ -5,14 +5,13 @@ read here and not by Orbax, which opens every array anew for each call, decodes 
 chunks, and waits for every process.
 """
 
-import json
 import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from etils import epath
 
-from optax_ema_ext._io import _names, _storage
+from optax_ema_ext._io import _limits, _names, _storage
 from optax_ema_ext._io._checkpoint import Checkpoint, Unreadable
 from optax_ema_ext._io._concurrency import once
 from optax_ema_ext._io._contents import Contents, Fate, File, FileKind, Sink
@@ -27,14 +26,20 @@ from optax_ema_ext._io.formats._orbax_writer import (
     STEP_METADATA,
     Item,
 )
+from optax_ema_ext._tree import _keys
 from optax_ema_ext._tree._keys import Key, Tree
 
 TEMPORARY = ".orbax-checkpoint-tmp"
 METADATA_FILES = (
     rf"([^/]+/)?({INDEX}|{COMMIT}|_sharding|_strings\.json|orbax\.checkpoint"
-    rf"|array_metadatas/process_\d+)|{STEP_METADATA}|{METRICS}"
+    rf"|array_metadatas/process_\d+|{STEP_METADATA})|{METRICS}"
 )
 _OWN = re.compile(METADATA_FILES)
+_ROW = {
+    "key_metadata": [{"key": str | int, "key_type": int}],
+    "value_metadata": {"value_type": str, "skip_deserialize": bool},
+}
+_ARRAY_TYPES = ("jax.Array", "np.ndarray", "scalar")
 _NOTE, _LARGEST_NOTE = re.compile(r"\w.*\.(txt|json|ya?ml|toml|gin)"), 2**16
 
 
@@ -51,18 +56,30 @@ class Orbax(Checkpoint):
 
     @once
     def _step_metadata(self) -> dict[str, Any]:
-        return self.read_json(STEP_METADATA) or {}
+        return self.read_json(STEP_METADATA, dict) or {}
 
-    def is_under_way(self) -> bool:
-        """Whether Orbax began to write it in place, and has not recorded the end."""
-        return COMMIT not in self.entry.children and bool(
-            self._step_metadata.get("init_timestamp_nsecs")
-            and not self._step_metadata.get("commit_timestamp_nsecs")
-        )
+    def unfinished(self) -> str | None:
+        """As for Orbax's manager, a save in a bucket ends with the commit file.
+
+        On a local disk it ends with a rename, or else with that file or the time of
+        the commit. Releases before 0.12.3 write no such file there.
+        """
+        if COMMIT in self.entry.children:
+            return None
+        if _storage.is_remote(self.entry.path):
+            return f"it has no {COMMIT}"
+        return self._under_way()
+
+    def _under_way(self) -> str | None:
+        times = self._step_metadata
+        if times.get("init_timestamp_nsecs") and not times.get(
+            "commit_timestamp_nsecs"
+        ):
+            return f"it has neither {COMMIT} nor the time of a commit"
 
     @once
     def _items(self) -> list[Item]:
-        if self.is_under_way():
+        if COMMIT not in self.entry.children and self._under_way():
             raise Unreadable(
                 self.path,
                 "has not been saved to the end. Wait for that, or leave it out.",
@@ -76,18 +93,17 @@ class Orbax(Checkpoint):
         ]
 
     def _item(self, folder: str, entry: Entry, prefix: Key) -> Item:
-        index = json.loads(entry.children[INDEX].read_bytes())
+        index = self.read_json(folder + INDEX, {"tree_metadata": {str: _ROW}})
         if index.get("use_ocdbt") is None:
             index["use_ocdbt"] = _zarr.MANIFEST in entry.children
-        store = _zarr.Store(
-            _zarr.open_kvstore(
-                entry.path, _storage.new_context(), ocdbt=index["use_ocdbt"]
-            ),
+        store = _zarr.open_store(
+            entry.path,
             "zarr3" if index.get("use_zarr3") else "zarr",
-            bool(index.get("store_array_data_equal_to_fill_value")),
+            ocdbt=index["use_ocdbt"],
+            is_complete=bool(index.get("store_array_data_equal_to_fill_value")),
         )
         texts, key_impls = (
-            self.read_json(f"{folder}_strings.json"),
+            self.read_json(f"{folder}_strings.json", dict),
             self._key_impls(folder),
         )
         leaves = {}
@@ -98,6 +114,9 @@ class Orbax(Checkpoint):
             )
             key, kind = tuple(map(str, path)), row["value_metadata"]["value_type"]
             name = ".".join(key)
+            _limits.check_path(key)
+            if folder and not key:  # A bare leaf needs a name, even that of `default`.
+                prefix = (folder[:-1],)
             if kind in EMPTY_NODES:
                 leaves[path] = EMPTY_NODES[kind]()
             elif row["value_metadata"]["skip_deserialize"]:
@@ -107,7 +126,15 @@ class Orbax(Checkpoint):
                     "it, and save it again with ocp.StandardCheckpointer.",
                 )
             elif kind == "string":
-                leaves[path] = Stored(prefix + key, _text(texts, name))
+                text = self.expect(_text(texts, name), str, "_strings.json")
+                leaves[path] = Stored(prefix + key, text)
+            elif kind not in _ARRAY_TYPES:
+                raise Unreadable(
+                    self.path,
+                    f"holds {_keys.spell(prefix + key)!r} as {kind!r}, which is not "
+                    "supported: only its own TypeHandler can read it. Restore the "
+                    "checkpoint, and save it again with arrays, numbers and strings.",
+                )
             else:
                 array = _zarr.Array(store, name)
                 leaves[path] = Stored(
@@ -117,7 +144,8 @@ class Orbax(Checkpoint):
 
     def _key_impls(self, folder: str) -> dict[str, str | None]:
         """The generator of each typed PRNG key in an item, by the name of its array."""
-        found = self.read_json(f"{folder}array_metadatas/process_0") or {}
+        form = {"array_metadatas": [{"array_metadata": {"param_name": str}}]}
+        found = self.read_json(f"{folder}array_metadatas/process_0", form) or {}
         rows = [x["array_metadata"] for x in found.get("array_metadatas", ())]
         return {
             x["param_name"]: (x.get("ext_metadata") or {}).get("random_key_impl")
@@ -142,8 +170,17 @@ class Orbax(Checkpoint):
     def settings(self) -> Mapping[str, Any]:
         return {"custom_metadata": self._step_metadata.get("custom_metadata")}
 
+    def side_files(self) -> Mapping[str, Entry]:
+        if INDEX in self.entry.children:
+            return {}
+        # To list the items' own files too would take many requests in a bucket.
+        files = self.entry.files(lambda x: INDEX not in x.children)
+        return {name: x for name, x in files.items() if not x.is_dir}
+
     def metrics(self) -> Mapping[str, Any]:
-        return self.read_json(METRICS) or self._step_metadata.get("metrics") or {}
+        return (
+            self.read_json(METRICS, object) or self._step_metadata.get("metrics") or {}
+        )
 
     def provenance(self) -> Any:
         _ = self.tree
@@ -155,7 +192,7 @@ class Orbax(Checkpoint):
         files = self.entry.files()
         return {*filter(_OWN.fullmatch, files), *_zarr.store_files(files)}
 
-    def run_files(self, run: Entry | None) -> Mapping[str, Entry]:
+    def run_files(self, run: Entry | None) -> Mapping[str, Entry | None]:
         """Orbax's root metadata, and small notes such as the ID of the run's log."""
         folder = _storage.listing(self.path.parent / "metadata")
         names = folder.keys() & {"_ROOT_METADATA", "metadata"}
@@ -164,7 +201,8 @@ class Orbax(Checkpoint):
             for name, x in (run.children if run else {}).items()
             if _NOTE.fullmatch(name) and not x.is_dir and x.size <= _LARGEST_NOTE
         }
-        return notes | {f"metadata/{name}": folder[name] for name in names}
+        commit = {f"metadata/{COMMIT}": None} if names else {}
+        return notes | commit | {f"metadata/{name}": folder[name] for name in names}
 
     def _list_files(self) -> Mapping[str, File]:
         files = self.entry.files()
@@ -201,11 +239,13 @@ class Orbax(Checkpoint):
                 path, contents, self._items, self._step_metadata, files
             )
         custom_metadata = self._step_metadata.get("custom_metadata")
-        return _orbax_writer.Plain(path, contents, custom_metadata)
+        first = next(iter(contents.leaves.values()))
+        item = next((x for x in self._items if first.key in x.keys), self._items[0])
+        return _orbax_writer.Plain(path, contents, item.metadata, custom_metadata)
 
 
 def _text(texts: Any, name: str) -> str:
     """Orbax uses a string's name as a JSON pointer, so "/" in it makes a level."""
     for part in name.split("/"):
-        texts = texts[part]
+        texts = texts.get(part) if isinstance(texts, dict) else None
     return texts

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from etils import epath
 
-from optax_ema_ext._io import _leaves, _storage
+from optax_ema_ext._io import _concurrency, _leaves, _storage
 from optax_ema_ext._io._contents import PROVENANCE, Contents, Fate
 from optax_ema_ext._io._leaves import Stored
 from optax_ema_ext._io._regions import Box
@@ -88,19 +88,37 @@ def _rows(tree: Tree, describe: Callable[[Key, Stored], Any]) -> dict[str, Any]:
     return rows
 
 
+def _writer(
+    folder: epath.Path,
+    contents: Contents,
+    names: Mapping[Key, str],
+    index: Mapping[str, Any],
+) -> _zarr_writer.Writer:
+    driver = "zarr3" if index.get("use_zarr3") else "zarr"
+    return _zarr_writer.Writer(
+        folder, contents, names, driver=driver, ocdbt=index["use_ocdbt"]
+    )
+
+
 class Plain:
-    """One tree, whose arrays restore as NumPy arrays or onto any mesh."""
+    """One tree, whose arrays restore as NumPy arrays or onto any mesh.
+
+    Its layout is that of the template's `index`, since Pathways cannot read OCDBT.
+    """
 
     def __init__(
-        self, folder: epath.Path, contents: Contents, custom_metadata: Any = None
+        self,
+        folder: epath.Path,
+        contents: Contents,
+        index: Mapping[str, Any],
+        custom_metadata: Any,
     ) -> None:
         self._folder, self._contents = folder, contents
         self._custom_metadata = custom_metadata or {}
         self._names = contents.names(".")
         names = {key: self._names[key] for key in contents.specs}
-        self._arrays = _zarr_writer.Writer(
-            folder, contents, names, driver="zarr", ocdbt=True
-        )
+        self._layout = {x: bool(index.get(x)) for x in ("use_ocdbt", "use_zarr3")}
+        self._arrays = _writer(folder, contents, names, self._layout)
         self.wanted, self.write = self._arrays.wanted, self._arrays.write
 
     def _describe(self, key: Key, leaf: Stored) -> dict[str, Any]:
@@ -147,8 +165,7 @@ class Plain:
         )
         index = {
             "tree_metadata": _rows(tree, self._describe),
-            "use_ocdbt": True,
-            "use_zarr3": False,
+            **self._layout,
             "store_array_data_equal_to_fill_value": True,
             "custom_metadata": {PROVENANCE: contents.provenance},
         }
@@ -211,8 +228,17 @@ class DropIn:
     ) -> None:
         self._folder, self._contents, self._files = folder, contents, files
         self._step_metadata, self._items = step_metadata, _rewritten(items, contents)
+        # The other items are copied as files, so nothing else would find them damaged.
+        rewritten = {item.folder for item in self._items}
+        self._copied: list[Any] = [
+            contents.leaves[key].value
+            for item in items
+            if item.folder not in rewritten
+            for key in _kept(item, contents)
+            if key in contents.specs
+        ]
         self._writers = [
-            _zarr_writer.Writer(
+            _writer(
                 folder / item.folder,
                 contents,
                 {
@@ -220,8 +246,7 @@ class DropIn:
                     for key in _kept(item, contents)
                     if key in contents.specs
                 },
-                driver="zarr3" if item.metadata.get("use_zarr3") else "zarr",
-                ocdbt=item.metadata["use_ocdbt"],
+                item.metadata,
             )
             for item in self._items
         ]
@@ -246,6 +271,7 @@ class DropIn:
         return index
 
     def commit(self) -> None:
+        _concurrency.each(_zarr.Array.check, self._copied)
         for writer in self._writers:
             writer.commit()
         for item in self._items:
@@ -258,6 +284,13 @@ class DropIn:
                     k: x for k, x in handlers.items() if k in present
                 }
             _write_json(self._folder / STEP_METADATA, metadata | {"metrics": {}})
-        # The template's commit files hold its whole path, so these are empty.
-        for name in [x for x in self._files if x.endswith(f"/{COMMIT}")] + [COMMIT]:
-            _storage.write(self._folder / name, b"")
+        # In a bucket, each item needs one. The template's hold its path; these are
+        # empty.
+        folders = {x.partition("/")[0] for x in self._files if x.endswith(f"/{INDEX}")}
+        folders |= {
+            x.removesuffix(f"/{COMMIT}") for x in self._files if f"/{COMMIT}" in x
+        }
+        if isinstance(handlers := metadata.get("item_handlers"), dict):
+            folders |= handlers.keys()
+        for folder in (*sorted(folders), ""):
+            _storage.write(self._folder / folder / COMMIT, b"")

@@ -1,10 +1,13 @@
 """Arrays that lie end to end in a file, uncompressed and in row-major order."""
 
+import contextlib
 import math
 import os
 import tempfile
+import threading
 import weakref
 from collections.abc import Mapping
+from typing import IO
 
 import numpy as np
 from etils import epath
@@ -82,11 +85,16 @@ class Draft:
 
     def finish(self) -> None:
         if self._scratch:
-            Entry(self.local, is_dir=False).copy_to(self._path)
+            Entry(self.local, False, os.path.getsize(self.local)).copy_to(self._path)
             self._scratch.remove()
             return
         with open(self.local, "r+b") as file:
             os.fsync(file.fileno())  # Before it takes the place of an older output.
+
+
+def _close_quietly(file: IO[bytes]) -> None:
+    with contextlib.suppress(OSError):  # The export has failed already.
+        file.close()
 
 
 class Writer:
@@ -100,9 +108,21 @@ class Writer:
     def __init__(
         self, path: epath.Path, specs: Mapping[Key, Spec], header: bytes = b""
     ) -> None:
-        self._path, self._specs = path, specs
+        self._path, self._specs, self._header = path, specs, header
         self.wanted, self.offsets = list(specs), offsets(specs, len(header))
-        path.write_bytes(header)
+        self._file: IO[bytes] | None = None
+        self._lock = threading.Lock()
+
+    def _opened(self) -> IO[bytes]:
+        """It opens once, since a mounted bucket uploads a file each time it closes."""
+        if not self._file:
+            self._file = open(self._path, "wb")  # noqa: SIM115
+            weakref.finalize(self, _close_quietly, self._file)
+            self._file.write(self._header)
+        return self._file
+
+    def close(self) -> None:
+        self._opened().close()
 
     def write(self, key: Key, box: Box, array: np.ndarray) -> None:
         spec = self._specs[key]
@@ -114,7 +134,8 @@ class Writer:
             along = np.arange(start, stop if axis < cut else start + 1)
             starts = np.add.outer(starts, along * stride).reshape(-1)
         runs = np.ascontiguousarray(array).reshape(len(starts), -1).view(np.uint8)
-        with open(self._path, "r+b") as file:
+        with self._lock:
+            file = self._opened()
             for start, run in zip(starts.tolist(), runs, strict=True):
                 file.seek(start)
                 file.write(run.data)

@@ -4,6 +4,7 @@ The library's own reader takes only local files, has no float8, and maps the who
 into memory, so the header is parsed here.
 """
 
+import contextlib
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -59,11 +60,16 @@ class Safetensors(_file.SingleFile):
             size = int.from_bytes(head[:8], "little")
             if size > min(_LONGEST_HEADER, self.entry.size - 8):
                 raise self.damaged("it is cut short, or is not a safetensors file")
-            return dict(json.loads(self.entry.read(8, size)().tobytes())), 8 + size
+            header = json.loads(self.entry.read(8, size)().tobytes())
+        self.expect(header, dict, "its header")
+        self.expect(header.get(_METADATA) or {}, {str: str}, "its header")
+        return header, 8 + size
 
     def _read_tree(self) -> Tree:
         (header, start), tree, end = self._header, {}, 0
         names = header.keys() - {_METADATA}
+        form = {"dtype": str, "shape": [int], "data_offsets": [int]}
+        self.expect([header[name] for name in names], [form], "its header")
         for name in sorted(names, key=lambda name: header[name]["data_offsets"]):
             code, shape = header[name]["dtype"], header[name]["shape"]
             if code not in _DTYPES:
@@ -83,6 +89,15 @@ class Safetensors(_file.SingleFile):
 
     def header(self) -> Mapping[str, str]:
         return self._header[0].get(_METADATA) or super().header()
+
+    def settings(self) -> Mapping[str, Any]:
+        """diffusers keeps a LoRA's config in the header, and kohya its scale."""
+        found = {}
+        for name, text in self.header().items():
+            found[name] = text
+            with contextlib.suppress(ValueError):
+                found[name] = json.loads(text)
+        return {"the header": {k: x for k, x in found.items() if k != PROVENANCE}}
 
     def provenance(self) -> Any:
         with self.reading("its header"):
@@ -125,4 +140,5 @@ class _Sink(_raw.Writer):
         )
 
     def commit(self) -> None:
+        self.close()
         self._draft.finish()

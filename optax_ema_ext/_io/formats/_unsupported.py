@@ -67,15 +67,20 @@ def _is_early_orbax(entry: Entry) -> bool:
     }
 
 
+def _is_early_levanter(entry: Entry) -> bool:
+    return "metadata.json" in entry.children and any(
+        name.endswith((".zarray", "zarr.json")) for name in entry.files()
+    )
+
+
 class Unsupported(Checkpoint):
     """Stands for such a checkpoint in a run, so that it fails only if it is used."""
 
     @classmethod
     def recognises(cls, entry: Entry) -> bool:
         """Whether it is known as another format, and not just unknown."""
-        return bool(_foreign([entry.path.name, *entry.children])) or _is_early_orbax(
-            entry
-        )
+        is_foreign = bool(_foreign([entry.path.name, *entry.children]))
+        return is_foreign or _is_early_orbax(entry) or _is_early_levanter(entry)
 
     def _read_tree(self) -> Tree:
         if _is_early_orbax(self.entry) and not _foreign(self.entry.children):
@@ -84,6 +89,12 @@ class Unsupported(Checkpoint):
                 "has no _METADATA file, so it is from an early Orbax, which is not "
                 "supported. Restore it, and save it again with "
                 "ocp.StandardCheckpointer.",
+            )
+        if _is_early_levanter(self.entry):
+            raise Unreadable(
+                self.path,
+                "is from a Levanter before OCDBT, which is not supported. Load it with "
+                "Levanter, and save it again.",
             )
         inner = [
             x for x in self.entry.children if re.fullmatch("checkpoints?|ckpts?", x)

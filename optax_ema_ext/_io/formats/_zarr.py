@@ -21,19 +21,21 @@ MANIFEST = "manifest.ocdbt"
 _OCDBT_FILE = re.compile(
     r"(.*/)?(manifest\.ocdbt|(d|ocdbt_data|ocdbt_meta)/[0-9a-f]{32})"
 )
-_ARRAY_FILE = re.compile(r"(.*?/)(\.zarray|zarr\.json|\d+(\.\d+)*|c(/\d+)*)")
+_ARRAY_FILE = re.compile(r"\.zarray|zarr\.json|\d+(\.\d+)*|c(/\d+)*")
 
 
 def store_files(names: Collection[str]) -> set[str]:
     """Those of a folder's files that are OCDBT's, or are in the folder of an array."""
-
-    def is_in_array(name: str) -> bool:
-        found = _ARRAY_FILE.fullmatch(name)
-        return bool(found) and any(
-            found[1] + x in names for x in (".zarray", "zarr.json")
-        )
-
-    return {x for x in names if _OCDBT_FILE.fullmatch(x) or is_in_array(x)}
+    splits = {
+        x: [(x[:n], x[n:]) for n in range(len(x)) if x[n - 1 : n] in "/"] for x in names
+    }
+    arrays = {x[-1][0] for x in splits.values() if x[-1][1] in (".zarray", "zarr.json")}
+    return {
+        name
+        for name in names
+        if _OCDBT_FILE.fullmatch(name)
+        or any(x in arrays and _ARRAY_FILE.fullmatch(rest) for x, rest in splits[name])
+    }
 
 
 class Store(NamedTuple):
@@ -43,11 +45,13 @@ class Store(NamedTuple):
       kvstore: Their keys and values.
       driver: "zarr" or "zarr3".
       is_complete: Whether chunks of zeros are stored too, so that none may be missing.
+      context: Its own caches. In shared ones, a path that is written again stays stale.
     """
 
     kvstore: ts.KvStore
     driver: str
     is_complete: bool
+    context: ts.Context
 
 
 def open_kvstore(
@@ -59,6 +63,20 @@ def open_kvstore(
     return ts.KvStore.open(spec | options, context=context).result()
 
 
+def open_store(
+    folder: epath.Path, driver: str, *, ocdbt: bool, is_complete: bool
+) -> Store:
+    context = _storage.new_context()
+    return Store(
+        open_kvstore(folder, context, ocdbt=ocdbt), driver, is_complete, context
+    )
+
+
+def folder_of(kvstore: ts.KvStore, name: str) -> ts.KvStore:
+    """Where an array's keys are. An item that is one bare array gives it no name."""
+    return kvstore / f"{name}/" if name else kvstore
+
+
 class Array(_leaves.Array):
     """One array of a `Store`."""
 
@@ -67,7 +85,7 @@ class Array(_leaves.Array):
 
     @once
     def kvstore(self) -> ts.KvStore:
-        return self.store.kvstore / f"{self.name}/"
+        return folder_of(self.store.kvstore, self.name)
 
     @once
     def _opening(self) -> Any:
@@ -82,7 +100,7 @@ class Array(_leaves.Array):
             kvstore=self.kvstore,
             open=True,
             read=True,
-            context=_storage.shared_context(),
+            context=self.store.context,
         )
 
     def open(self) -> None:
@@ -102,6 +120,23 @@ class Array(_leaves.Array):
     def stored_chunk(self) -> Shape:
         """The part that is one stored value. In zarr3 that may be several chunks."""
         return tuple(self._opening.result().chunk_layout.write_chunk.shape or ())
+
+    def keys(self) -> list[bytes]:
+        """Its metadata and its chunks. It raises if a chunk is missing."""
+        keys = self.kvstore.list().result()
+        sizes = zip(self.spec.shape, self.stored_chunk, strict=True)
+        if self.store.is_complete and len(keys) <= math.prod(
+            -(-a // b) for a, b in sizes
+        ):
+            raise EOFError(f"A chunk of {self.name} is missing.")
+        return keys
+
+    def check(self) -> None:
+        """Raises unless the end of every chunk can be read. It decodes nothing."""
+        end = slice(-1, None)
+        for future in [self.kvstore.read(key, byte_range=end) for key in self.keys()]:
+            if not future.result().value:  # OCDBT gives that if a data file is missing.
+                raise EOFError(f"A chunk of {self.name} is missing.")
 
     def read(self, box: Box) -> Pending:
         future = self._opening.result()[_regions.slices(box)].read(order="C")

@@ -88,12 +88,12 @@ class Writer:
                 "metadata": _METADATA[self._driver],
                 "store_data_equal_to_fill_value": True,
             },
-            kvstore=self._kvstore / f"{self._names[key]}/",
+            kvstore=_zarr.folder_of(self._kvstore, self._names[key]),
             dtype=spec.dtype,
             shape=spec.shape,
             chunk_layout=ts.ChunkLayout(chunk_shape=self.chunks[key]),
             create=True,
-            context=_storage.shared_context(),
+            context=self._context,
         )
 
     def _wait(self, future: Any) -> Any:
@@ -127,14 +127,18 @@ class Writer:
         (key, name), source = value, self._copied[value[0]]
         if not (data := source.kvstore.read(name, staleness_bound=0).result().value):
             raise EOFError(f"A chunk of {source.name} is missing.")
-        target = self._kvstore / f"{self._names[key]}/"
+        target = _zarr.folder_of(self._kvstore, self._names[key])
         self._add(
             len(data), lambda batch: target.with_transaction(batch).write(name, data)
         )
 
     def commit(self) -> None:
-        listings = {key: x.kvstore.list() for key, x in self._copied.items()}
-        values = [(key, x) for key, future in listings.items() for x in future.result()]
+        listings = _concurrency.each(_zarr.Array.keys, self._copied.values())
+        values = [
+            (k, x)
+            for k, names in zip(self._copied, listings, strict=True)
+            for x in names
+        ]
         largest = max(map(_stored_size, self._copied.values()), default=1)
         _concurrency.each(self._copy, values, min(2 * self._batch // largest, 32))
         self._wait(self._transaction.commit_async())

@@ -1,6 +1,7 @@
 """Finds the checkpoints in a folder, and their steps. It reads no weights."""
 
 import collections
+import contextlib
 import re
 from collections.abc import Sequence
 
@@ -110,35 +111,35 @@ def _is_one_checkpoint(folder: Entry, family: Sequence[Checkpoint], rank: int) -
 
 
 def _finished(by_step: dict[int, Checkpoint]) -> dict[int, Checkpoint]:
-    """Leaves out the steps that Orbax's own manager would take for unfinished.
+    """Leaves out, by name, the steps whose saves have not ended."""
+    # A save that has just begun has no format yet, so its run's format judges it.
+    known = (type(x) for x in by_step.values() if not isinstance(x, Unsupported))
+    kind = next(known, Unsupported)
 
-    Orbax ends a save with a commit file. On a local disk, its early releases did not.
-    """
-    found, commits = {}, False
-    for step, x in by_step.items():
-        names = x.entry.children
-        is_orbax = isinstance(x, _orbax.Orbax) or _orbax.STEP_METADATA in names
-        if _orbax.COMMIT in names:
-            commits = True
-        elif UNFINISHED in names or (
-            is_orbax and (_storage.is_remote(x.path) or _is_under_way(x))
-        ):
-            continue
-        elif is_orbax and commits:
-            _messages.warn(
-                f"{x.path} is left out as unfinished: it has no {_orbax.COMMIT}, and "
-                "earlier steps have one. If it is complete, create that file in it."
-            )
-            continue
-        found[step] = x
-    return found
+    def cause(checkpoint: Checkpoint) -> str | None:
+        entry = checkpoint.entry
+        if UNFINISHED in entry.children:
+            return "an export is writing it"
+        if entry.is_dir and not entry.children:
+            return "it is empty"
+        if isinstance(checkpoint, Unsupported) and entry.is_dir:
+            checkpoint = kind(entry)
+        with contextlib.suppress(
+            Unreadable, FileNotFoundError
+        ):  # It fails if it is used.
+            return checkpoint.unfinished()
 
-
-def _is_under_way(checkpoint: Checkpoint) -> bool:
-    try:
-        return _orbax.Orbax(checkpoint.entry).is_under_way()
-    except (Unreadable, FileNotFoundError):  # It fails by name if it is used.
-        return False
+    causes = dict(zip(by_step, _concurrency.each(cause, by_step.values()), strict=True))
+    skipped = [f"{by_step[step].path}, as {x}" for step, x in causes.items() if x]
+    if len(skipped) == len(by_step):
+        raise Unreadable(
+            by_step[max(by_step)].path.parent,
+            f"holds no finished checkpoint: {skipped[-1]}, is unfinished. Wait for its "
+            "save.",
+        )
+    if skipped:
+        _messages.warn(f"Left out as unfinished: {'; '.join(skipped)}.")
+    return {step: x for step, x in by_step.items() if not causes[step]}
 
 
 def numbered(folder: Entry) -> dict[int, Checkpoint]:
@@ -166,11 +167,7 @@ def numbered(folder: Entry) -> dict[int, Checkpoint]:
     for step, found in sorted(zip(steps, family, strict=True), key=lambda x: x[0]):
         if by_step.setdefault(step, found) is not found:
             raise _unclear(by_step[step], found, f"both are {step}")
-    if not (finished := _finished(by_step)):
-        raise Unreadable(
-            folder.path, "holds no finished checkpoint. Wait for the first save."
-        )
-    return finished
+    return _finished(by_step)
 
 
 def checkpoints_in(

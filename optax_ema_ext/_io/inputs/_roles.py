@@ -13,7 +13,7 @@ from typing import NamedTuple
 from optax_ema_ext._io import _names
 from optax_ema_ext._io._leaves import Spec
 from optax_ema_ext._io.inputs import _structure
-from optax_ema_ext._io.inputs._structure import LAYER_ARRAY, Structure
+from optax_ema_ext._io.inputs._structure import HOLDER, LAYER_ARRAY, Structure
 from optax_ema_ext._tree import _keys
 from optax_ema_ext._tree._keys import Key
 
@@ -26,10 +26,14 @@ def _words(pattern: str) -> re.Pattern[str]:
 _BOOKKEEPING = _words(
     "loss(es)?|lr|learning_rate|steps?|epochs?|iter|iterations?|iterator|tokens|seen"
     "|best|metrics?|acc|accuracy|history|timer?|seconds|elapsed|dynamic_scale|scaler"
-    "|schedule|scheduler|rngs?|replay|grad_norm|flops"
+    "|schedule|scheduler|rngs?|replay|grad_norm|flops|config|hparams"
 )
 _COPY_OF_WEIGHTS = _words("ema|swa|avg|averaged?|averaging|target|teacher|slow|shadow")
-_SCALAR_WEIGHT = re.compile(r"logit_(scale|bias)|(log_)?temperature")
+_GRADIENTS = _words(r"grads?|gradients?|accum\w*|momentum|moments?|velocity|fisher")
+_LOSS_WEIGHT = re.compile(
+    r"logit_(scale|bias)|temperature|log_(alpha|std|sigma|vars?|scale|temp\w*)"
+)
+_NORMALIZATION = re.compile(r"norm_stats|(^|/)(un)?normalize_(inputs|targets|outputs)/")
 _FP8_STATE = re.compile(r"(input|kernel|output_grad)_(scale|amax_history)")
 
 
@@ -49,7 +53,10 @@ _MODEL = Role(Kind.WEIGHT, "part of a model")
 _TRAINED = Role(Kind.WEIGHT, "the optimizer's state repeats it")
 _NOT_FLOAT = Role(Kind.STATE, "it is not floating-point")
 SCHEDULE_FREE = Role(Kind.WEIGHT, "schedule-free's evaluation weights depend on it")
-CODES = Role(Kind.STATE, "it may be quantized codes")
+# These describe the model, so they must be the same in every input.
+CODES = Role(Kind.STATE, "quantized codes")
+LORA_SCALE = Role(Kind.STATE, "a LoRA's scale")
+NORMALIZATION = Role(Kind.STATE, "statistics that normalize the data")
 
 
 def _may_be_codes(path: Key, spec: Spec) -> bool:
@@ -60,6 +67,11 @@ def _may_be_codes(path: Key, spec: Spec) -> bool:
     )
     has_form = spec.ndim > (spec.dtype.itemsize > 1) and spec.dtype.kind != "b"
     return has_form and not (is_prng_key or is_counter)
+
+
+def _is_lora_scale(tree: Structure, path: Key) -> bool:
+    is_named = path[-1:] in (("alpha",), ("lora_alpha",), ("scaling",))
+    return is_named and any("lora" in x.lower() for x in tree.children[path[:-1]])
 
 
 def assign(
@@ -85,6 +97,10 @@ def assign(
         found = judge.roles[_keys.covering(judge.roles, path) or ()]
         if found.kind is Kind.OPTIMIZER:
             return found
+        if path in arrays and _NORMALIZATION.search(_keys.spell(path)):
+            return NORMALIZATION
+        if path in arrays and not arrays[path].shape and _is_lora_scale(tree, path):
+            return LORA_SCALE
         if path not in arrays or not arrays[path].is_float:
             is_codes = path in arrays and _may_be_codes(path, arrays[path])
             return CODES if is_codes and found.kind is Kind.WEIGHT else _NOT_FLOAT
@@ -112,6 +128,10 @@ class _Judge:
         self.roles: dict[Key, Role] = {(): _MODEL}
         self._above_optimizer = {x[:n] for x in tree.optimizer for n in range(len(x))}
         self._above_doubt = {x[:n] for x in tree.doubtful for n in range(len(x))}
+        scalars = [path[-1] for path, x in tree.specs.items() if path and not x.shape]
+        self._lacks_a_trained_scalar = tree.trains_a_scalar and not any(
+            _LOSS_WEIGHT.fullmatch(name) or HOLDER.fullmatch(name) for name in scalars
+        )
         self._visit((), in_state=False)
         for node in tree.optimizer:
             if tree.children[node].keys() >= _structure.SCHEDULE_FREE:
@@ -122,7 +142,11 @@ class _Judge:
         tree, is_state = self._tree, self._is_training_state(node)
         if node in tree.optimizer:
             role = Role(Kind.OPTIMIZER, "it has the form of one")
-        elif node in tree.trained and node not in self._above_optimizer:
+        elif (
+            node in tree.trained
+            and node not in self._above_optimizer
+            and not (in_state and _GRADIENTS.search(node[-1]))
+        ):
             role = _TRAINED
         elif is_state or not (in_state or node[-1:] == ("params",)):
             role = None
@@ -142,10 +166,18 @@ class _Judge:
         if not has_holder and node != tree.top:
             return False
         return tree.has_counter(node, named=node != tree.top) or any(
-            _BOOKKEEPING.search(x[-1]) and (has_holder or x in tree.specs)
+            has_holder or x in tree.specs
             for x in tree.below(node)
-            if tree.floats[x] and tree.is_scalars(x)
+            if self._is_bookkeeping(x)
+            and (tree.is_scalars(x) or "params" in tree.children[node])
         )
+
+    def _is_bookkeeping(self, node: Key) -> bool:
+        """Whether it has floats under a name like "loss", and no loss's own weights."""
+        floats = self._tree.floats[node]
+        is_named = floats and _BOOKKEEPING.search(node[-1])
+        is_trained = any(_LOSS_WEIGHT.fullmatch(path[-1]) for path in floats)
+        return bool(is_named) and not (is_trained or self._tree.is_layers(node))
 
     def _in_state(self, node: Key) -> Role | None:
         """Judges a subtree of a training state, or leaves that to its children."""
@@ -153,21 +185,26 @@ class _Judge:
         above = [node[:n] for n in range(len(node))]
         holders = [holder for x in above for holder in tree.holders(x)]
         is_copy = any(map(_COPY_OF_WEIGHTS.search, node))
-        is_holder = node in holders and (name == "params" or not tree.is_scalars(node))
-        if is_holder or _SCALAR_WEIGHT.fullmatch(name):
+        is_holder = (
+            name == "params" or tree.trains_a_scalar or not tree.is_scalars(node)
+        )
+        if (is_holder and node in holders) or _LOSS_WEIGHT.fullmatch(name):
             return _MODEL
         if node in tree.doubtful and not is_copy:
             return Role(Kind.UNCLEAR, "it may be an optimizer's state")
-        twins = () if node in tree.specs else tree.repeated(node, node)
-        if any(x in tree.trained or x in holders for x in twins):
-            if is_copy or tree.trained:
+        twins = [] if node in tree.specs else list(tree.repeated(node, node))
+        is_unnamed = name.isdigit() and not tree.is_scalars(node)
+        if any(x in tree.trained or x in holders or is_unnamed for x in twins):
+            if is_copy or (tree.trained and not _GRADIENTS.search(name)):
                 return Role(Kind.WEIGHT, "another copy of the weights")
             return Role(Kind.UNCLEAR, "it may be momentum, or a copy of the weights")
-        if _BOOKKEEPING.search(name) and not tree.is_layers(node):
+        if self._is_bookkeeping(node):
             return Role(Kind.STATE, "it has the name of a counter or a metric")
         if tree.is_scalars(node):
+            if any(_LOSS_WEIGHT.fullmatch(path[-1]) for path in tree.floats[node]):
+                return None
             is_settled = tree.optimizer or any(x[-1] == "params" for x in holders)
-            if is_settled and not tree.trains_a_scalar:
+            if is_settled and not self._lacks_a_trained_scalar:
                 return Role(Kind.STATE, "a scalar beside the weights")
             return Role(Kind.UNCLEAR, "a scalar that may be trained")
         is_model = tree.is_layers(node) or not holders
@@ -175,6 +212,6 @@ class _Judge:
             return _MODEL
         if node not in tree.specs:
             return None
-        if LAYER_ARRAY.fullmatch(name):
+        if any(map(LAYER_ARRAY.fullmatch, node[-2:])):  # Haiku has "mean_ema/average".
             return Role(Kind.WEIGHT, "it has the name of a layer's array")
         return Role(Kind.UNCLEAR, "an array beside the weights")

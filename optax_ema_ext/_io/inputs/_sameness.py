@@ -1,90 +1,134 @@
-"""Whether checkpoints are of one model, by their configs and metadata.
+"""Whether checkpoints are of one model, by their configs, headers and metadata.
 
-Settings that two checkpoints both have are compared. A LoRA scale that differs is an
-error, bookkeeping is ignored, and any other difference is a warning.
+A difference that `_BREAKING` lists is an error, bookkeeping is ignored, and any other
+difference is a warning. Arrays that describe a model are compared as they are read.
 """
 
+import contextlib
+import functools
+import hashlib
+import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from optax_ema_ext._io import _concurrency
+from etils import epath
+
 from optax_ema_ext._io._checkpoint import Checkpoint
+from optax_ema_ext._io._storage import Entry
+from optax_ema_ext._io.formats import _kinds
 from optax_ema_ext._tree import _keys, _messages
 from optax_ema_ext._tree._keys import Key
 
-_LORA_SCALE = re.compile(
-    r"lora[_/]?(\w+/)*(alpha|rank|scale|scaling|r)\b|use_(rslora|dora)"
-    r"|adapter_config\.json/(r$|alpha|rank_pattern)",
-    re.IGNORECASE,
-)
+# The settings with which the same arrays mean something else, and why.
+_BREAKING = {
+    "their updates have different scales. Merge each adapter into its model first": (
+        r"lora_?(alpha|rank|scale|scaling|r)\b|lora.*[./](alpha|rank|scale|scaling|r)$"
+        r"|(alpha|rank)_pattern|use_(rslora|dora)|ss_network_(alpha|dim)"
+        r"|adapter_config\.json/r$"
+    ),
+    "a row of their weights stands for different tokens or labels": (
+        r"/vocabulary$|/added_tokens/|added_tokens(_decoder|\.json)/[^/]*(/content)?$"
+        r"|id2label"
+    ),
+    "they normalize their data differently": (
+        rf"{_kinds.STATISTICS.pattern}|image_(mean|std)|normalization_mapping"
+    ),
+    "their arrays compute different things": (
+        r"/(model_type|n_head|num_(attention_|key_value_)?heads|head_dim|hidden_act"
+        r"|activation_function|prediction_type|param_scan_axis|fan_in_fan_out)$"
+    ),
+}
+_LORA_SCALE = next(iter(_BREAKING.values()))
 _BOOKKEEPING = re.compile(
     r"(\b|_)(version|revision|commit|path|dir|dtype|steps?|iter|iteration|epochs?|time"
-    r"|timestamp|date|elapsed|seen|loss|metrics?|lr|learning_rate|use_cache"
-    r"|inference_mode)(\b|_)",
+    r"|timestamp|date|elapsed|seen|loss|metrics?|lr|learning_rate|use_cache|resume"
+    r"|inference_mode|hash|session|started|finished|format|is_local|local_files_only)"
+    r"(\b|_)",
     re.IGNORECASE,
 )
+_CONFIG = re.compile(r".*(config\w*(\.json|/metadata)|added_tokens\.json)")
+_VOCABULARY = re.compile(r"tokenizer\.json|vocab\.\w+|merges\.txt|.*\.(model|tiktoken)")
 
 
-def _flat(settings: Mapping[str, Any]) -> dict[Key, Any]:
-    flat = {(*map(str, k),): x for k, x in _keys.walk(settings, lists=False) if k}
-    # PEFT saves sets of names, such as `target_modules`, in any order.
+@functools.lru_cache(2)  # The inputs mostly have equal files, which are slow to parse.
+def _vocabulary(name: str, data: bytes) -> dict[str, Any]:
+    """What gives each token its number, without settings such as padding."""
+    tokens, added = data.split() if name.endswith(".txt") else data, []
+    with contextlib.suppress(ValueError):
+        tokens = json.loads(data) if name.endswith(".json") else tokens
+    if isinstance(tokens, dict) and isinstance(tokens.get("model"), dict):
+        tokens, added = tokens["model"].get("vocab"), tokens.get("added_tokens") or []
+    text = json.dumps(tokens, sort_keys=True, default=repr)
     return {
-        key: sorted(map(str, x))
-        if key[-1].endswith("_modules") and type(x) is list
-        else x
-        for key, x in flat.items()
+        "vocabulary": hashlib.sha256(text.encode()).hexdigest()[:8],
+        "added_tokens": {str(x.get("id")): x.get("content") for x in added},
     }
 
 
-def _differences(
-    a: Mapping[Key, Any], b: Mapping[Key, Any]
-) -> dict[Key, tuple[Any, Any]]:
+def _content(checkpoint: Checkpoint, name: str, file: Entry) -> Any:
+    """What a file says about the model, or None if it says nothing."""
+    if _VOCABULARY.fullmatch(file.path.name):
+        return _vocabulary(file.path.name, file.read_bytes())
+    if file.path.name in ("config.json", "adapter_config.json"):
+        return checkpoint.read_json(name, dict)
+    if _CONFIG.fullmatch(name) or _kinds.STATISTICS.fullmatch(name):
+        data = file.read_bytes()
+        try:
+            return json.loads(data)
+        except ValueError:
+            return hashlib.sha256(data).hexdigest()[:8]
+
+
+def settings(checkpoint: Checkpoint) -> dict[Key, Any]:
+    """All that describes the model, by where it is stored and then by name."""
+    found = dict(checkpoint.settings())
+    with checkpoint.reading("its configs"):
+        for name, file in checkpoint.side_files().items():
+            if (content := _content(checkpoint, name, file)) is not None:
+                found[name] = content
+    flat = {tuple(map(str, k)): x for k, x in _keys.walk(found, lists=False) if k}
+    for key, value in list(flat.items()):
+        if value == {} or re.fullmatch(r"LABEL_\d+", str(value)):
+            del flat[key]  # The latter is what transformers calls a label with no name.
+        elif key[-1].endswith("_modules") and isinstance(value, list):
+            flat[key] = sorted(map(str, value))  # PEFT saves these sets in any order.
+    return flat
+
+
+def _differences(a: Mapping[Key, Any], b: Mapping[Key, Any]) -> Iterator[Key]:
     """The settings that differ. Only a LoRA scale counts if one side lacks it."""
-    found = {}
     for key in sorted(a.keys() | b.keys()):
-        pair = a.get(key), b.get(key)
-        is_pattern = (
-            key[1:2] in (("alpha_pattern",), ("rank_pattern",)) and len(key) > 2
-        )
-        is_shared = key in a and key in b and {} not in pair
-        if (is_shared or is_pattern) and pair[0] != pair[1]:
-            found[key] = pair
-    return found
+        if key in a and key in b:
+            if a[key] != b[key] and repr(a[key]) != repr(b[key]):  # NaN equals NaN.
+                yield key
+        elif (a.get(key) or b.get(key)) and re.search(_LORA_SCALE, "/".join(key)):
+            yield key
 
 
-def check(checkpoints: Sequence[Checkpoint], *, strict: bool) -> None:
-    """Compares each checkpoint's settings with those of the last."""
-    *earlier, last = _concurrency.each(lambda x: _flat(x.settings()), checkpoints, 8)
+def check(inputs: Mapping[epath.Path, Mapping[Key, Any]], *, strict: bool) -> None:
+    """Compares the `settings` of each input with those of the last."""
+    *earlier, (last, theirs) = inputs.items()
     differing, first = {}, None
-    for checkpoint, settings in zip(checkpoints, earlier, strict=False):
-        for key, (ours, theirs) in _differences(settings, last).items():
-            name = f"{'.'.join(key[1:])} in {key[0]}" if key[1:] else key[0]
-            is_scale = _LORA_SCALE.search("/".join(key))
-            if is_scale and strict:
+    for path, ours in earlier:
+        for key in _differences(ours, theirs):
+            text = "/".join(key)
+            harms = [
+                k for k, x in _BREAKING.items() if re.search(x, text, re.IGNORECASE)
+            ]
+            if harms and strict:
+                name = f"{'.'.join(key[1:])} in {key[0]}".removeprefix(" in ")
                 raise ValueError(
-                    f"The LoRA setting {name} is {ours} in {checkpoint.path}, and "
-                    f"{theirs} in {checkpoints[-1].path}, so their updates have "
-                    "different scales. Merge each adapter into its model first, or "
-                    "pass --nostrict (strict=False) to average them anyway."
+                    f"The inputs are not the same model: {name} is "
+                    f"{ours.get(key)!r:.60} in {path}, and {theirs.get(key)!r:.60} in "
+                    f"{last}, so {harms[0]}. To average them anyway, pass --nostrict "
+                    "(strict=False)."
                 )
-            if is_scale or not _BOOKKEEPING.search("/".join(key[1:])):
-                shown = f"{key[1]} in {key[0]}" if key[2:] and not is_scale else name
-                differing[shown], first = None, first or checkpoint
+            if harms or not _BOOKKEEPING.search("/".join(key[1:])):
+                differing[" in ".join(key[1::-1])], first = None, first or path
     if first:
         _messages.warn(
-            f"The inputs may not be the same model: {first.path} and "
-            f"{checkpoints[-1].path} differ in {', '.join(list(differing)[:12])}. The "
-            "result takes these from the last input."
-        )
-
-
-def check_complete(last: Checkpoint, previous: Checkpoint) -> None:
-    """Warns if a checkpoint lacks companion files that the one before it has."""
-    if type(last) is type(previous) and (
-        missing := sorted(previous.settings().keys() - last.settings().keys())
-    ):
-        _messages.warn(
-            f"{last.path} lacks {', '.join(missing[:6])}, which {previous.path.name} "
-            "has, as if its save were unfinished. So the output lacks that too."
+            f"The inputs may not be the same model: {first} and {last} differ in "
+            f"{', '.join(list(differing)[:12])}. The result takes these from the last "
+            "input."
         )

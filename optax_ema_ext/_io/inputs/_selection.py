@@ -1,7 +1,7 @@
 """The part of a checkpoint that the user asks for, with the roles as overruled."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from optax_ema_ext._io._checkpoint import Checkpoint
 from optax_ema_ext._io._concurrency import once
 from optax_ema_ext._io._contents import Fate, FileKind
 from optax_ema_ext._io._leaves import Spec, Stored
-from optax_ema_ext._io.inputs import _roles
+from optax_ema_ext._io.inputs import _roles, _sameness
 from optax_ema_ext._io.inputs._roles import Kind, Role
 from optax_ema_ext._tree import _globs, _keys, _messages
 from optax_ema_ext._tree._keys import Key
@@ -137,29 +137,44 @@ class Selection:
     def weights(self) -> dict[Key, Spec]:
         """The leaves to average. It raises if there are none, or a role is unclear."""
         _, roles = self.file_fates, {key: self.roles[key] for key in self.paths}
-        if unclear := [key for key, x in roles.items() if x.kind is Kind.UNCLEAR]:
-            names = self.subtrees(unclear)
+        if unclear := {k: x for k, x in roles.items() if x.kind is Kind.UNCLEAR}:
+            floats = (
+                k for k, x in self.specs.items() if x.is_float and k not in unclear
+            )
+            names = _names.subtrees(
+                map(_names.parts, unclear), map(_names.parts, floats)
+            )
             raise ValueError(
                 f"It is unclear whether {', '.join(map(repr, names[:6]))} in "
                 f"{self.checkpoint.path} should be averaged: "
-                f"{roles[unclear[0]].reason}. Pass --include={names[0]} to average it, "
-                f"or --exclude={names[0]} to copy it from the last input (in Python, "
-                "include= or exclude=)."
+                f"{unclear[min(unclear)].reason}. Pass --include={names[0]} to average "
+                f"it, or --exclude={names[0]} to copy it from the last input (in "
+                "Python, include= or exclude=)."
             )
         found = {k: self.specs[k] for k, x in roles.items() if x.kind is Kind.WEIGHT}
         if not found:
             raise ValueError(
                 f"{self.checkpoint.path} has no weights to average; it holds "
-                f"{_messages.listing(roles)}. Check the root, or see each leaf's role "
-                f"with `info` and overrule it with {_FLAGS}."
+                f"{_messages.listing(roles)}. `info` shows the role of each; check "
+                f"the root, and {_FLAGS}."
             )
         return found
 
     @once
+    def constants(self) -> dict[Key, str]:
+        """The leaves that must be equal in all inputs, and what each one holds."""
+        fixed = _roles.CODES, _roles.LORA_SCALE, _roles.NORMALIZATION
+        found = {k: self.roles[k].reason for k in self.paths if self.roles[k] in fixed}
+        narrow = [key for key, x in self.weights.items() if x.dtype.itemsize == 1]
+        return found | dict.fromkeys(narrow, _roles.CODES.reason)
+
+    @property
     def codes(self) -> set[Key]:
-        """The integers and 8-bit floats under the root that may be quantized codes."""
-        narrow = {key for key, x in self.weights.items() if x.dtype.itemsize == 1}
-        return narrow | {key for key in self.paths if self.roles[key] is _roles.CODES}
+        return {key for key, x in self.constants.items() if x == _roles.CODES.reason}
+
+    @once
+    def settings(self) -> dict[Key, Any]:
+        return _sameness.settings(self.checkpoint)
 
     def kept(self, *, whole: bool = False, optimizer: bool = True) -> list[Key]:
         """The leaves of a plain result; with `whole`, those of a drop-in output."""

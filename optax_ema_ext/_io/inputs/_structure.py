@@ -215,7 +215,7 @@ class Structure:
             return 0  # They are two moments, or two layers.
         is_named = any(map(OPTIMIZER.fullmatch, way))
         if OPTIMIZER.fullmatch(node[-1]):
-            is_chained = weights == common and way[-1].isdigit()
+            is_chained = weights == common and part[-1].isdigit()
         else:
             is_chained = len(way) > 2 and part[-2].isdigit()
         if not (is_slot or is_named or is_chained):
@@ -247,15 +247,14 @@ class Structure:
             if parent and parent[-1].isdigit() and self._has_only_slots(parent):
                 self.doubtful.add(node)
             return False
-        if not (OPTIMIZER.fullmatch(name) or self._has_empty_step(node)):
+        is_named, is_layers = OPTIMIZER.fullmatch(name), self.is_layers(node)
+        if node in self.specs or not (is_named or self._has_empty_step(node)):
             return False
-        if self.is_layers(node) or node in self.specs:
-            return False
-        is_in_state = self.has_counter(parent, named=False) or bool(
-            self.holders(parent)
-        )
-        if _is_plainly_optimizers(name) or (is_in_state and not has_floats):
-            return True
-        if is_in_state and OPTIMIZER.fullmatch(name):
+        is_counted = self.has_counter(parent, named=False)
+        is_in_state = is_counted or bool(self.holders(parent))
+        if _is_plainly_optimizers(name):
+            is_one_layer = is_layers and all(x in self.specs for x in self.below(node))
+            return is_in_state or not (is_one_layer or "params" in parent)
+        if is_named and has_floats and (is_counted or (is_in_state and not is_layers)):
             self.doubtful.add(node)
-        return False
+        return is_in_state and not has_floats

@@ -6,17 +6,19 @@ An export never changes an input, or deletes a file that it did not write.
 import contextlib
 import dataclasses
 import os
+import shutil
 import uuid
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
+import psutil
 from etils import epath
 
 from optax_ema_ext._io import _concurrency, _hosts, _storage, formats
-from optax_ema_ext._io._checkpoint import Checkpoint
+from optax_ema_ext._io._contents import File
 from optax_ema_ext._io._storage import Entry
 from optax_ema_ext._io.formats._file import SingleFile
-from optax_ema_ext._io.formats._unsupported import Unsupported
 from optax_ema_ext._io.inputs import _discovery
+from optax_ema_ext._io.outputs import _replacing
 
 
 def real(path: epath.Path) -> epath.Path:
@@ -24,39 +26,13 @@ def real(path: epath.Path) -> epath.Path:
     return path if "://" in str(path) else epath.Path(os.path.realpath(path))
 
 
-def _identity(path: epath.Path) -> object:
-    """The same for any two names of one file or folder."""
-    with contextlib.suppress(OSError):
-        found = os.stat(path)
-        return found.st_dev, found.st_ino
-    return str(path)
-
-
-def _strays(old: Entry, files: Collection[str], notes: Collection[str]) -> list[str]:
-    """The files in a folder that do not belong to one checkpoint.
-
-    A file that the new output also has, among its `files` or `notes`, is not a stray.
-    """
-    # A drop-in output has its checkpoint one level down. A run that keeps only one step
-    # looks the same and must not be replaced, so provenance tells the two apart.
-    inner = [x for x in map(formats.identify, old.children.values()) if _is_ours(x)]
-    if len(inner) == 1:
-        name, own = inner[0].path.name, {*inner[0].run_files(None), *notes}
-        own |= {name, *(f"{name}/{x}" for x in (*inner[0].own_files(), *files))}
-    elif isinstance(whole := formats.identify(old), Unsupported):
-        own = set()
-    else:
-        own = {*whole.own_files(), *files}
-    return [x for x in old.files() if x not in own and not x.endswith(".DS_Store")]
-
-
-def _is_ours(checkpoint: Checkpoint) -> bool:
-    """Whether it is the checkpoint that a drop-in export wrote."""
-    try:
-        made = checkpoint.provenance()
-    except ValueError:
-        return False
-    return isinstance(made, dict) and made.get("drop_in") == checkpoint.path.name
+def _is_among(path: epath.Path, others: Iterable[epath.Path]) -> bool:
+    """Names count too, since a mounted bucket has no lasting inode numbers."""
+    for other in others:
+        with contextlib.suppress(OSError):
+            if path == other or os.path.samefile(path, other):
+                return True
+    return False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +44,8 @@ class Destination:
       is_file: Whether it is to be one file.
       inputs: Paths that the output must not overlap.
       files: The new checkpoint's files. Each has its source, or None if it is written.
-      notes: The files to copy beside that checkpoint, in a drop-in output.
+        In a drop-in output, those beside the checkpoint start with "../".
+      originals: All the template's files, by those names.
       overwrite: Whether it may replace a checkpoint.
     """
 
@@ -76,7 +53,7 @@ class Destination:
     is_file: bool
     inputs: Collection[epath.Path]
     files: Mapping[str, Entry | None]
-    notes: Mapping[str, Entry]
+    originals: Mapping[str, File]
     overwrite: bool
 
     def check(self) -> None:
@@ -91,16 +68,30 @@ class Destination:
         if old and is_taken:
             self._check_replaceable(old)
         self._check_apart()
+        if old and old.is_dir and not _storage.is_remote(old.path):
+            self._check_movable(old.path)
         if is_taken and not self.overwrite:
             raise FileExistsError(
                 f"{self.path} exists. Pass --overwrite, or overwrite=True, to replace "
                 "it."
             )
 
+    def _check_movable(self, folder: epath.Path) -> None:
+        """An output replaces its folder, and a mount or a shell would not follow."""
+        mounts = {x.mountpoint for x in psutil.disk_partitions(all=True)}
+        if (
+            str(folder) in mounts
+            or os.path.ismount(folder)
+            or os.path.samefile(folder, ".")
+        ):
+            raise ValueError(
+                f"{self.path} is a mount point or the working folder, which cannot be "
+                f"replaced. Name a new folder in it, such as {self.path / 'average'}."
+            )
+
     def _check_apart(self) -> None:
         """Raises if the output is an input, lies inside one, or holds one."""
         target = real(self.path)
-        own, around = _identity(target), set(map(_identity, target.parents))
         for path in self.inputs:
             # A link counts both where it leads and where it stands.
             above = (
@@ -109,7 +100,7 @@ class Destination:
                 real(path.parent),
                 *real(path.parent).parents,
             )
-            if _identity(real(path)) in around or own in map(_identity, above):
+            if _is_among(real(path), target.parents) or _is_among(target, above):
                 raise ValueError(
                     f"The output {self.path} overlaps the input {path}, and inputs are "
                     "only ever read. Choose another output."
@@ -127,10 +118,11 @@ class Destination:
             raise ValueError(
                 f"{self.path} exists and is not a checkpoint. Choose another output."
             )
-        if old.is_dir and (strays := _strays(old, self.files, self.notes)):
+        if foreign := old.is_dir and _replacing.foreign_files(old, self.originals):
             raise ValueError(
                 f"{self.path} exists and is not a checkpoint, or holds other things "
-                f"too, such as {strays[0]}. Choose another output, or move those away."
+                f"too, such as {foreign[0]}, which no export wrote as it is. Choose "
+                "another output, or move those away."
             )
 
     @contextlib.contextmanager
@@ -143,24 +135,28 @@ class Destination:
     def _by_renaming(self) -> Iterator[epath.Path]:
         target = real(self.path)
         work = target.with_name(f"{target.name}.unfinished-{uuid.uuid4().hex[:8]}")
-        old = target.with_name(f"{target.name}.replaced-{work.name[-8:]}")
         with making_parents(work):
             try:
                 work.mkdir()
+                if not self.is_file:
+                    self._try_renaming(work)
                 yield work / self.path.name
                 self.check()  # Much may have happened there since the first check.
-                if target.is_dir() and any(target.iterdir()):
-                    os.rename(target, old)  # One rename cannot replace a full folder.
-                elif target.is_dir():
-                    os.rmdir(target)
                 if self.is_file and not self.overwrite:
                     _storage.write(target, b"", exclusive=True)
-                os.replace(work / self.path.name, target)
+                _move_in(work / self.path.name, target)
             finally:
-                if old.exists() and not target.exists():
-                    os.rename(old, target)
-                _storage.remove(old)
                 _storage.remove(work)
+
+    def _try_renaming(self, work: epath.Path) -> None:
+        _storage.write(work / ".probe/file", b"")
+        try:
+            os.rename(work / ".probe", work / ".renamed")
+        except OSError as error:
+            raise OSError(
+                f"The file system of {self.path} cannot rename a folder ({error}), as "
+                "a mounted bucket cannot. Write to its gs:// URL, or to a local disk."
+            ) from error
 
     def _in_place(self) -> Iterator[epath.Path]:
         """A bucket cannot rename, so a folder holds a marker until it is complete."""
@@ -168,12 +164,14 @@ class Destination:
             yield self.path
             return
         marker = self.path / _discovery.UNFINISHED
-        try:
-            _storage.write(marker, b"", exclusive=True)
-        except FileExistsError:
+        token = uuid.uuid4().hex.encode()
+        # If a reply is lost, the client tries again and finds the marker that it wrote.
+        with contextlib.suppress(FileExistsError):
+            _storage.write(marker, token, exclusive=True)
+        if not (found := _storage.look_up(marker)) or found.read_bytes() != token:
             raise FileExistsError(
                 f"Another export is writing {self.path}. Choose another output."
-            ) from None
+            )
         if _storage.listing(self.path).keys() != {marker.name}:
             _storage.remove(marker)
             raise FileExistsError(f"{self.path} exists. Choose another output.")
@@ -189,9 +187,32 @@ class Destination:
     def _remove_own_files(self) -> None:
         """Clears a failed output in a bucket, and spares what others have put there."""
         files = Entry(self.path, is_dir=True).files()
-        own = formats.storage_files(files) | (files.keys() & self.notes)
-        own |= {x for x in files if {x, x.partition("/")[2]} & set(self.files)}
+        names = {name.removeprefix("../") for name in self.files}
+        own = formats.storage_files(files)
+        own |= {x for x in files if {x, x.partition("/")[2]} & names}
         _concurrency.each(_storage.remove, [files[name].path for name in own])
+
+
+def _move_in(new: epath.Path, target: epath.Path) -> None:
+    """Puts `new` at `target`, and only then deletes what was there."""
+    old = target.with_name(f"{target.name}.replaced-{uuid.uuid4().hex[:8]}")
+    try:
+        if target.is_dir():  # One rename cannot replace a full folder.
+            if new.is_dir():
+                shutil.copymode(target, new)
+            os.rename(target, old)
+        os.replace(new, target)
+    except BaseException as error:
+        if old.exists() and not target.exists():
+            with contextlib.suppress(OSError):
+                os.rename(old, target)
+        if old.exists():
+            raise OSError(
+                f"Could not replace {target} ({error!r}). Nothing of the old output "
+                f"was deleted: its files are in {old} and {target}."
+            ) from error
+        raise
+    _storage.remove(old)
 
 
 @contextlib.contextmanager

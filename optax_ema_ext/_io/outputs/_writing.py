@@ -8,12 +8,12 @@ from etils import epath
 
 from optax_ema_ext._io import _concurrency, _storage, formats
 from optax_ema_ext._io._checkpoint import Unreadable
-from optax_ema_ext._io._contents import Contents, Fate
+from optax_ema_ext._io._contents import Contents, Fate, File, FileKind
 from optax_ema_ext._io._storage import Entry
 from optax_ema_ext._io.engine import _executor
 from optax_ema_ext._io.engine._executor import Progress
 from optax_ema_ext._io.engine._plan import Plan
-from optax_ema_ext._io.outputs import _provenance
+from optax_ema_ext._io.outputs import _provenance, _replacing
 from optax_ema_ext._io.outputs._publish import Destination
 
 
@@ -29,7 +29,8 @@ def destination(
     `inputs` are the paths that the user gave, which the output must not overlap.
     """
     template, used = plan.inputs[-1].checkpoint, {x.checkpoint for x in plan.inputs}
-    start, files = len(template.component(contents)), {}
+    component, files = template.component(contents), {}
+    start = len(component)
     for name, fate in template.fates(contents).items():
         if fate is Fate.WRITTEN:
             files[name[start:]] = None
@@ -38,14 +39,23 @@ def destination(
             inner = {f"/{k}": x for k, x in entry.files().items()}
             for ending, file in (inner if entry.is_dir else {"": entry}).items():
                 files[name[start:] + ending] = file
-    notes, run = {}, template.path.parent
+    originals = {
+        k[start:]: x
+        for k, x in template.files.items()
+        if k.startswith(component) and not x.entry.is_dir
+    }
+    run = template.path.parent
     if contents.drop_in:
         notes = template.run_files(Entry(run, True) if run in inputs else None)
+        files |= {f"../{name}": file for name, file in notes.items()}
+        originals |= {
+            f"../{k}": File(x, FileKind.COMPANION) for k, x in notes.items() if x
+        }
     # An input's files may be links that lead anywhere.
     entries = [x for checkpoint in used for x in checkpoint.entry.listed()]
     linked = [x.path for x in entries if os.path.islink(x.path)]
     inputs = [*inputs, *(x.entry.path for x in used), *linked]
-    return Destination(path, contents.is_file, inputs, files, notes, overwrite)
+    return Destination(path, contents.is_file, inputs, files, originals, overwrite)
 
 
 def write(
@@ -53,12 +63,19 @@ def write(
 ) -> None:
     template = plan.inputs[-1].checkpoint
     with output.publishing() as work:
-        place, copies = work, {work / name: x for name, x in output.notes.items()}
+        place, provenance = work, dict(contents.provenance)
         if contents.drop_in:
             place = work / _provenance.file_name(template.path)
-            provenance = {**contents.provenance, "drop_in": place.name}
-            contents = dataclasses.replace(contents, provenance=provenance)
-        copies |= {place / name: x for name, x in output.files.items() if x}
+            provenance["drop_in"] = place.name
+        if not output.is_file:
+            with template.reading("a file to copy"):
+                provenance["files"] = _recorded(output)
+        contents = dataclasses.replace(contents, provenance=provenance)
+        copies = {
+            work / name[3:] if name.startswith("../") else place / name: file
+            for name, file in output.files.items()
+            if file or name.startswith("../")
+        }
         if kind := formats.by_suffix(output.path):
             sink = kind.create(place, contents, template)
         else:
@@ -66,10 +83,30 @@ def write(
         for error in _executor.execute(plan, [sink], progress=progress).values():
             raise error
         with template.reading("a file to copy"):
-            _concurrency.each(lambda x: x[1].copy_to(x[0]), copies.items(), 4)
+            _concurrency.each(lambda x: _copy(*x), copies.items(), 4)
             sink.commit()
         template.verify()  # The copies were read after the engine's own check.
         _reopen(place, contents, output.path)
+
+
+def _recorded(output: Destination) -> dict[str, str | None]:
+    """The output's files for its record, so that --overwrite knows them later."""
+    names = sorted(output.files.keys() - formats.storage_files(output.files))
+
+    def mark(name: str) -> str | None:
+        file, original = output.files[name], output.originals.get(name)
+        if not file and original and original.kind is not FileKind.STORE:
+            file = original.entry  # A config that gets another dtype.
+        return file and _replacing.fingerprint(file)
+
+    return dict(zip(names, _concurrency.each(mark, names, 4), strict=True))
+
+
+def _copy(path: epath.Path, file: Entry | None) -> None:
+    if file:
+        file.copy_to(path)
+    else:
+        _storage.write(path, b"")
 
 
 def _reopen(place: epath.Path, contents: Contents, path: epath.Path) -> None:

@@ -17,6 +17,9 @@ from absl.testing import absltest, parameterized
 import optax_ema_ext as oe
 from optax_ema_ext._io import _regions
 from optax_ema_ext._io.engine import _executor, _summation, _tasks
+from optax_ema_ext._io.formats import _raw
+from optax_ema_ext._io.outputs import _like
+from optax_ema_ext.posthoc import _mixing
 from tests import common, stored
 
 DTYPES = jnp.bfloat16, np.float16, np.float32, np.float64, np.int32, np.bool_
@@ -140,25 +143,26 @@ class SummationTest(common.TestCase):
         with self.assertRaisesRegex(ValueError, f"step-{culprit}.npz has NaN"):
             oe.posthoc.load(paths).reconstruct()
 
-    @parameterized.parameters(2**21, 2**24, 2**28)
-    def test_the_tasks_under_way_stay_within_the_budget(self, memory):
-        arrays = {f"w{n}": np.ones(2**15, "f") for n in range(40)}
-        paths = stored.run(self.folder(), "safetensors", {1: arrays, 2: arrays})
-        held, peaks, real = [], [], _executor._Pass._task
+    @parameterized.parameters(2**23, 2**25)
+    def test_what_an_export_allocates_stays_within_the_budget(self, memory):
+        """Sixteen threads and a slow disk would hold more, were there no budget."""
+        arrays = {f"w{n}": np.ones(2**17, "f") for n in range(24)}
+        paths = stored.run(
+            self.folder(), "safetensors", dict.fromkeys((1, 2, 3), arrays)
+        )
+        run, real = oe.posthoc.load(paths, memory=memory), _raw.Writer.write
 
-        def task(run, task):
-            held.append(task.memory)
-            peaks.append(sum(held))
-            time.sleep(0.002)
-            real(run, task)
-            held.remove(task.memory)
+        def write(*arguments):
+            time.sleep(0.02)
+            real(*arguments)
 
-        with (
-            mock.patch.object(_executor._Pass, "_task", task),
-            mock.patch("os.cpu_count", return_value=16),
-        ):
-            oe.posthoc.load(paths, memory=memory).reconstruct()
-        self.assertBetween(max(peaks), min(memory // 8, 2**21), memory // 2)
+        self.enter_context(mock.patch.object(_raw.Writer, "write", write))
+        self.enter_context(mock.patch("os.cpu_count", return_value=31))
+        self.enter_context(mock.patch("optax_ema_ext._io.engine._heap.Heap"))
+        self.addCleanup(tracemalloc.stop)
+        tracemalloc.start()
+        run.export(run.fit(), self.folder() / "out.safetensors")
+        self.assertBetween(tracemalloc.get_traced_memory()[1], memory // 8, memory)
 
     @parameterized.parameters((None, 2), (2**28, 1))
     def test_a_pass_for_many_results_adds_many_inputs_at_once(self, memory, at_once):
@@ -169,7 +173,7 @@ class SummationTest(common.TestCase):
         run = oe.posthoc.load(folder, memory=memory)
         with mock.patch.object(_executor._Pass, "all", autospec=True) as start:
             next(run.reconstruct_all([run.fit(last=k) for k in range(3, 25, 3)]))
-        (under_way, (task,)), _ = start.call_args
+        (under_way, _, (task,)), _ = start.call_args
         self.assertGreaterEqual(task.group, 8)
         self.assertEqual(under_way._room // task.memory, at_once)
 
@@ -195,23 +199,59 @@ class SummationTest(common.TestCase):
         )
 
     @parameterized.parameters(range(6))
-    def test_pieces_cover_an_array_once_and_never_cross_a_large_chunk(self, seed):
+    def test_pieces_cover_an_array_once_and_are_never_large(self, seed):
         rng = np.random.default_rng(seed)
         self.enter_context(mock.patch.object(_regions, "PIECE", 24))
         for _ in range(50):
-            chunk = rng.integers(1, 13, rng.integers(1, 4))
-            shape, chunk = (
-                tuple((chunk * rng.integers(1, 4, len(chunk))).tolist()),
-                tuple(chunk.tolist()),
-            )
-            piece, counts = _regions.piece_shape(shape, chunk), np.zeros(shape)
+            chunk = rng.integers(1, 60, rng.integers(1, 3))
+            shape = tuple((chunk * rng.integers(1, 4, len(chunk))).tolist())
+            piece = _regions.piece_shape(shape, tuple(chunk.tolist()))
+            self.assertLessEqual(np.prod(piece), 2 * 24)
+            counts = np.zeros(shape)
             for box in _regions.tiles(_regions.whole(shape), piece):
                 counts[_regions.slices(box)] += 1
-                chunks = list(_regions.tiles(box, chunk))
-                self.assertTrue(
-                    len(chunks) == 1 or all(_regions.extent(x) == chunk for x in chunks)
-                )
             np.testing.assert_array_equal(counts, 1)
+
+    def sharded_run(self, rows):
+        mesh = jax.sharding.Mesh(jax.devices()[:2], ("x",))
+        w = np.random.default_rng(0).random((2 * rows, 64), "f")
+        saved = {
+            n: jax.device_put(n * w, jax.NamedSharding(mesh, jax.P("x")))
+            for n in (1, 3)
+        }
+        folder = stored.manager(self.folder(), {n: {"w": x} for n, x in saved.items()})
+        self.enter_context(mock.patch.object(_regions, "PIECE", 2**11))
+        self.enter_context(mock.patch.object(_tasks, "_WINDOW", 0))
+        return oe.posthoc.load(folder), ((w.astype(float) + 3 * w) / 2).astype("f")
+
+    def test_shards_with_a_prime_number_of_rows_are_streamed(self):
+        (run, mean), output = self.sharded_run(509), self.folder() / "out"
+        with common.reads() as read:
+            run.export(run.fit(last=2), output)
+        self.assertEqual(max(_regions.size(box) for _, box in read), 2**11)
+        np.testing.assert_array_equal(stored.read(output)["w"], mean)
+
+    def test_a_shard_that_starts_in_the_middle_of_a_chunk(self):
+        run, mean = self.sharded_run(512)
+        point, shard = run._points[-1], ((256, 512), (0, 64))
+        plan = _mixing.plan(
+            [_mixing.resolve(run._points, run.fit(last=2))], point, point.specs, False
+        )
+        sink = _like.Memory(point.specs, shards := {("w",): {shard: True}})
+        _executor.execute(plan, [sink], shards=shards)
+        np.testing.assert_array_equal(sink.arrays["w",][shard], mean[256:512])
+
+    @parameterized.parameters(2**20, 2**6)
+    def test_a_lost_chunk_is_damage_and_not_zeros(self, piece):
+        self.enter_context(mock.patch.object(_regions, "PIECE", piece))
+        path, handler = (
+            self.folder() / "a",
+            ocp.PyTreeCheckpointHandler(use_ocdbt=False),
+        )
+        ocp.Checkpointer(handler).save(path, {"w": np.ones(999, "f")})
+        (path / "w/0").unlink()
+        with self.assertRaisesRegex(ValueError, "a is damaged: 'w'"):
+            oe.posthoc.load(path).reconstruct(last=1)
 
     def test_inputs_from_other_meshes_and_a_sharded_like(self):
         mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("a", "b"))

@@ -16,9 +16,10 @@ P = pathlib.Path
 
 
 def model_info(name, revision, files_metadata):
+    top = P("hub", name, revision).resolve(strict=True)
     files = [
-        types.SimpleNamespace(rfilename=x.name, size=x.stat().st_size)
-        for x in P("hub", name, revision).iterdir()
+        types.SimpleNamespace(rfilename=str(x.relative_to(top)), size=len(data))
+        for x, data in common.files(top).items()
     ]
     return types.SimpleNamespace(siblings=files, sha=revision)
 
@@ -42,6 +43,8 @@ class HubTest(common.FolderTestCase):
                 P(f"hub/org/m/step{n}"), stored.level(n), shards=2
             )
             (folder / "pytorch_model.bin").touch()
+            stored.hugging_face(folder / "checkpoint-9", stored.level(9))
+            stored.file(folder / "model.fp16.safetensors", stored.level(9))
 
     def test_a_dict_of_revisions_is_a_run_and_only_what_is_used_is_fetched(self):
         run = oe.posthoc.load({n: f"hf://org/m@step{n}" for n in (1, 3, 5)})
@@ -53,6 +56,7 @@ class HubTest(common.FolderTestCase):
         self.assertEqual(
             {x.suffix for x in P("cache").rglob("*.*")}, {".json", ".safetensors"}
         )
+        self.assertLen(list(P("cache/step5").rglob("*.safetensors")), 2)
         self.assertIn("0.5  hf://org/m@step3", self.succeeds("info", "out"))
 
     def test_failures_are_one_line(self):

@@ -173,6 +173,7 @@ class FoldersTest(common.FolderTestCase):
     def test_a_save_that_is_under_way(self):
         trainer_run()
         os.mkdir("run/checkpoint-4")
+        P("run/checkpoint-4/config.json").write_text("{}")
         self.assert_fails("checkpoint-4 has no weights.*move it", "run", "--last=2")
 
     def test_a_list_does_not_go_by_the_steps_in_its_names(self):
@@ -191,15 +192,6 @@ class FoldersTest(common.FolderTestCase):
         trainer_run()
         found = self.average("run", f"--anneal={shape}", "--anneal_from=1")
         np.testing.assert_allclose(found["w"], 2 + 4 * factor, rtol=1e-6)
-
-    @parameterized.parameters(jnp.int8, jnp.float8_e4m3fn)
-    def test_quantized_weights_that_differ(self, dtype):
-        for n in (1, 2):
-            codes = {"q": np.full((2, 2), n, dtype), "same": np.ones((2, 2), dtype)}
-            stored.file(P(f"run/{n}.safetensors"), stored.level(n) | codes)
-        with self.assertWarnsRegex(UserWarning, "quantized weights 'q' differ"):
-            found = oe.posthoc.load("run").reconstruct(last=2)
-        self.assertEqual(found["q"].dtype, dtype)
 
     def test_unrelated_runs(self):
         rng = np.random.default_rng(0)

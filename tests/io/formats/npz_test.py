@@ -1,7 +1,6 @@
 """Arrays as NumPy saves them, with `np.load` as the reference."""
 
 import pathlib
-from unittest import mock
 
 import numpy as np
 from absl.testing import absltest, parameterized
@@ -37,14 +36,6 @@ class NpzTest(common.FolderTestCase):
         np.savez(path := pathlib.Path("x.npz"), w=LARGE)
         path.write_bytes(path.read_bytes().replace(old, new))
         self.assert_fails("x.npz is damaged: 'w'", "x.npz", "--last=1")
-
-    def test_a_fault_of_the_interpreter_is_not_called_damage(self):
-        np.savez("x.npz", w=LARGE)
-        with (
-            mock.patch("numpy.lib.format.read_magic", side_effect=SystemError),
-            self.assertRaises(SystemError),
-        ):
-            oe.posthoc.load("x.npz").reconstruct(last=1)
 
 
 if __name__ == "__main__":

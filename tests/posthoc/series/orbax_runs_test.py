@@ -101,7 +101,7 @@ class TreesTest(common.TestCase):
         status, out, err = common.command("info", folder)
         self.assertEqual((status, err), (0, ""))
         self.assertRegex(
-            out, r"(?s)2 weights.* 5  5\n +10  10\n.*opt_state/\* +optimizer's"
+            out, r"(?s)2 weights.* 5  5\n +10  10\n.*opt_state/0 +optimizer's"
         )
 
 
