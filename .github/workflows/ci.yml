@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        stage: [lint, test, newer, lowest, gpu, docs, notebooks, install]
+        stage: [lint, test, newer, lowest, old_orbax, gpu, docs, notebooks, install]
     steps:
       - uses: actions/checkout@v4
         with:
