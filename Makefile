@@ -6,7 +6,7 @@ BIN = $(VENV)/bin
 SITE ?= out/site
 
 .PHONY: demo test lint docs notebooks bench bench-gpu bench-posthoc bench-checkpoints \
-	bench-buckets bench-memory evidence peers producers
+	bench-buckets bench-memory bench-search evidence peers producers
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/train_mnist.py
@@ -48,6 +48,9 @@ bench-buckets: $(VENV)/has-gcs
 
 bench-memory: $(VENV)/has-posthoc
 	$(BIN)/python -m benchmarks.memory
+
+bench-search: $(VENV)/has-examples
+	$(BIN)/python -m benchmarks.search
 
 evidence: $(VENV)/has-examples
 	$(BIN)/python -m benchmarks.evidence

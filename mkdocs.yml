@@ -55,6 +55,7 @@ nav:
       - moving.md
       - porting.md
   - After training:
+      - search.md
       - roles.md
       - trainers.md
       - posthoc.md

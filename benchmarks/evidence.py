@@ -14,7 +14,7 @@ import warnings
 from absl import app, logging
 
 import optax_ema_ext as oe
-from benchmarks import measuring, training
+from benchmarks import training
 
 SEEDS = range(3)
 DECAYS = "linear", "cosine"
@@ -65,23 +65,6 @@ def tuned(task, method, start):
     return best, dict(sorted(grid.items()))
 
 
-def against_every_window(task, rate, seed):
-    """How far the search ends from the best of all k, and how much it reads."""
-    validation, like = training.loss(task, "validation")
-    run = opened(task, "constant", rate, seed)
-    fits = [run.fit(last=k) for k in range(1, len(run.steps) + 1)]
-    losses = list(map(validation, run.reconstruct_all(fits, like=like)))
-    found = []
-    *_, read = measuring.call(lambda: found.append(run.search(validation, like=like)))
-    longest = max(int(name.removeprefix("last=")) for name in found[0].scores)
-    *_, once = measuring.call(lambda: run.reconstruct(last=longest))
-    return {
-        "best k": losses.index(min(losses)) + 1,
-        "gap": round(found[0].score - min(losses), 5),
-        "reads": round(read / once, 2),
-    }
-
-
 def cooldowns(task, rate, seed):
     """Live weights, the search and a cooldown, at several steps of one run."""
     run, rows = opened(task, "constant", rate, seed), {}
@@ -109,7 +92,6 @@ def study(task):
         row["decay"] = result(task, decay, rates[decay], seed)
         decayed = opened(task, decay, rates[decay], seed)
         row["decay, searched"] = searched(task, decayed)
-        row["every window"] = against_every_window(task, rates["search 64"], seed)
         row["cooldowns"] = cooldowns(task, rates["search 64"], seed)
         seeds.append(row)
         print(task, seed, row, flush=True)

@@ -1,9 +1,10 @@
 """Prints the held-out loss of distilgpt2 weights, for `optax-ema search`.
 
     python examples/finetune_gpt2.py
-    optax-ema search out/gpt2/run --evaluate="python examples/evaluate_gpt2.py {}"
+    optax-ema search out/gpt2/run --evaluate="python examples/evaluate_gpt2.py {}" \\
+        --score=loss
 
-An evaluation script takes the path of an average, and prints its score last.
+An evaluation script takes the path of an average, and prints its score.
 """
 
 import pathlib

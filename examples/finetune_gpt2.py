@@ -16,7 +16,6 @@ import pydoc_data.topics
 
 import jax
 import jax.numpy as jnp
-import matplotlib.pyplot as plt
 import numpy as np
 import optax
 from absl import app, flags, logging
@@ -86,7 +85,7 @@ def loss(params, tokens):
     return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
 
-def make_optimizer(params):
+def make_optimizer(params, top_rate):
     rules = {f"h.{n}.*": f"layer {n}" for n in range(LAYERS)}
     rules |= {"ln_f.*": f"layer {LAYERS - 1}", ("wte.*", "wpe.*"): "frozen"}
     labels = oe.label_tree(params, rules)
@@ -95,7 +94,7 @@ def make_optimizer(params):
     decayed = oe.mask_tree(params, "*.weight", exclude="*ln_*")
     groups = {"frozen": optax.set_to_zero()}
     for n in range(LAYERS):
-        rate = RATE.value * 0.8 ** (LAYERS - 1 - n)
+        rate = top_rate * 0.8 ** (LAYERS - 1 - n)
         groups[f"layer {n}"] = optax.adamw(
             rate, b2=0.95, weight_decay=0.1, mask=decayed
         )
@@ -110,12 +109,20 @@ def evaluate(params, rows):
     return np.mean([loss(params, batch) for batch in np.split(rows, 4)])
 
 
-def plot(found, path):
-    points = sorted((int(k.removeprefix("last=")), x) for k, x in found.scores.items())
-    _, axes = plt.subplots(figsize=(6, 3), layout="constrained")
-    axes.plot(*zip(*points, strict=True), "o-")
-    axes.set(xlabel="checkpoints averaged", ylabel="held-out loss")
-    plt.savefig(path)
+def train(params, rows, steps, rate, seed=0):
+    """Yields the number, the optimizer's state and the weights after each step."""
+    tx, rng = make_optimizer(params, rate), np.random.default_rng(seed)
+
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    def step(opt_state, params, tokens):
+        grads = jax.grad(loss)(params, tokens)
+        updates, opt_state = tx.update(grads, opt_state, params)
+        return opt_state, optax.apply_updates(params, updates)
+
+    state = tx.init(params), jax.tree.map(jnp.copy, params)
+    for n in trange(1, steps + 1, desc="training"):
+        state = jax.block_until_ready(step(*state, rng.choice(rows, BATCH)))
+        yield n, *state
 
 
 def main(_):
@@ -123,31 +130,22 @@ def main(_):
     folder = pathlib.Path(FOLDER.value)
     if (folder / "run").exists():
         raise app.UsageError(f"{folder} holds an earlier run. Pass another --folder.")
-    (rows, held_out), params = load_rows(), load_params()
-    tx = make_optimizer(params)
-    opt_state = tx.init(params)
-
-    @functools.partial(jax.jit, donate_argnums=(0, 1))
-    def step(opt_state, params, tokens):
-        updates, opt_state = tx.update(
-            jax.grad(loss)(params, tokens), opt_state, params
-        )
-        return opt_state, optax.apply_updates(params, updates)
-
-    scores, rng = {"pretrained": evaluate(params, held_out)}, np.random.default_rng(0)
+    (rows, held_out), start = load_rows(), load_params()
+    scores = {"pretrained": evaluate(start, held_out)}
     (folder / "run").mkdir(parents=True)
-    for n in trange(1, STEPS.value + 1, desc="training"):
-        batch = rng.choice(rows, BATCH)
-        opt_state, params = jax.block_until_ready(step(opt_state, params, batch))
+    for n, opt_state, params in train(start, rows, STEPS.value, RATE.value):  # noqa: B007
         if (STEPS.value - n) % max(STEPS.value // CHECKPOINTS, 1) == 0:
             save_file(jax.device_get(params), folder / f"run/step-{n}.safetensors")
     scores["live"] = evaluate(params, held_out)
     scores["power_ema"] = evaluate(oe.get_ema(opt_state, params), held_out)
 
     run = oe.posthoc.load(folder / "run")
-    found = run.search(lambda average: evaluate(average, held_out), like=params)
+    found = run.search(
+        lambda average: evaluate(average, held_out),
+        like=params,
+        plot=folder / "search.png",
+    )
     run.export(found.fit, folder / "best.safetensors")
-    plot(found, folder / "search.png")
     scores[found.name] = found.score
 
     print(f"\n{found}")

@@ -68,7 +68,9 @@ class DocsTest(common.TestCase):
         self.enter_context(contextlib.chdir(folder := self.folder()))
         if page == "README.md":  # Its reader has a run and a script already.
             stored.manager(folder / "ckpts", {n: stored.level(n) for n in range(5)})
-            (folder / "eval.py").write_text("print(1)")
+            (folder / "eval.py").write_text(
+                "import random; print('loss', random.random())"
+            )
         for block in re.finditer(r"(?ms)^```(\w*)\n(.*?)^```", text):
             (language, code), line = block.groups(), text.count("\n", 0, block.start(2))
             if language == "python":
@@ -79,7 +81,10 @@ class DocsTest(common.TestCase):
                 )
                 self.run_doctest(test)
                 names = test.globs
-            elif language != "text":  # .ci/run covers installing and make.
+            elif language not in (
+                "text",
+                "bash",
+            ):  # Other tests and .ci/run cover those.
                 self.assertEqual(language, "sh")
                 for arguments in re.findall("(?m)^optax-ema (.*)", code):
                     words = shlex.split(arguments, comments=True)

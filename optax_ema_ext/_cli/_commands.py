@@ -1,16 +1,17 @@
 """The subcommands."""
 
 import contextlib
-import os
 import re
+import shlex
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from absl.flags import FlagValues
 from rich import console, progress
 
 from optax_ema_ext import posthoc
-from optax_ema_ext._cli import _evaluation, _flags
+from optax_ema_ext._cli import _flags
 
 
 @contextlib.contextmanager
@@ -56,7 +57,9 @@ def _selected(text: str, steps: Sequence[int]) -> list[int]:
 
 
 def _open(paths: Sequence[str], options: FlagValues) -> posthoc.Run:
-    if (options.best is None) != (options.metric is None):
+    if (options.best is None) != (options.metric is None) or (
+        options.metric_mode and not options.metric
+    ):
         raise ValueError(
             "--best and --metric go together, as --best=3 --metric=eval_loss."
         )
@@ -75,6 +78,7 @@ def _open(paths: Sequence[str], options: FlagValues) -> posthoc.Run:
         # pick the checkpoints with the highest loss.
         is_search = options.evaluate is not None
         mode = None if is_search and "loss" in options.metric.lower() else options.mode
+        mode = options.metric_mode or mode
         run = run.best(options.best, options.metric, mode=mode)
         if is_search:
             way = "highest" if mode == "max" else "lowest"
@@ -158,39 +162,53 @@ def average(paths: Sequence[str], options: FlagValues) -> None:
 def search(paths: Sequence[str], options: FlagValues) -> None:
     if options.evaluate is None:
         raise ValueError('search needs a command, as --evaluate="python eval.py {}".')
-    words, run = _evaluation.split(options.evaluate), _open(paths, options)
+    run, scores = _open(paths, options), {}
     if options.step is not None:
         run = run.select([options.step, *(x for x in run.steps if x < options.step)])
-    scores = {}
 
-    def evaluate(name: str, path: str | os.PathLike[str]) -> float:
-        scores[name] = _evaluation.score(words, path)
-        print(f"{name}: {scores[name]:.7g}", flush=True)
-        return scores[name]
+    def report(name: str, score: float) -> None:
+        scores[name] = score
+        print(f"{name}: {score:.7g}", flush=True)
 
+    names = "budget", "score", "record", "strategy", "plot", "jobs"
     try:
         with _bar() as bar:
             found = run.search_files(
-                evaluate,
-                options.output,
+                options.evaluate,
+                options.output or None,
                 mode=options.mode or "min",
-                budget=options.budget,
                 progress=bar,
+                report=report,
+                **{name: options[name].value for name in names},
                 **_form(options),
             )
     except BaseException:
         if scores:
-            so_far = posthoc.Search(run.fit(last=1), "", 0, scores)
-            print(f"\nThe search stopped. The scores so far:\n{so_far}", flush=True)
+            so_far = posthoc.Search(posthoc.Fit(np.ones((1, 1)), 0), "", 0, scores)
+            with contextlib.suppress(OSError):
+                print(f"\nThe search stopped. The scores so far:\n{so_far}", flush=True)
         raise
-    print(f"\n{found}\n", flush=True)
-    if options.output:
-        _write(run, found.fit, options)
-    else:
-        print(
-            f"To write the best, run `average` with --{found.name} and --output. Keep "
-            "any flags that describe the inputs or the output, such as --drop_in."
-        )
+    print(f"\n{found}\n", *[f"{found.export}\n"] * bool(found.export), sep="\n")
+    print(
+        "This writes the same "
+        f"result:\n{_same_average(paths, options, run, found.name)}"
+    )
+
+
+def _same_average(
+    paths: Sequence[str], options: FlagValues, run: posthoc.Run, name: str
+) -> str:
+    """The `average` command for a search's result, even after the run has gone on."""
+    words = ["optax-ema", "average", *paths, f"--{name}"]
+    is_of_all = name.startswith("weights") and len(paths) == 1
+    if options.select is not None or options.best is not None or is_of_all:
+        words.append(f"--select={','.join(map(str, run.steps))}")
+    elif len(paths) == 1 or options.step is not None:
+        words.append(f"--step={run.steps[-1]}")
+    for flag in ("root", "include", "exclude", "strict", "memory", *_flags.OUTPUTS):
+        if options[flag].present:
+            words += _flags.spelled(flag, options[flag].value)
+    return shlex.join(words + ["--output=average"] * (not options.output))
 
 
 def extract(paths: Sequence[str], options: FlagValues) -> None:

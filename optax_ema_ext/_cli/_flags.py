@@ -19,8 +19,9 @@ class _Command(NamedTuple):
 
 
 _READING = "step", "root", "include", "exclude", "memory"
-_INPUTS = "select", "best", "metric", "mode", "strict", *_READING
-_OUTPUTS = "output", "drop_in", "optimizer", "dtype", "overwrite"
+_INPUTS = "select", "best", "metric", "metric_mode", "mode", "strict", *_READING
+_SCORING = "evaluate", "score", "record", "budget", "jobs", "plot"
+OUTPUTS = "output", "drop_in", "optimizer", "dtype", "overwrite"
 TARGETS = "last", "weights", "anneal", "sigma_rel", "decay", "ema"
 COMMANDS = {
     "info": _Command(
@@ -31,16 +32,17 @@ COMMANDS = {
     ),
     "search": _Command(
         "search FOLDER --evaluate=COMMAND [--output=OUT]",
-        "Finds the average that your evaluation scores best.",
-        'search ckpts --evaluate="python eval.py {}" --output=best --drop_in',
-        ("evaluate", "budget", *_OUTPUTS, *_INPUTS),
+        "Finds the average that your evaluation scores best. In place of FOLDER, you "
+        "may name several checkpoints.",
+        'search ckpts --evaluate="python eval.py {}" --score=loss --output=best',
+        (*_SCORING, "strategy", *OUTPUTS, *_INPUTS),
     ),
     "average": _Command(
         "average (FOLDER | CHECKPOINT...) [TARGET] --output=OUT",
         "Writes one average. TARGET says which, as --last=5 does. Without one, it is "
         "the mean of the checkpoints that you name or select.",
         "average ckpts --last=5 --output=averaged --drop_in",
-        (*TARGETS, "anneal_from", *_OUTPUTS, *_INPUTS),
+        (*TARGETS, "anneal_from", *OUTPUTS, *_INPUTS),
     ),
     "extract": _Command(
         "extract CHECKPOINT --output=OUT",
@@ -73,8 +75,9 @@ _HELP = {
     "those of a range that are at least a gap apart, as 100:900:200.",
     "best": "Use only the N checkpoints with the best --metric.",
     "metric": "A metric that the trainer stored, such as eval_loss.",
-    "mode": "Whether the best is the min or the max. The default is min for a score, "
-    "and for a metric with 'loss' in its name.",
+    "metric_mode": "Whether the best --metric is the min or the max. The default is "
+    "min if its name has 'loss' in it, and else --mode.",
+    "mode": "Whether the best score is the min, as by default, or the max.",
     "root": "Use only this subtree, such as state/params.",
     "include": "Average the leaves that this glob matches, or copy the files. It may "
     "be given several times.",
@@ -88,19 +91,27 @@ _HELP = {
     "optimizer": "Leave the optimizer's state out of the output.",
     "dtype": "Write the weights in this dtype, such as bfloat16.",
     "overwrite": "Replace a checkpoint at --output.",
-    "evaluate": "The command that scores an average. {} stands for its path, and the "
-    "score is the last number on the last line that it prints.",
-    "budget": "The most evaluations. The default is 12.",
+    "evaluate": "The command that scores an average. {} stands for its path, {name} "
+    "for its name, and {job} for a number below --jobs that no other running one has.",
+    "score": "The name before the score in what the command prints. Without it, the "
+    "last line must be one number, or `name: number`.",
+    "record": "A JSON Lines file that gets each score, so that none is repeated.",
+    "budget": "The most evaluations. The default is 12, or all that a soup needs.",
+    "jobs": "How many evaluations run at once.",
+    "plot": "A .png or .svg file to draw the scores in.",
+    "strategy": "window, for one run's checkpoints; soup, for several fine-tunes; or "
+    "interpolate, for a mix of two models.",
     "name": "The average to extract, if there are several.",
 }
 _DEFAULTS = {"strict": True, "optimizer": True, "drop_in": False, "overwrite": False}
 _PARSERS = {
-    **dict.fromkeys(("last", "step", "best", "budget"), flags.IntegerParser()),
+    **dict.fromkeys(("last", "step", "best", "budget", "jobs"), flags.IntegerParser()),
     **dict.fromkeys(("sigma_rel", "decay"), flags.FloatParser()),
     "weights": flags.ListParser(),
     "anneal": flags.EnumParser(["linear", "cosine", "sqrt"]),
     "anneal_from": flags.IntegerParser(lower_bound=0),
-    "mode": flags.EnumParser(["min", "max"]),
+    **dict.fromkeys(("mode", "metric_mode"), flags.EnumParser(["min", "max"])),
+    "strategy": flags.EnumParser(["window", "soup", "interpolate"]),
     "memory": _Size(),
 }
 
@@ -115,7 +126,9 @@ def _define() -> flags.FlagValues:
             flags.DEFINE_multi_string(name, None, text, own)
         else:
             parser = _PARSERS.get(name, flags.ArgumentParser())
-            flags.DEFINE(parser, name, 12 if name == "budget" else None, text, own)
+            flags.DEFINE(
+                parser, name, {"jobs": 1, "strategy": "window"}.get(name), text, own
+            )
     return own
 
 
@@ -137,6 +150,13 @@ def parse(argv: Sequence[str]) -> tuple[str, list[str], flags.FlagValues]:
             f"{command} does not take --{unused[0]}; see {command} --help."
         )
     return command, paths, options
+
+
+def spelled(name: str, value: object) -> list[str]:
+    """The words that give a flag this value."""
+    if isinstance(value, bool):
+        return [f"--{'no' * (not value)}{name}"]
+    return [f"--{name}={x}" for x in (value if isinstance(value, list) else [value])]
 
 
 def help_text(command: str | None) -> str:

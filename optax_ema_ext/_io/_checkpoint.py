@@ -52,16 +52,16 @@ class Unreadable(ValueError):
         return f"{self.path} {self.problem}"
 
 
-def _has_form(data: Any, form: Any) -> bool:
+def has_form(data: Any, form: Any) -> bool:
     """`form` is a type, `[item]`, `{str: value}`, or a dict of the required fields."""
     if isinstance(form, list):
-        return isinstance(data, list) and all(_has_form(x, form[0]) for x in data)
+        return isinstance(data, list) and all(has_form(x, form[0]) for x in data)
     if not isinstance(form, dict):
         return isinstance(data, form)
     if not isinstance(data, dict):
         return False
     fields = dict.fromkeys(data, form[str]) if str in form else form
-    return all(k in data and _has_form(data[k], x) for k, x in fields.items())
+    return all(k in data and has_form(data[k], x) for k, x in fields.items())
 
 
 class Checkpoint(abc.ABC):
@@ -179,8 +179,8 @@ class Checkpoint(abc.ABC):
                 raise self.damaged(f"{relative} is not JSON ({error})") from None
 
     def expect(self, data: Any, form: Any, what: str) -> Any:
-        """Returns decoded JSON if it has this form; see `_has_form`."""
-        if not _has_form(data, form):
+        """Returns decoded JSON if it has this form; see `has_form`."""
+        if not has_form(data, form):
             raise self.damaged(f"{what} is not what its format prescribes")
         return data
 

@@ -260,6 +260,32 @@ def write(path: epath.Path, data: bytes, *, exclusive: bool = False) -> None:
         file.write(data)
 
 
+def append(path: epath.Path, data: bytes) -> None:
+    """Adds to a small file, or makes it. The data outlasts a crash."""
+    if is_remote(path):
+        entry = look_up(path)
+        write(path, (entry.read_bytes() if entry else b"") + data)
+        return
+    os.makedirs(path.parent, exist_ok=True)
+    with open(path, "ab") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def move(source: epath.Path, target: epath.Path, last: re.Pattern[str]) -> None:
+    """Moves a file or a folder. A bucket copies it, and ends with files that match."""
+    if not is_remote(source):
+        os.rename(source, target)
+        return
+    entry = look_up(source) or Entry(source, False)
+    files = {target / k: x for k, x in entry.files().items()} or {target: entry}
+    for is_last in (False, True):
+        paths = [x for x in files if bool(last.fullmatch(x.name)) == is_last]
+        _concurrency.each(lambda x: files[x].copy_to(x), paths)
+    remove(source)
+
+
 def remove(path: epath.Path) -> None:
     """Removes a file, or a folder with all that it holds, if it is there."""
     with contextlib.suppress(FileNotFoundError):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from optax_ema_ext.posthoc._exporting import Export
 from optax_ema_ext.posthoc._run import Run, Sweep, load
-from optax_ema_ext.posthoc._search import Search
+from optax_ema_ext.posthoc._searching._trials import Search
 from optax_ema_ext.posthoc._solver import Fit
 
 if TYPE_CHECKING:

@@ -12,8 +12,11 @@ from optax_ema_ext._io._contents import Contents, Fate, FileKind
 from optax_ema_ext._io._leaves import Spec
 from optax_ema_ext._io._storage import Location
 from optax_ema_ext._io.engine import _plan
+from optax_ema_ext._io.engine._executor import Progress
 from optax_ema_ext._io.engine._plan import Plan
-from optax_ema_ext._io.outputs import _provenance, _publish
+from optax_ema_ext._io.inputs import _completeness
+from optax_ema_ext._io.outputs import _provenance, _publish, _writing
+from optax_ema_ext._io.outputs._publish import Destination
 from optax_ema_ext._tree import _keys, _messages
 from optax_ema_ext._tree._keys import Key, Tree
 from optax_ema_ext.posthoc import _mixing, _report
@@ -81,7 +84,39 @@ def locate(output: Location) -> epath.Path:
     return path
 
 
-def prepare(
+class Job(NamedTuple):
+    """An export that has been worked out, but not written."""
+
+    recipe: Recipe
+    plan: Plan
+    contents: Contents
+    destination: Destination
+
+    def write(self, progress: Progress | None) -> Export:
+        done = _account(self.recipe, self.plan, self.contents, self.destination.path)
+        _writing.write(self.plan, self.contents, self.destination, progress)
+        return done
+
+
+def job(
+    points: Sequence[Point],
+    inputs: Collection[epath.Path],
+    recipe: Recipe,
+    path: epath.Path,
+    overwrite: bool,
+    **form: Any,
+) -> Job:
+    """`inputs` are the paths that the user gave, and `form` is for `_prepare`."""
+    last, (plan, contents) = recipe.last, _prepare(recipe, path, **form)
+    _mixing.warn_if_rough(recipe)
+    earlier = [x.checkpoint for x in points if x.named_step < last.named_step]
+    if earlier and not last.checkpoint.is_snapshot and "tree" not in form:
+        _completeness.check(last.checkpoint, earlier[-1], contents, last.options.strict)
+    place = _writing.destination(plan, contents, path, inputs, overwrite)
+    return Job(recipe, plan, contents, place)
+
+
+def _prepare(
     recipe: Recipe,
     path: epath.Path,
     *,
@@ -183,7 +218,9 @@ def _tree(last: Point, kept: Sequence[Key], drop_in: bool, optimizer: bool) -> T
     return _leaves.pruned(tree, set(kept), by_name=not optimizer)
 
 
-def account(recipe: Recipe, plan: Plan, contents: Contents, path: epath.Path) -> Export:
+def _account(
+    recipe: Recipe, plan: Plan, contents: Contents, path: epath.Path
+) -> Export:
     """Names what an output has of the last input, and what it lacks."""
     last, (mixes,) = recipe.last, plan.results
     template, kept = last.checkpoint, contents.leaves.keys()

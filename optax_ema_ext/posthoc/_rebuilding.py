@@ -31,6 +31,7 @@ class Builder:
 
     Attributes:
       is_shared: Whether several processes build each result together.
+      form: The path and the dtype of each array in a result.
     """
 
     def __init__(
@@ -52,6 +53,9 @@ class Builder:
             self._form = _like.Like(like, self._specs, self._places(like))
             self._specs, self._shards = self._form.specs, self._form.shards
         self.is_shared = bool(self._shards)
+        self.form = sorted(
+            (self._paths[k], x.dtype.name) for k, x in self._specs.items()
+        )
 
     def _places(self, like: Tree) -> dict[Key, Key]:
         """Matches the stored paths to those of `like`, or says why it cannot."""

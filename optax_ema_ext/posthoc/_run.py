@@ -3,27 +3,23 @@
 from __future__ import annotations
 
 import copy
-import functools
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from optax_ema_ext._io import _hosts
 from optax_ema_ext._io._storage import Location
 from optax_ema_ext._io.engine._executor import NotFinite, Progress
-from optax_ema_ext._io.inputs import _completeness
-from optax_ema_ext._io.outputs import _writing
 from optax_ema_ext._tree._keys import Tree
 from optax_ema_ext.posthoc import (
     _exporting,
-    _file_search,
     _fitting,
     _mixing,
     _report,
-    _search,
 )
 from optax_ema_ext.posthoc._exporting import Export
-from optax_ema_ext.posthoc._search import Search
+from optax_ema_ext.posthoc._searching import _running, _strategies
+from optax_ema_ext.posthoc._searching._trials import Search
 from optax_ema_ext.posthoc._series import _opening, _points
 from optax_ema_ext.posthoc._series._opening import Globs, Inputs
 from optax_ema_ext.posthoc._series._points import Point
@@ -37,6 +33,7 @@ if TYPE_CHECKING:  # These import JAX, which an export does not need.
     from optax_ema_ext.posthoc._rebuilding import Builder
 
 
+Strategy = Literal["window", "soup", "interpolate"]
 _MEAN = "the plain mean"
 
 
@@ -420,15 +417,8 @@ class Run:
         **form: Any,
     ) -> Export:
         recipe, path = _mixing.resolve(self._points, fit), _exporting.locate(output)
-        plan, contents = _exporting.prepare(recipe, path, **form)
-        _mixing.warn_if_rough(recipe)
-        earlier = [x for x in self._points if x.named_step < recipe.last.named_step]
-        if earlier and not earlier[-1].checkpoint.is_snapshot and "tree" not in form:
-            pair = recipe.last.checkpoint, earlier[-1].checkpoint
-            _completeness.check(*pair, contents, recipe.last.options.strict)
-        place = _writing.destination(plan, contents, path, self._paths, overwrite)
-        _writing.write(plan, contents, place, progress)
-        return _exporting.account(recipe, plan, contents, path)
+        job = _exporting.job(self._points, self._paths, recipe, path, overwrite, **form)
+        return job.write(progress)
 
     def search(
         self,
@@ -438,84 +428,96 @@ class Run:
         rename: Rename = None,
         mode: Literal["min", "max"] = "min",
         fits: Mapping[str, Fit] | None = None,
-        budget: int = 12,
+        budget: int | None = None,
         at_once: int | None = None,
+        score: str | None = None,
+        record: Location | None = None,
+        strategy: Strategy = "window",
+        plot: Location | None = None,
     ) -> Search:
-        """Finds the average with the best score.
+        """Finds the average with the best score, and builds each one in memory.
 
-        It tries the last checkpoint first, so the result never scores worse than that,
-        which also wins a tie. Then it tries means of the last k checkpoints from short
-        to long, until they get worse, and a few more around the best. With a tracker,
-        it tries widths in the same way. It skips averages that hold NaN, and warns.
+        The result never scores worse than the last checkpoint alone. An average that
+        holds NaN, or whose input has been deleted, is skipped with a warning.
 
         Args:
-          evaluate: Takes what `reconstruct` returns, and gives one number. If `like`
-            spans several processes, the score of process 0 counts.
+          evaluate: Takes what `reconstruct` returns, and gives a number or a dict of
+            them. If `like` spans several processes, the score of process 0 counts.
           like: As in `reconstruct`.
           rename: As in `reconstruct`.
           mode: Whether the best score is the lowest or the highest. NaN never wins.
           fits: Your own candidates by name, to try after the last checkpoint.
-          budget: The most calls of `evaluate`.
-          at_once: As in `reconstruct_all`.
+          budget: The most evaluations, with those that are in the record. By default it
+            is 12, or all that a soup needs.
+          at_once: As in `reconstruct_all`, for `fits` and a soup's single inputs.
+          score: The name of the score, if `evaluate` gives a dict.
+          record: A JSON Lines file that gets each score. No evaluation that is in it is
+            made again, so name a new file if `evaluate` has changed.
+          strategy: "window" tries means of the last k checkpoints, a tracker's widths,
+            and any average that the optimizer kept. "soup" adds the inputs from best to
+            worst, and keeps each that helps. "interpolate" mixes two inputs.
+          plot: A .png or .svg file to draw the scores in.
 
         Returns:
           A `Search`.
         """
+        propose, usual = _strategies.choose(strategy, fits, self._points)
+        budget = usual if budget is None else budget
+        request = _running.Request(propose, mode, budget, score, record, plot)
         builder = _builder(self._points[-1], like, rename, at_once)
-
-        def score(average: Tree) -> float | NotFinite:
-            if isinstance(average, NotFinite):
-                return average
-            found = _search.score(evaluate, average)
-            # All processes must take the same turns, even if their scores differ.
-            return _hosts.from_first(found) if builder.is_shared else found
-
-        def scorer(fits: Sequence[Fit]) -> Iterator[float | NotFinite]:
-            recipes = [_mixing.resolve(self._points, fit) for fit in fits]
-            return map(score, builder.build(recipes, is_scored=True))
-
-        return _search.search(self._points, scorer, mode=mode, fits=fits, budget=budget)
+        return _running.in_memory(self._points, builder, evaluate, request)
 
     def search_files(
         self,
-        evaluate: Callable[[str, str], float],
+        evaluate: str | Callable[[str], Any],
         output: Location | None = None,
         *,
         mode: Literal["min", "max"] = "min",
-        budget: int = 12,
+        budget: int | None = None,
+        score: str | None = None,
+        record: Location | None = None,
+        strategy: Strategy = "window",
+        plot: Location | None = None,
+        jobs: int = 1,
+        dtype: DTypeLike | None = None,
         overwrite: bool = False,
+        drop_in: bool = False,
+        optimizer: bool = True,
         progress: Progress | None = None,
-        **form: Any,
+        report: Callable[[str, float], object] | None = None,
     ) -> Search:
         """Like `search`, but writes each average for another program to score.
 
+        The other arguments are those of `search` and `export`.
+
         Args:
-          evaluate: Takes a written average's name and path, and gives one number.
-          output: Where the best will go. It is checked now, and the candidates are
-            written beside it. Without it, they go to the temporary folder.
-          mode: As in `search`.
-          budget: As in `search`.
-          overwrite: As in `export`.
-          progress: As in `export`.
-          **form: `dtype`, `drop_in` and `optimizer`, as in `export`.
+          evaluate: A command, as for `optax-ema search --evaluate`. Or a function of a
+            written average's path, which is called in another thread.
+          output: Where to put the best. Candidates are written beside it, or else in
+            the temporary folder.
+          jobs: How many evaluations run at once.
+          report: Called with each candidate's name and score as it arrives.
+
+        Returns:
+          A `Search`.
         """
-        path = None if output is None else _exporting.locate(output)
-        if path:  # A bad output fails now, and not after hours of evaluation.
-            recipe = _mixing.resolve(self._points, self.fit(last=1))
-            job = _exporting.prepare(recipe, path, **form)
-            _writing.destination(*job, path, self._paths, overwrite).check()
-
-        def score(fit: Fit) -> float | NotFinite:
-            with _file_search.candidate_path(path) as candidate:
-                try:
-                    self._write(fit, candidate, False, progress, is_scored=True, **form)
-                except NotFinite as error:
-                    return error
-                return evaluate(fit.name, str(candidate))
-
-        return _search.search(
-            self._points, lambda x: map(score, x), mode=mode, fits=None, budget=budget
+        propose, usual = _strategies.choose(strategy, None, self._points)
+        budget = usual if budget is None else budget
+        search = _running.OverFiles(
+            self._points,
+            self._paths,
+            evaluate,
+            output,
+            _running.Request(propose, mode, budget, score, record, plot),
+            jobs=jobs,
+            overwrite=overwrite,
+            progress=progress,
+            dtype=dtype,
+            drop_in=drop_in,
+            optimizer=optimizer,
         )
+        search.trials.report = report
+        return search.run()
 
     def sweep(
         self,
@@ -540,16 +542,18 @@ class Run:
         Returns:
           A `Sweep`.
         """
-        _search.check_mode(mode)
         widths = list(map(float, sigma_rels))
         if not widths:
             raise ValueError("`sigma_rels` is empty. Pass widths such as [0.05, 0.15].")
-        fits = [self.fit(width, step=step) for width in widths]
-        averages = self.reconstruct_all(fits, like=like, at_once=at_once)
-        scores = list(map(functools.partial(_search.score, evaluate), averages))
-        if (best := _search.best_of(scores, mode)) is None:
-            raise ValueError("`evaluate` returned NaN for every width.")
-        return Sweep(widths, scores, widths[best])
+        points, fits = self._up_to(step), [self.fit(x, step=step) for x in widths]
+        for fit in fits:
+            _mixing.warn_if_rough(_mixing.resolve(points, fit))
+        named = {fit.name: fit for fit in fits}
+        request = _running.Request(lambda trials: trials.run(named), mode, len(fits))
+        builder = _builder(points[-1], like, None, at_once)
+        found = _running.in_memory(points, builder, evaluate, request)
+        scores = [found.scores.get(fit.name, math.nan) for fit in fits]
+        return Sweep(widths, scores, widths[scores.index(found.score)])
 
 
 def _builder(model: Point, like: Tree, rename: Rename, at_once: int | None) -> Builder:

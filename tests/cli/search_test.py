@@ -1,37 +1,64 @@
 """`optax-ema search`, with real evaluation processes."""
 
+import collections
+import json
 import os
 import pathlib
 import shlex
+import shutil
 import signal
 import sys
+import time
+from unittest import mock
 
 import numpy as np
 import psutil
 from absl.testing import absltest, parameterized
 
-from optax_ema_ext._cli import _evaluation
 from tests import bucket, common, stored
 
 P = pathlib.Path
-# It reads the first weight from the safetensors file, and is best where that is 6.5.
+# It reads a weight from the safetensors file, and is best where that is 6.5.
 EVALUATE = """
-import glob, os, signal, struct, sys, time
-(path,) = sys.argv[1:]
-beside = glob.escape(os.path.dirname(os.path.dirname(path)))
-assert len(glob.glob(beside + "/*.candidate-*")) == 1
-data = open(os.path.join(path, {inner!r}, "model.safetensors"), "rb").read()
-w = struct.unpack("<f", data[-4:])[0]
-if w < 7.2:
-    {later}
+import glob, json, os, struct, subprocess, sys, time
+path, name, job = sys.argv[1:]
+(file,) = glob.glob(glob.escape(path) + "/**/model.safetensors", recursive=True)
+w = struct.unpack("<f", open(file, "rb").read()[-4:])[0]
+open("started", "a").write(name + "\\n")
+{more}
 print("Evaluating 3 batches")
-print(f"top1 loss: {{abs(w - 6.5):e}}\\n")
+print(json.dumps({{"loss": abs(w - 6.5), "epoch": 3.0}}))
+print("Done with", path)
 """
+SLURM = {
+    "python": f'exec {shlex.quote(sys.executable)} -S "$@"',
+    "srun": 'shift; exec "$@"',
+    "sbatch": 'echo Submitted job 4101; sh -c "${4#--wrap=}" >"${3#--output=}" 2>&1',
+}
 
 
-def python(code):
-    P("eval.py").write_text(code)
-    return f"--evaluate={shlex.quote(sys.executable)} -S eval.py {{}}"
+def search(more="pass"):
+    P("eval.py").write_text(EVALUATE.format(more=more))
+    command = f"{shlex.quote(sys.executable)} -S eval.py {{}} {{name}} {{job}}"
+    return "search", "run", f"--evaluate={command}", "--score=loss"
+
+
+def lines(name):
+    return P(name).read_text().splitlines() if P(name).exists() else []
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 class SearchCommandTest(common.FolderTestCase):
@@ -39,96 +66,213 @@ class SearchCommandTest(common.FolderTestCase):
         super().setUp()
         stored.trainer_run(*map(stored.level, range(1, 9)), shards=1)
 
-    def test_it_writes_the_best_and_leaves_no_candidate(self):
-        flag, output = (
-            python(EVALUATE.format(inner="checkpoint-8", later="pass")),
-            "a b/it's $x; {}",
-        )
-        out = self.succeeds(
-            "search",
-            "run",
-            flag,
-            f"--output={output}",
-            "--drop_in",
-            warning="Evaluating 3",
-        )
+    def test_the_best_candidate_becomes_the_output(self):
+        output = "a b/loss 9 it's $x; {job}"
+        count = "assert len(glob.glob('a b/*.candidate-*')) <= 2"
+        flags = *search(count), f"--output={output}", "--drop_in", "--exclude=b"
+        with common.reads() as read:
+            out = self.succeeds(*flags, warning="Evaluating 3")
         self.assertRegex(
-            out, r"(?s)\Alast=1: 1.5\nlast=2: 1\n.*last=4 +0  best\n.*Wrote"
+            out, r"(?s)\Alast=1: 1.5\n.*average +loss\n.*last=4 +0  best\n.*Wrote"
         )
+        windows = [int(name.removeprefix("last=")) for name in lines("started")]
+        self.assertLen(read, sum(windows) + len(windows))  # The best is not read again.
         self.assertEqual(os.listdir("a b"), [P(output).name])
-        np.testing.assert_equal(
-            stored.read(P(output, "checkpoint-8")), stored.level(6.5)
-        )
-        self.assertIn("as last=4", self.succeeds("info", output))
+        expected = stored.level(6.5) | {"b": 8}
+        np.testing.assert_equal(stored.read(P(output, "checkpoint-8")), expected)
 
-    def test_without_an_output_and_in_a_bucket(self):
-        flag = python("import sys; print(len(sys.argv))")
-        out = self.succeeds(
-            "search", "run", flag, "--mode=max", "--budget=2", warning="2"
-        )
-        self.assertRegex(out, "`average` with --last=1.*--drop_in")
+        written = common.files(P(output))
+        shutil.rmtree(output)
+        stored.hugging_face(P("run/checkpoint-9"), stored.level(9))
+        self.succeeds(*shlex.split(out.splitlines()[-1])[1:])
+        self.assertEqual(common.files(P(output)), written)
+
+    def test_the_best_outlives_its_inputs(self):
+        delete = "if name == 'last=5': os.system('rm -r run/checkpoint-[1-7]')"
+        self.succeeds(*search(delete), "--output=out", warning="Evaluating")
+        np.testing.assert_equal(stored.read("out"), stored.level(6.5))
+
+    def test_what_an_evaluation_writes_in_a_candidate_is_not_published(self):
+        self.succeeds(*search("open(path + '/x', 'w')"), "--output=out", warning="Eval")
+        self.assertFalse(P("out/x").exists())
+
+    @parameterized.parameters("best", "best.safetensors")
+    def test_in_a_bucket(self, name):
         server, url = bucket.fresh()
         server.upload(P("run"), f"{url}/run")
-        self.succeeds(
-            "search", f"{url}/run", flag, f"--output={url}/a/best", warning="2"
+        flag = "--evaluate=sh -c 'echo $0 | tr -dc 0-9' {name} {}"
+        flags = (
+            f"--output={url}/a/{name}",
+            "--mode=max",
+            "--budget=2",
+            f"--plot={url}/p.svg",
         )
-        self.assertEqual({x.split("/")[0] for x in server.under(f"{url}/a")}, {"best"})
+        self.succeeds("search", f"{url}/run", flag, *flags, warning="2")
+        server.download(f"{url}/a", P("a"))
+        self.assertEqual(os.listdir("a"), [name])
+        np.testing.assert_equal(stored.read(f"a/{name}"), stored.level(7.5))
 
     @parameterized.parameters(
-        ("sys.exit(print('ppl 1,234.5'))", 1, "no thousands separator"),
-        ("sys.exit(3)", 1, "failed with status 3"),
-        ("sys.exit(print('top1 is not known'))", 1, "no number: 'top1 is not known'"),
-        (
-            f"time.sleep(0.2); os.kill(os.getppid(), {signal.SIGTERM:d}); "
-            "time.sleep(60)",
-            130,
-            "Interrupted",
-        ),
+        ("sys.exit(3)", "last=4 failed with status 3"),
+        ("sys.exit(print('ppl 1,234.5'))", r"printed no 'loss'.*\['ppl 1,234.5'\]"),
     )
-    def test_a_failure_prints_the_scores_so_far(self, later, expected, message):
-        flag = python(EVALUATE.format(inner="", later=later))
-        status, out, err = common.command("search", "run", flag, "--output=new/out")
-        self.assertEqual(status, expected)
+    def test_a_failure_prints_the_scores_so_far(self, failure, message):
+        status, out, err = common.command(
+            *search(f"if w < 7.2: {failure}"), "--output=new/out"
+        )
+        self.assertEqual(status, 1)
         self.assertRegex(out, r"so far:\n.*\nlast=1 +1.5\nlast=2 +1\n\Z")
         self.assertRegex(err, rf"optax-ema: .*{message}.*\n\Z")
-        self.assertCountEqual(os.listdir(), ["run", "eval.py"])
-        self.assertEmpty(
-            [x for x in psutil.Process().children() if "eval.py" in x.cmdline()]
+        self.assertCountEqual(os.listdir(), ["run", "eval.py", "started"])
+
+    def test_jobs_run_at_once_with_their_own_numbers_and_labelled_lines(self):
+        more = """
+os.mkdir("job" + job)  # It fails if a running evaluation has this number.
+while len(open("started").readlines()) < 3: time.sleep(0.01)
+print("half", end="", flush=True), time.sleep(0.02), print(" a line")
+print("1%\\r100%", file=sys.stderr)
+os.rmdir("job" + job)"""
+        status, out, err = common.command(*search(more), "--jobs=3", "--output=out")
+        self.assertEqual(status, 0, err)
+        for name in lines("started"):
+            self.assertContainsSubset(
+                [f"[{name}] half a line", f"[{name}] 100%"], err.splitlines()
+            )
+        self.assertRegex(out, r"loss\nlast=1 .*\nlast=2 .*\nlast=4 +0  best")
+
+    def test_after_a_failure_the_other_jobs_finish_and_are_recorded(self):
+        more = """
+while len(open("started").readlines()) < 3: time.sleep(0.01)
+if name == "last=1" and not os.path.exists("mended"): sys.exit(1)
+time.sleep(0.2)"""
+        flags = *search(more), "--jobs=3", "--record=scores.jsonl"
+        self.assertEqual(common.command(*flags)[0], 1)
+        self.assertCountEqual(
+            [json.loads(x)["name"] for x in lines("scores.jsonl")], ["last=2", "last=4"]
         )
+        P("mended").touch()
+        self.succeeds(*flags, warning="Evaluating")
+        self.assertEqual(collections.Counter(lines("started")).most_common(2)[1][1], 1)
+
+    def test_it_does_not_wait_for_a_child_that_holds_the_output(self):
+        more = "open('pids', 'w').write(str(subprocess.Popen(['sleep', '300']).pid))"
+        self.succeeds(*search(more), "--budget=1", warning="Evaluating")
+        self.assertTrue(is_running(*lines("pids")))
+        os.kill(int(*lines("pids")), signal.SIGKILL)
+
+    @parameterized.parameters(signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    def test_a_signal_leaves_no_child_and_no_candidate(self, number):
+        more = """
+if name != "last=1":
+    child = subprocess.Popen(["sleep", "300"], start_new_session=name == "last=2")
+    open("pids", "a").write(f"{os.getpid()}\\n{child.pid}\\n")
+    time.sleep(300)"""
+        self.addCleanup(signal.signal, number, signal.signal(number, signal.SIG_DFL))
+        with common.started(*search(more), "--jobs=3", "--output=new/out") as child:
+            wait_for(lambda: len(lines("pids")) == 4)
+            child.send_signal(number)
+            self.assertEndsWith(child.communicate(timeout=60)[1], ": Interrupted.\n")
+        self.assertEqual(child.returncode, 130)
+        self.assertEmpty(list(filter(is_running, lines("pids"))))
+        self.assertFalse(P("new").exists())
+
+    @parameterized.parameters((0, 1), (1, 2))
+    def test_a_search_that_is_killed_at_random_moments_goes_on(self, seed, jobs):
+        rng, flags = (
+            np.random.default_rng(seed),
+            (*search("time.sleep(0.03)"), f"--jobs={jobs}"),
+        )
+        unbroken = self.succeeds(*flags, "--output=whole", warning="Evaluating")
+        flags = *flags, "--record=scores.jsonl"
+        for _ in range(3):
+            os.remove("started") if P("started").exists() else None
+            finished = {
+                json.loads(x)["name"] for x in lines("scores.jsonl") if x[-1:] == "}"
+            }
+            with common.started(*flags, "--output=killed/out", "--overwrite") as child:
+                wait_for(lambda: lines("started") or child.poll() is not None)
+                time.sleep(rng.uniform(0, 0.12))
+            self.assertNoCommonElements(finished, lines("started"))
+            time.sleep(0.1)  # An evaluation that had started ends by itself.
+        resumed = self.succeeds(*flags, "--output=out", warning=".*")
+        self.assertEqual(*(x.split("\n\n")[1] for x in (resumed, unbroken)))
+        names = [json.loads(x)["name"] for x in lines("scores.jsonl") if x[-1:] == "}"]
+        self.assertLen(set(names), len(names))
+        np.testing.assert_equal(stored.read("out"), stored.read("whole"))
+
+    @parameterized.parameters(
+        ("--dtype=float16", "its --dtype is None, and this one's is 'float16'"),
+        ("--drop_in", "its --drop_in is False"),
+        ("--score=epoch", "its --score is 'loss'"),
+        ("--evaluate=echo {}", "its evaluation is"),
+        ("--output=x.safetensors", "its output's format is 'a folder'"),
+    )
+    def test_a_record_of_another_search(self, flag, message):
+        _, *flags = *search(), "--record=scores.jsonl", "--budget=1"
+        self.succeeds("search", *flags, warning="Evaluating")
+        self.assert_fails(message, *flags, flag, subcommand="search")
 
     @parameterized.parameters(
         ("--evaluate=true", "needs {}"),
         ("--evaluate=A=1 true {}", "'A=1', which is not a program"),
         ("--evaluate=true '{}", "cannot be split"),
-        ("--budget=3", "needs a command"),
+        ("--output=run/best", "overlaps the input"),
+        ("--output=taken", "exists. Pass --overwrite"),
+        ("--jobs=0", "`jobs` must be a whole number"),
+        ("--strategy=interpolate", "takes two inputs"),
+        ("--record=run", "is a folder"),
+        ("--record=eval.py/scores", "eval.py"),
+        ("--plot=scores.pdf", "must end in .png or .svg"),
+        ("--metric_mode=max", "go together"),
     )
-    def test_a_bad_command(self, flag, message):
-        self.assert_fails(message, "run", flag, subcommand="search")
-
-    def test_a_bad_output_fails_before_any_evaluation(self):
-        flags = "--evaluate=false {}", "--output=run/best"
-        self.assert_fails("overlaps the input", "run", *flags, subcommand="search")
-        # Candidates can be written beside this one, so only the early check refuses it.
+    def test_bad_input_fails_before_any_evaluation(self, flag, message):
         self.succeeds("average", "run", "--last=2", "--output=taken")
-        flags = "--evaluate=false {}", "--output=taken"
-        self.assert_fails(
-            "exists. Pass --overwrite", "run", *flags, subcommand="search"
+        self.assert_fails(message, *search()[1:], flag, subcommand="search")
+
+    @parameterized.parameters("bash submit.sh {}", "srun --gpus=1 python eval.py {}")
+    def test_the_manuals_recipes_for_slurm(self, command):
+        page = (P(__file__).parents[2] / "docs/search.md").read_text()
+        self.assertIn(f'--evaluate="{command}"', page)
+        P("submit.sh").write_text(page.partition("```bash\n")[2].partition("```")[0])
+        P("eval.py").write_text(
+            f"import sys; sys.argv += '..'{EVALUATE.format(more='')}"
         )
+        os.mkdir("bin")
+        for name, text in SLURM.items():
+            P("bin", name).write_text(f"#!/bin/sh\n{text}\n")
+            P("bin", name).chmod(0o755)
+        self.enter_context(
+            mock.patch.dict(os.environ, PATH=f"{P.cwd()}/bin:{os.environ['PATH']}")
+        )
+        flags = "search", "run", f"--evaluate={command}", "--score=loss", "--jobs=2"
+        self.succeeds(*flags, "--output=my best", warning="Evaluating")
+        np.testing.assert_equal(stored.read("my best"), stored.level(6.5))
+        P("eval.py").write_text("print('loss 1'); raise SystemExit(3)")
+        self.assertIn("failed with status 3", common.command(*flags)[2])
+
+    def test_without_a_command_or_matplotlib(self):
+        self.assert_fails("needs a command", "run", subcommand="search")
+        with mock.patch.dict(sys.modules, matplotlib=None):
+            self.assert_fails(
+                "`plot` extra", *search()[1:], "--plot=a.png", subcommand="search"
+            )
 
     @parameterized.parameters(
-        ("loss=-1.5e-3", -0.0015),
-        ('{"step": 9, "f1": 0.75}', 0.75),
-        ("\x1b[1m.5\x1b[0m", 0.5),
-        ("Accuracy is 91.5%.", 91.5),
-        ("100,0.25", 0.25),
-        ("0.3 for {}/8/items", 0.3),
-        ("{}/8:0.3", 0.3),
-        ("loss: inf", np.inf),
-        ("1.25 on top5, for info", 1.25),
+        ("window", "checkpoints averaged", "--last=4"),
+        ("soup", "weights=0,0,0,0,0,1,0,0", "--weights=0,0,0,0,0,1,1,0"),
+        ("interpolate", "share of the second input", "--weights=0.5,0.5"),
     )
-    def test_the_score_is_the_last_number(self, line, score):
-        words = ["printf", "7\n%s\n", line]
-        self.assertEqual(_evaluation.score(words, "/x.candidate-50b/best"), score)
+    def test_each_strategy_is_drawn_and_its_command_works(self, strategy, text, best):
+        flags = (
+            f"--strategy={strategy}",
+            "--plot=a/b.svg",
+            *["--select=5,8"] * (strategy[:2] == "in"),
+        )
+        out = self.succeeds(*search(), *flags, warning="Evaluating")
+        self.assertIn(f"<!-- {text} -->", P("a/b.svg").read_text())
+        self.assertIn(best, words := shlex.split(out.splitlines()[-1]))
+        self.succeeds(*words[1:])
+        np.testing.assert_equal(stored.read("average"), stored.level(6.5))
 
 
 if __name__ == "__main__":

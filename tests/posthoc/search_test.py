@@ -12,6 +12,7 @@ import orbax.checkpoint as ocp
 from absl.testing import absltest, parameterized
 
 import optax_ema_ext as oe
+from optax_ema_ext.posthoc._searching import _scores, _strategies, _trials
 from tests import common, stored
 from tests.posthoc import accuracy_test
 
@@ -31,54 +32,129 @@ def window(tree, count=64):
 
 
 class SearchTest(common.TestCase):
-    @parameterized.product(
-        count=[5, 33, 64], share=[0, 0.1, 0.3, 0.6, 1], mode=["min", "max"]
+    @parameterized.product(count=[2, 5, 33, 64], jobs=[1, 4], budget=[6, 12])
+    def test_it_finds_any_one_minimum_or_uses_its_whole_budget(
+        self, count, jobs, budget
+    ):
+        rng, points = (
+            np.random.default_rng(count),
+            oe.posthoc.load(folder(count).name)._points,
+        )
+        misses = []
+        for best in range(1, count + 1):
+            rises = np.cumsum(rng.exponential(size=(2, count + 1)) ** 3, 1)
+
+            def scorer(recipes, trials, best=best, rises=rises):
+                for x in recipes:
+                    k = len(x.terms)
+                    trials.note(
+                        x,
+                        _scores.Score(
+                            rises[int(k < best), abs(k - best)] * (k != best), "", {}
+                        ),
+                    )
+
+            trials = _trials.Trials(points, scorer, "min", budget, jobs)
+            _strategies.window(trials)
+            tried = {int(x.removeprefix("last=")) for x in trials.ranked()}
+            self.assertLessEqual(len(tried), budget)
+            if trials.left:
+                self.assertContainsSubset(
+                    {max(best - 1, 1), best, min(best + 1, count)}, tried
+                )
+            misses.append(min(abs(np.log(k / best)) for k in tried))
+        self.assertLess(max(misses), 0.2 if budget == 12 else 0.7)
+
+    @parameterized.product(best=[1, 7, 12], mode=["min", "max"])
+    def test_the_result_is_the_average_that_was_scored(self, best, mode):
+        run, sign = oe.posthoc.load(folder().name), 1 if mode == "min" else -1
+        found = run.search(lambda x: sign * abs(window(x) - best), mode=mode)
+        self.assertEqual((found.name, found.score), (f"last={best}", 0))
+        self.assertEqual(window(next(run.reconstruct_all([found.fit]))), best)
+
+    def test_equal_scores_give_the_last_checkpoint_and_a_warning(self):
+        with self.assertWarnsRegex(UserWarning, "All 3 scores are equal.*ignored"):
+            found = oe.posthoc.load(folder().name).search(lambda _: {"x": 1}, score="x")
+        self.assertRegex(str(found), r"average +x\nlast=1 +1  best\nlast=2 +1\nlast=4")
+
+    @parameterized.parameters(
+        (1, [1]), (2, [1, 2]), (3, [1, 2, 4]), (4, [1, 4, 16, 64])
     )
-    def test_it_finds_the_window_and_reads_little(self, count, share, mode):
-        run, best = oe.posthoc.load(folder(count).name), max(round(share * count), 1)
-        sign = 1 if mode == "min" else -1
-        with common.reads() as read:
-            found = run.search(
-                lambda x: sign * abs(np.log(window(x, count) / best)), mode=mode
-            )
-        tried = [int(name.removeprefix("last=")) for name in found.scores]
-        self.assertEqual((tried[0], len(set(tried))), (1, len(tried)))
-        self.assertLessEqual(len(tried), 12 if best > 1 else 4)
-        self.assertLessEqual(abs(found.score), 0.16)
-        self.assertEqual(
-            found.score, sign * min(sign * x for x in found.scores.values())
-        )
-        self.assertLessEqual(len(read), 3 * 2 * max(tried))
-        (again,) = run.reconstruct_all([found.fit])
-        self.assertEqual(f"last={window(again, count):g}", found.name)
+    def test_a_very_small_budget_tries_short_windows(self, budget, windows):
+        run = oe.posthoc.load(folder().name)
+        found = run.search(lambda x: -window(x), budget=budget)
+        self.assertEqual(list(found.scores), [f"last={k}" for k in windows])
 
-    def test_a_tie_goes_to_the_last_checkpoint(self):
-        found = oe.posthoc.load(folder().name).search(lambda _: 1.0)
-        self.assertEqual(
-            (found.name, list(found.scores)), ("last=1", ["last=1", "last=2", "last=4"])
+    @parameterized.parameters("search", "search_files")
+    def test_a_window_whose_input_was_deleted_is_skipped(self, method):
+        paths = stored.run(
+            self.folder(), "safetensors", {n: stored.level(n) for n in range(1, 9)}
         )
-        self.assertRegex(str(found), r"average +score\nlast=1 +1  best\nlast=2 +1\n")
+        run = oe.posthoc.load(paths[0].parent)
 
-    @parameterized.parameters(1, 2, 3, 5, 8)
-    def test_the_budget_holds_and_long_windows_are_still_reached(self, budget):
-        calls = []
-        found = oe.posthoc.load(folder().name).search(
-            lambda x: calls.append(0) or -window(x), budget=budget
-        )
-        self.assertBetween(len(calls), min(budget, 3), budget)
-        self.assertEqual(found.name, "last=64" if budget > 1 else "last=1")
+        def evaluate(average):
+            paths[2].unlink(missing_ok=True)
+            return -window(average if method == "search" else stored.read(average), 8)
 
-    @parameterized.parameters((6, 2), (64, 3))
-    def test_a_small_budget_still_tries_a_short_window(self, count, best):
-        found = oe.posthoc.load(folder(count).name).search(
-            lambda x: abs(window(x, count) - best), budget=4
+        with self.assertWarnsRegex(UserWarning, "skipped last=8, .*step-3.* removed"):
+            self.assertEqual(getattr(run, method)(evaluate).name, "last=5")
+
+    def test_a_stored_average_is_one_more_candidate(self):
+        tx, state, params, trees = (
+            common.with_sgd(common.half()),
+            None,
+            stored.level(0),
+            {},
         )
-        self.assertEqual(found.name, f"last={best}")
+        for n in (1, 2, 3):
+            state, params = common.climb(tx, params, 1, state)
+            trees[n] = {"params": params, "opt_state": state}
+        run = oe.posthoc.load(stored.manager(self.folder(), trees), root="params")
+        found = run.search(lambda x: abs(x["b"][0] - 2.125))
+        self.assertEqual((found.name, found.score), ("ema=ema", 0))
+
+    def fine_tunes(self, *values):
+        top = self.folder()
+        return [
+            stored.file(top / x / "model.safetensors", stored.level(w))
+            for x, w in zip("abcd", values, strict=False)
+        ]
+
+    def test_a_greedy_soup_keeps_what_helps(self):
+        run = oe.posthoc.load(self.fine_tunes(-2, 1, 3, 9))
+        found = run.search(lambda x: abs(x["b"][0]), strategy="soup")
+        alone = {
+            f"weights={x}": y
+            for x, y in (("1,0,0,0", 2), ("0,1,0,0", 1), ("0,0,1,0", 3), ("0,0,0,1", 9))
+        }
+        mixed = {
+            "weights=1,1,0,0": 0.5,
+            "weights=1,1,1,0": 2 / 3,
+            "weights=1,1,0,1": 8 / 3,
+        }
+        self.assertEqual(list(found.scores), [*alone, *mixed])
+        np.testing.assert_allclose(
+            [*found.scores.values()], [*(alone | mixed).values()], 1e-6
+        )
+        self.assertEqual(found.name, "weights=1,1,0,0")
+        with self.assertWarnsRegex(UserWarning, "hold no steps.*--strategy=soup"):
+            run.search(window)
+        with self.assertRaisesRegex(ValueError, "each of its 4 inputs"):
+            run.search(window, strategy="soup", budget=3)
+
+    @parameterized.parameters(
+        (0, "1,0"), (7, "0.65,0.35"), (19, "0.05,0.95"), (30, "0,1")
+    )
+    def test_an_interpolation_finds_the_best_mix(self, best, name):
+        run = oe.posthoc.load(self.fine_tunes(0, 20))
+        found = run.search(lambda x: abs(x["b"][0] - best), strategy="interpolate")
+        self.assertEqual(found.name, f"weights={name}")
+        self.assertContainsSubset({"weights=1,0", "weights=0,1"}, found.scores)
 
     def test_windows_that_hold_nan_are_skipped(self):
         with self.assertWarnsRegex(UserWarning, "skipped last=16.*step-53.* has NaN"):
             found = oe.posthoc.load(folder(64, 53).name).search(lambda x: -window(x))
-        self.assertIn(found.name, ("last=10", "last=11"))
+        self.assertEqual(found.name, "last=11")
         with self.assertRaisesRegex(ValueError, "step-5.* has NaN"):
             oe.posthoc.load(folder(5, 5).name).search(window)
 
@@ -178,6 +254,9 @@ class MetricsTest(common.FolderTestCase):
         )
         out = self.succeeds("search", "run", *flags, warning="1")
         self.assertIn("the lowest eval_loss: [2, 6]", out)
+        self.assertIn("average run --last=1 --select=2,6 --output", out)
+        out = self.succeeds("search", "run", *flags, "--metric_mode=max", warning="1")
+        self.assertIn("the highest eval_loss: [1, 6]", out)
         for flags, message in (
             ("--best=5 --metric=eval_loss", "4 checkpoints have a number"),
             ("--best=1 --metric=los", "known ones are acc, eval_loss"),

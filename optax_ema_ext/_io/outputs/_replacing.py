@@ -73,7 +73,10 @@ def foreign_files(old: Entry, originals: Mapping[str, File]) -> list[str]:
         # The first release recorded no files, and the trainer's state differs by step.
         if original.kind in _STATE and not recorded:
             return bool(made)
-        return fingerprint(file) == fingerprint(original.entry)
+        try:
+            return fingerprint(file) == fingerprint(original.entry)
+        except FileNotFoundError:  # The trainer has deleted the input.
+            return False
 
     files = old.files()
     if isinstance(checkpoint, Unsupported):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from optax_ema_ext._io import _concurrency
 from optax_ema_ext._io._checkpoint import Checkpoint, Unreadable
 from optax_ema_ext._io._concurrency import once
+from optax_ema_ext._io._contents import FileKind
 from optax_ema_ext._io._leaves import Stored
 from optax_ema_ext._io.inputs import _averages
 from optax_ema_ext._io.inputs._selection import Options, Selection
@@ -66,6 +67,20 @@ class Point(Selection):
         elif column is not None:
             checkpoint, leaves = self.tracked.averages[column]
         return checkpoint, checkpoint.leaves if leaves is None else leaves
+
+    @once
+    def identity(self) -> str:
+        """Changes if the checkpoint is written again."""
+        checkpoint = self.checkpoint
+        files = {
+            k: x.entry
+            for k, x in checkpoint.files.items()
+            if x.kind is not FileKind.UNRELATED
+        }
+        versions = [
+            (k, x.version) for k, x in (files or {"": checkpoint.entry}).items()
+        ]
+        return repr((checkpoint.path.name, checkpoint.checksum, versions))
 
     @once
     def metrics(self) -> dict[str, float]:

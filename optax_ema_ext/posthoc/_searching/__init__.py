@@ -1,0 +1,1 @@
+"""The one search. A strategy proposes candidates, and `Trials` has them scored."""

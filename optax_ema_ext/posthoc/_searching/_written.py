@@ -1,0 +1,140 @@
+"""Writes each candidate for another program to score, and keeps the best on disk."""
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import re
+import threading
+import uuid
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self
+
+from etils import epath
+
+from optax_ema_ext._io import _concurrency, _storage
+from optax_ema_ext._io._storage import Entry
+from optax_ema_ext._io.engine._executor import Progress
+from optax_ema_ext._io.outputs import _publish
+from optax_ema_ext._tree import _messages
+from optax_ema_ext.posthoc._exporting import Export, Job
+from optax_ema_ext.posthoc._mixing import Recipe
+from optax_ema_ext.posthoc._searching._evaluation import Command
+from optax_ema_ext.posthoc._searching._scores import Score
+from optax_ema_ext.posthoc._searching._trials import SKIPS, Trials
+
+# The files by which a reader takes a folder for complete.
+_LAST_FILES = re.compile(r"commit_success\.txt|metadata\.json|.*\.index.*\.json")
+
+
+class _Candidate(NamedTuple):
+    """A written average, the account of it, and the versions of its files."""
+
+    job: Job
+    account: Export
+    versions: object
+
+
+def _versions(path: epath.Path) -> object:
+    entry = _storage.look_up(path) or Entry(path, False)
+    return {name: x.version for name, x in entry.files().items()} or entry.version
+
+
+class Written:
+    """The scorer of a search over files. On exit, it leaves no child and no candidate.
+
+    Args:
+      prepare: Works out the export of a recipe to a path.
+      evaluate: A command, or a function that scores the candidate at a path.
+      beside: The output. Each candidate has its name, in a folder next to it.
+      progress: As in `Run.export`.
+    """
+
+    def __init__(
+        self,
+        prepare: Callable[[Recipe, epath.Path], Job],
+        evaluate: Command | Callable[[str, str, int], Score],
+        beside: epath.Path,
+        progress: Progress | None,
+    ) -> None:
+        self._prepare, self._evaluate = prepare, evaluate
+        self._beside, self._progress = beside, progress
+        self._folders: set[epath.Path] = set()
+        self._scored: dict[str, _Candidate] = {}
+        self._lock, self._cleanup = threading.Lock(), contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        self._cleanup.enter_context(_publish.making_parents(self._beside))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._cleanup:
+            self.stop()
+            for folder in list(self._folders):
+                _storage.remove(folder)
+
+    def stop(self) -> None:
+        if isinstance(self._evaluate, Command):
+            self._evaluate.stop()
+
+    def __call__(self, recipes: Sequence[Recipe], trials: Trials) -> None:
+        """After a failure it starts no more, and lets the running ones finish."""
+        running: dict[int, concurrent.futures.Future[None]] = {}  # By job number.
+        with _concurrency.threads(trials.width) as pool:
+            try:
+                for recipe in recipes:
+                    if len(running) == trials.width:
+                        concurrent.futures.wait(
+                            running.values(), return_when="FIRST_COMPLETED"
+                        )
+                    for job in [
+                        job for job, future in running.items() if future.done()
+                    ]:
+                        running.pop(job).result()
+                    job = min(set(range(trials.width)) - running.keys())
+                    if candidate := self._write(recipe, trials):
+                        running[job] = pool.submit(self._score, candidate, job, trials)
+                for future in running.values():
+                    future.result()
+            except KeyboardInterrupt:
+                self.stop()
+                raise
+
+    def _write(self, recipe: Recipe, trials: Trials) -> _Candidate | None:
+        name = self._beside.name
+        folder = self._beside.with_name(f"{name}.candidate-{uuid.uuid4().hex[:8]}")
+        self._folders.add(folder)
+        try:
+            job = self._prepare(recipe, folder / name)
+            return _Candidate(job, job.write(self._progress), _versions(folder / name))
+        except SKIPS as error:
+            trials.note(recipe, error)
+
+    def _score(self, candidate: _Candidate, number: int, trials: Trials) -> None:
+        recipe, path = candidate.job.recipe, candidate.account.path
+        trials.note(recipe, self._evaluate(path, recipe.fit.name, number))
+        with self._lock:
+            self._scored[recipe.fit.name] = candidate
+            for name in self._scored.keys() - trials.ranked()[:1]:
+                _storage.remove(self._scored.pop(name).job.destination.path.parent)
+
+    def publish(self, recipe: Recipe, overwrite: bool) -> Export:
+        """Makes a candidate the output, or writes it again if it was scored earlier.
+
+        An evaluation may have changed its candidate. That is used only if the trainer
+        has since deleted an input.
+        """
+        best = self._scored.get(recipe.fit.name)
+        if not best or _versions(best.job.destination.path) != best.versions:
+            try:
+                job = self._prepare(recipe, self._beside)
+                place = dataclasses.replace(job.destination, overwrite=overwrite)
+                return job._replace(destination=place).write(self._progress)
+            except FileNotFoundError:
+                if not best:
+                    raise
+                _messages.warn(f"The evaluation changed files in {self._beside}.")
+        source = best.job.destination
+        output = dataclasses.replace(source, path=self._beside, overwrite=overwrite)
+        with output.publishing() as work:
+            _storage.move(source.path, work, _LAST_FILES)
+        return best.account._replace(path=str(self._beside))

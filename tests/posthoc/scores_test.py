@@ -1,0 +1,138 @@
+"""What real tools print gives the right score or an error, and never another number."""
+
+import json
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+
+from optax_ema_ext.posthoc._searching import _scores
+from tests import common
+
+TRAINER = {
+    "eval_loss": 2.31,
+    "eval_runtime": 0.5,
+    "eval_samples_per_second": 64.0,
+    "epoch": 3.0,
+}
+BAR = "100%|██████████| 50/50 [00:03<00:00, 14.2it/s"
+# Each has the score 2.31, under the name in front of it.
+READ = (
+    ("eval_loss", str(TRAINER)),
+    ("eval_loss", str({k: str(x) for k, x in TRAINER.items()})),
+    ("eval_loss", json.dumps(TRAINER, indent=2)),
+    (
+        "eval_loss",
+        "***** eval metrics *****\n  epoch     =  3.0\n  eval_loss =  2.31\n  n = 9",
+    ),
+    ("loss", '{"loss": 2.31, "epoch": 3.0}'),
+    ("loss", '{"loss":2.31,"epoch":3}'),
+    (
+        "loss",
+        '{"loss": 2.31, "val_loss": 9, "train/loss": 8, "loss_std": 7, "loss/std": 6}',
+    ),
+    ("loss", '{"eval": {"loss": 2.31}, "step": 200}'),
+    ("loss", "loss tensor(2.3100, device='cuda:0')"),
+    ("loss", "loss: tensor([2.3100], grad_fn=<MeanBackward0>)"),
+    ("loss", f"loss {jnp.float32(2.31)!r}"),
+    ("loss", str({"loss": jnp.float32(2.31), "n": 4})),
+    ("loss", str({"loss": np.float64(2.31)})),
+    ("loss", f"loss={np.array(2.31)!r}"),
+    ("loss", "loss: tf.Tensor(2.31, shape=(), dtype=float32)"),
+    ("loss", "loss 2.31 +/- 0.02"),
+    ("loss", "loss: 2.31±0.02 (n=500)"),
+    ("loss", "loss=2.31 step=200"),
+    ("loss", "loss: 2.31\nDone in 12.5s"),
+    ("loss", "step 1 loss 9.5\nstep 2 loss 2.31\n"),
+    ("loss", "loss: 231e-2"),
+    ("loss", "The loss is 2.31."),
+    ("loss", "\x1b[1mloss\x1b[0m: \x1b[32m2.31\x1b[0m\r\n"),
+    ("loss", "I1229 10:00:01.5 140 eval.py:52] [200] loss=2.31, accuracy=0.5"),
+    ("loss", "313/313 ━━━━━━━━ 1s 2ms/step - accuracy: 0.91 - loss: 2.3100"),
+    ("loss", f"  2%|  | 1/50 [00:01, loss=9.5]\r{BAR}, loss=2.31]"),
+    ("loss", f"loss: 2.31\n{BAR}]"),
+    ("loss", "│      test/loss      │     2.31     │\n└─────────────────────┴──────┘"),
+    ("loss", "| metric | value |\n|---|---|\n| loss | 2.31 |\n| acc | 0.5 |"),
+    ("loss", "loss,2.31\nacc,0.5"),
+    ("loss", "loss\t2.31\tepoch\t3"),
+    ("loss", "wandb:  eval/loss 2.31\nwandb: Synced 5 W&B file(s)"),
+    ("loss", "**loss**: 2.31"),
+    (
+        "acc",
+        "|hellaswag|  1|none |  0|acc  |↑ |2.31|± |0.0045|\n| | | | |acc_norm|↑ |9|",
+    ),
+    ("acc", "acc: 2.31%"),
+    ("Acc@1", " * Acc@1 2.310 Acc@5 92.862"),
+    ("acc", "acc 2.31 acc@5 92.8"),
+    ("FID", "FID:  2.31"),
+    ("val loss", "train loss 1.5, val loss 2.31"),
+    (None, "2.31"),
+    (None, "Evaluating 3 batches\nheld-out loss: 2.31\n\n"),
+    (None, "top1=2.31%"),
+)
+REFUSED = (
+    ("loss", '{"loss": null, "epoch": 3}', "not followed by"),
+    ("loss", "loss\n2.31", "not followed by"),
+    ("loss", "step,loss,acc\n200,2.31,0.5", "not followed by"),
+    ("loss", "loss: 2.31\nSaved loss to file 3", "not followed by"),
+    ("loss", "loss: 1,234.5", "not followed by"),
+    ("loss", "loss: 2,31", "not followed by"),
+    ("loss", "loss: [2.31, 2.45]", "not followed by"),
+    ("loss", f"loss: {BAR}]", "not followed by"),
+    ("loss", "loss: 2.3k", "not followed by"),
+    ("loss", "loss - 2.31", "not followed by"),
+    ("loss", "loss information 4", "not followed by"),
+    ("correct", "correct: 912/1000", "not followed by"),
+    ("loss", "train/loss 1.5 val/loss 2.31", r"any of \['train/loss', 'val/loss'\]"),
+    ("loss", '{"eval_loss": 2.31}', "printed no 'loss'.*eval_loss"),
+    ("loss", "Submitted batch job 4101", "printed no 'loss'.*job 4101"),
+    *(
+        (None, text, "not one number.*--score")
+        for text in (
+            '{"loss": 2.31, "epoch": 3.0}',
+            "loss tensor(2.3100, device='cuda:0')",
+            "loss 2.31 +/- 0.02",
+            "loss=2.31 step=200",
+            "step 200: 2.31",
+            "loss: 2.31\nDone in 12.5s",
+            "Submitted batch job 4101",
+            "ppl: 1,234.5",
+            f"{BAR}]",
+            "",
+        )
+    ),
+)
+
+
+class ScoresTest(common.TestCase):
+    @parameterized.parameters(*READ)
+    def test_it_is_read(self, name, text):
+        self.assertEqual(_scores.from_text(text, name).value, 2.31)
+
+    @parameterized.parameters(*REFUSED)
+    def test_it_is_refused(self, name, text, message):
+        self.assertRaisesRegex(ValueError, message, _scores.from_text, text, name)
+
+    @parameterized.parameters(
+        ("-2.5e-3", -0.0025), ("\u22122", -2), ("-Infinity", -math.inf)
+    )
+    def test_signs(self, text, value):
+        self.assertEqual(_scores.from_text(f"x: {text}", "x").value, value)
+        self.assertEqual(_scores.from_text(f"x: {text}", None)[:2], (value, "x"))
+
+    @parameterized.parameters(str, json.dumps, lambda x: json.dumps(x, indent=1))
+    def test_the_other_numbers_of_a_dict(self, spell):
+        found = _scores.from_text(f"{{x}}\n{spell(TRAINER)}\nDone", "eval_loss")
+        self.assertEqual(found.others, TRAINER)
+
+    def test_a_dict_from_python(self):
+        result = {"loss": jnp.float32(2), "acc": {"top1": 0.5}, "rows": np.ones(1)}
+        found = _scores.from_value(result, "acc/top1")
+        self.assertEqual(found, (0.5, "acc/top1", {"loss": 2, "acc/top1": 0.5}))
+        with self.assertRaisesRegex(ValueError, r"\['acc/top1', 'loss'\].*`score`"):
+            _scores.from_value(result, None)
+
+
+if __name__ == "__main__":
+    absltest.main()
