@@ -176,6 +176,17 @@ class UnfinishedTest(common.FolderTestCase):
         if name == "optimizer.pt":
             self.succeeds("average", *flags, "--nooptimizer", "--output=b")
 
+    @parameterized.parameters(
+        ("generation_config.json", b'{"a": {"b": 1}}', -1),
+        ("trainer_state.json", b"{}", 0),
+        ("optimizer.pt", b"PK\x03\x04 tensors PK\x05\x06", 9),
+    )
+    def test_a_file_that_the_last_save_cut_short(self, name, data, end):
+        stored.trainer_run()
+        P("run/checkpoint-2", name).write_bytes(data)
+        P("run/checkpoint-3", name).write_bytes(data[:end])
+        self.assert_fails(f"lacks the end of {name}", "run", "--last=1", "--drop_in")
+
     @parameterized.product(
         loss=["chunk", "data file", "item"], item=["optimizer", "default"]
     )

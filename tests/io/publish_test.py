@@ -9,6 +9,7 @@ from unittest import mock
 
 import jax
 import numpy as np
+import optax
 import orbax.checkpoint as ocp
 from absl.testing import absltest, parameterized
 
@@ -185,6 +186,21 @@ class PublishTest(common.FolderTestCase):
         self.succeeds(*flags, "--drop_in", "--nooptimizer")
         self.assertEmpty(list(P("out").rglob("optimizer.pt")))
         np.testing.assert_equal(self.average(*flags[1:]), stored.level(3))
+
+    @parameterized.parameters(
+        "other/2", "other/2/default", "other/step-2", "other/last"
+    )
+    def test_a_checkpoint_that_a_trainer_wrote_is_not_replaced(self, name):
+        make_run("hugging_face")
+        state = {
+            "params": stored.level(1),
+            "opt_state": optax.adam(1).init(stored.level(1)),
+        }
+        stored.manager(P("other").resolve(), {2: state})
+        stored.file(P("other/step-2/model.safetensors"), stored.level(2))
+        stored.levanter(P("other/last").resolve(), stored.level(2))
+        flags = "run", "--last=2", f"--output={name}", "--overwrite"
+        self.assert_fails("which no export wrote", *flags)
 
     def test_a_rename_that_fails_half_way_deletes_nothing(self):
         make_run("hugging_face")

@@ -16,7 +16,9 @@ _SAMPLE = 4096  # The elements of each matrix that show whether runs are related
 _UNRELATED = 0.5  # At this cosine, two models are as far from each other as from zero.
 _MINOR = 0.1  # An input with a smaller share may be far off, as a run's start is.
 # The factor of a LoRA that starts at random values, which training mostly keeps.
-_RANDOM_FACTOR = re.compile(r"lora[._/]?(a|down)(?![a-z])", re.IGNORECASE)
+_RANDOM_FACTOR = re.compile(
+    r"(lora[._/]?(a|down|embedding_b)|hada_w1_a)(?![a-z])", re.IGNORECASE
+)
 _VARIANCE = re.compile(r"(^|[./_])var(iance)?([./]value)?$")
 
 
@@ -65,8 +67,7 @@ class Inspection:
                     what,
                     f"{_keys.spell(key)!r} differs between {self._paths[index]} and "
                     f"{self._paths[-1]}. It holds {what}, so their mean is not a "
-                    "working model. Average full-precision checkpoints of one model, "
-                    "or pass --exclude if it is something else.",
+                    "working model. If it holds something else, pass --exclude.",
                 )
             # Vectors say little, since the scales of norm layers start at 1 in every
             # run.
@@ -74,6 +75,7 @@ class Inspection:
                 is_factor = bool(_RANDOM_FACTOR.search(_keys.spell(key)))
                 self._sample((index, is_factor), arrays[index], last)
 
+    @np.errstate(invalid="ignore")
     def _sample(
         self, group: tuple[int, bool], array: np.ndarray, last: np.ndarray
     ) -> None:

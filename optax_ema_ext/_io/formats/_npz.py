@@ -56,9 +56,19 @@ class _Bytes(io.RawIOBase):
         return size
 
 
+@contextlib.contextmanager
+def _as_bad_zip() -> Iterator[None]:
+    """zipfile takes a flipped bit for a password, or for a version that it lacks."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise zipfile.BadZipFile(error) from error
+
+
 class _Archive(zipfile.ZipFile):
     """A zip file that threads may share."""
 
+    @_as_bad_zip()
     def __init__(self, entry: Entry) -> None:
         super().__init__(io.BufferedReader(_Bytes(entry), 2**20))
         self._in_use = threading.Lock()
@@ -66,7 +76,7 @@ class _Archive(zipfile.ZipFile):
     @contextlib.contextmanager
     def member(self, name: str) -> Iterator[IO[bytes]]:
         # In Python 3.12 and 3.13, opening one member while another is read can fail.
-        with self._in_use, self.open(name) as file:
+        with self._in_use, _as_bad_zip(), self.open(name) as file:
             yield file
 
 

@@ -34,6 +34,7 @@ _LOSS_WEIGHT = re.compile(
     r"logit_(scale|bias)|temperature|log_(alpha|std|sigma|vars?|scale|temp\w*)"
 )
 _NORMALIZATION = re.compile(r"norm_stats|(^|/)(un)?normalize_(inputs|targets|outputs)/")
+_ADAPTER = re.compile("lora|hada_|lokr_", re.IGNORECASE)
 _FP8_STATE = re.compile(r"(input|kernel|output_grad)_(scale|amax_history)")
 
 
@@ -71,7 +72,7 @@ def _may_be_codes(path: Key, spec: Spec) -> bool:
 
 def _is_lora_scale(tree: Structure, path: Key) -> bool:
     is_named = path[-1:] in (("alpha",), ("lora_alpha",), ("scaling",))
-    return is_named and any("lora" in x.lower() for x in tree.children[path[:-1]])
+    return is_named and any(map(_ADAPTER.search, tree.children[path[:-1]]))
 
 
 def assign(

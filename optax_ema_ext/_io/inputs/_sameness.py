@@ -4,7 +4,6 @@ A difference that `_BREAKING` lists is an error, bookkeeping is ignored, and any
 difference is a warning. Arrays that describe a model are compared as they are read.
 """
 
-import contextlib
 import functools
 import hashlib
 import json
@@ -25,7 +24,7 @@ _BREAKING = {
     "their updates have different scales. Merge each adapter into its model first": (
         r"lora_?(alpha|rank|scale|scaling|r)\b|lora.*[./](alpha|rank|scale|scaling|r)$"
         r"|(alpha|rank)_pattern|use_(rslora|dora)|ss_network_(alpha|dim)"
-        r"|adapter_config\.json/r$"
+        r"|adapter_config\.json/(r|alpha|projection_prng_key)$"
     ),
     "a row of their weights stands for different tokens or labels": (
         r"/vocabulary$|/added_tokens/|added_tokens(_decoder|\.json)/[^/]*(/content)?$"
@@ -36,7 +35,8 @@ _BREAKING = {
     ),
     "their arrays compute different things": (
         r"/(model_type|n_head|num_(attention_|key_value_)?heads|head_dim|hidden_act"
-        r"|activation_function|prediction_type|param_scan_axis|fan_in_fan_out)$"
+        r"|activation_function|act_fn|attention_head_dim|prediction_type"
+        r"|param_scan_axis|fan_in_fan_out)$"
     ),
 }
 _LORA_SCALE = next(iter(_BREAKING.values()))
@@ -55,8 +55,8 @@ _VOCABULARY = re.compile(r"tokenizer\.json|vocab\.\w+|merges\.txt|.*\.(model|tik
 def _vocabulary(name: str, data: bytes) -> dict[str, Any]:
     """What gives each token its number, without settings such as padding."""
     tokens, added = data.split() if name.endswith(".txt") else data, []
-    with contextlib.suppress(ValueError):
-        tokens = json.loads(data) if name.endswith(".json") else tokens
+    if name.endswith(".json"):
+        tokens = json.loads(data)
     if isinstance(tokens, dict) and isinstance(tokens.get("model"), dict):
         tokens, added = tokens["model"].get("vocab"), tokens.get("added_tokens") or []
     text = json.dumps(tokens, sort_keys=True, default=repr)
@@ -83,8 +83,10 @@ def _content(checkpoint: Checkpoint, name: str, file: Entry) -> Any:
 def settings(checkpoint: Checkpoint) -> dict[Key, Any]:
     """All that describes the model, by where it is stored and then by name."""
     found = dict(checkpoint.settings())
-    with checkpoint.reading("its configs"):
-        for name, file in checkpoint.side_files().items():
+    with checkpoint.reading("its list of files"):
+        files = checkpoint.side_files()
+    for name, file in files.items():
+        with checkpoint.reading(name):
             if (content := _content(checkpoint, name, file)) is not None:
                 found[name] = content
     flat = {tuple(map(str, k)): x for k, x in _keys.walk(found, lists=False) if k}

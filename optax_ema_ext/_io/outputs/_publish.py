@@ -68,6 +68,11 @@ class Destination:
         if old and is_taken:
             self._check_replaceable(old)
         self._check_apart()
+        if old and old.children and _replacing.is_a_trainers(old):
+            raise ValueError(
+                f"{self.path} is a training checkpoint, which no export wrote. Choose "
+                "another output."
+            )
         if old and old.is_dir and not _storage.is_remote(old.path):
             self._check_movable(old.path)
         if is_taken and not self.overwrite:

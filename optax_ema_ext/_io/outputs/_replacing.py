@@ -3,16 +3,21 @@
 import contextlib
 import json
 import os
+import re
 import zlib
 from collections.abc import Mapping
 from typing import Any
 
 from optax_ema_ext._io import formats
-from optax_ema_ext._io._checkpoint import Checkpoint
+from optax_ema_ext._io._checkpoint import Checkpoint, Unreadable
 from optax_ema_ext._io._contents import File, FileKind
 from optax_ema_ext._io._storage import Entry
-from optax_ema_ext._io.formats._orbax_writer import COMMIT
+from optax_ema_ext._io.formats._levanter import Levanter
+from optax_ema_ext._io.formats._orbax import Orbax
+from optax_ema_ext._io.formats._orbax_writer import COMMIT, INDEX
 from optax_ema_ext._io.formats._unsupported import Unsupported
+from optax_ema_ext._io.inputs._roles import Kind
+from optax_ema_ext._io.inputs._selection import Options, Selection
 
 _LARGEST = 2**27  # The bytes above which a file is known by its size alone.
 _STATE = FileKind.STORE, FileKind.TRAINER, FileKind.OPTIMIZER, FileKind.SMALL_PICKLE
@@ -43,6 +48,34 @@ def _record(checkpoint: Checkpoint) -> dict[str, Any]:
     return made if isinstance(made, dict) else {}
 
 
+def _checkpoint_in(old: Entry) -> Checkpoint:
+    # A drop-in output has its checkpoint one level down. A run that keeps only one step
+    # looks the same and must not be replaced, so provenance tells the two apart.
+    inner = map(formats.identify, old.children.values())
+    inner = [x for x in inner if _record(x).get("drop_in") == x.path.name]
+    return inner[0] if len(inner) == 1 else formats.identify(old)
+
+
+def is_a_trainers(old: Entry) -> bool:
+    """Whether it has no record, and is not an output of the first release either.
+
+    Those hold one tree of weights, and are never among a run's steps.
+    """
+    checkpoint, path = _checkpoint_in(old), old.path
+    if _record(checkpoint):
+        return False
+    if isinstance(checkpoint, Levanter):
+        return True
+    if isinstance(checkpoint, Orbax) and INDEX not in checkpoint.entry.children:
+        return True
+    try:
+        roles = Selection(checkpoint, Options()).roles.values()
+    except Unreadable:
+        return True
+    is_step = re.fullmatch(r"((step|ckpt|checkpoint)[-_])?\d+", path.name)
+    return bool(is_step) or any(role.kind is Kind.OPTIMIZER for role in roles)
+
+
 def foreign_files(old: Entry, originals: Mapping[str, File]) -> list[str]:
     """The files in an old output that must not be deleted.
 
@@ -50,11 +83,7 @@ def foreign_files(old: Entry, originals: Mapping[str, File]) -> list[str]:
       old: Its folder.
       originals: The files of the new output's template, with "../" before its run's.
     """
-    # A drop-in output has its checkpoint one level down. A run that keeps only one step
-    # looks the same and must not be replaced, so provenance tells the two apart.
-    inner = map(formats.identify, old.children.values())
-    inner = [x for x in inner if _record(x).get("drop_in") == x.path.name]
-    checkpoint = inner[0] if len(inner) == 1 else formats.identify(old)
+    checkpoint = _checkpoint_in(old)
     own, made = {".", *checkpoint.own_files()}, _record(checkpoint)
     recorded = made.get("files")
 

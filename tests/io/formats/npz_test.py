@@ -37,6 +37,14 @@ class NpzTest(common.FolderTestCase):
         path.write_bytes(path.read_bytes().replace(old, new))
         self.assert_fails("x.npz is damaged: 'w'", "x.npz", "--last=1")
 
+    @parameterized.parameters((6, 128), (8, 1), (10, 64))
+    def test_a_flipped_bit_in_the_zip_files_directory(self, offset, bit):
+        np.savez(path := pathlib.Path("x.npz"), w=LARGE[0])
+        data = bytearray(path.read_bytes())
+        data[data.index(b"PK\x01\x02") + offset] ^= bit
+        path.write_bytes(data)
+        self.assert_fails("x.npz is damaged", "x.npz", "--last=1")
+
 
 if __name__ == "__main__":
     absltest.main()
