@@ -18,9 +18,11 @@ py_library(
     testonly = True,
     srcs = [
         "tests/bucket.py",
+        "tests/cli/search_test.py",
         "tests/common.py",
         "tests/loopback.py",
         "tests/posthoc/accuracy_test.py",
+        "tests/posthoc/history_test.py",
         "tests/stored.py",
     ] + glob(["tests/**/__init__.py"]),
     data = [

@@ -70,6 +70,7 @@ def _open(paths: Sequence[str], options: FlagValues) -> posthoc.Run:
         exclude=options.exclude,
         strict=options.strict,
         memory=options.memory,
+        history=options.history,
     )
     if options.select is not None:
         run = run.select(_selected(options.select, run.steps))
@@ -205,10 +206,29 @@ def _same_average(
         words.append(f"--select={','.join(map(str, run.steps))}")
     elif len(paths) == 1 or options.step is not None:
         words.append(f"--step={run.steps[-1]}")
-    for flag in ("root", "include", "exclude", "strict", "memory", *_flags.OUTPUTS):
+    for flag in (
+        "history",
+        "root",
+        "include",
+        "exclude",
+        "strict",
+        "memory",
+        *_flags.OUTPUTS,
+    ):
         if options[flag].present:
             words += _flags.spelled(flag, options[flag].value)
     return shlex.join(words + ["--output=average"] * (not options.output))
+
+
+def follow(paths: Sequence[str], options: FlagValues) -> None:
+    if not options.history or len(paths) > 1:
+        raise ValueError("follow needs the folder of one run, and --history.")
+    given: dict[str, Any] = {
+        x: options[x].value
+        for x in _flags.COMMANDS["follow"].flags
+        if options[x].present
+    }
+    posthoc.follow(paths[0], report=lambda line: print(line, flush=True), **given)
 
 
 def extract(paths: Sequence[str], options: FlagValues) -> None:

@@ -19,7 +19,17 @@ class _Command(NamedTuple):
 
 
 _READING = "step", "root", "include", "exclude", "memory"
-_INPUTS = "select", "best", "metric", "metric_mode", "mode", "strict", *_READING
+_INPUTS = (
+    "history",
+    "select",
+    "best",
+    "metric",
+    "metric_mode",
+    "mode",
+    "strict",
+    *_READING,
+)
+_FOLLOWING = "history", "keep", "poll", "once", "until"
 _SCORING = "evaluate", "score", "record", "budget", "jobs", "plot"
 OUTPUTS = "output", "drop_in", "optimizer", "dtype", "overwrite"
 TARGETS = "last", "weights", "anneal", "sigma_rel", "decay", "ema"
@@ -43,6 +53,23 @@ COMMANDS = {
         "the mean of the checkpoints that you name or select.",
         "average ckpts --last=5 --output=averaged --drop_in",
         (*TARGETS, "anneal_from", *OUTPUTS, *_INPUTS),
+    ),
+    "follow": _Command(
+        "follow FOLDER --history=DIR [--evaluate=COMMAND]",
+        "Runs beside a training job, and remembers its checkpoints in a few stored "
+        "means. With --evaluate, it also scores the live weights and the best average "
+        "as it goes.",
+        "follow ckpts --history=history",
+        (
+            *_FOLLOWING,
+            *_SCORING,
+            "mode",
+            "drop_in",
+            "optimizer",
+            "dtype",
+            "strict",
+            *_READING[1:],
+        ),
     ),
     "extract": _Command(
         "extract CHECKPOINT --output=OUT",
@@ -101,12 +128,24 @@ _HELP = {
     "plot": "A .png or .svg file to draw the scores in.",
     "strategy": "window, for one run's checkpoints; soup, for several fine-tunes; or "
     "interpolate, for a mix of two models.",
+    "history": "The folder in which `follow` remembers the run's checkpoints.",
+    "keep": "The most means that the history stores. The default is 8.",
+    "poll": "The seconds between looks at the run. The default is 30.",
+    "once": "End after the steps that are there now.",
+    "until": "End after this step.",
     "name": "The average to extract, if there are several.",
 }
-_DEFAULTS = {"strict": True, "optimizer": True, "drop_in": False, "overwrite": False}
+_DEFAULTS = {
+    "strict": True,
+    "optimizer": True,
+}
+_DEFAULTS |= dict.fromkeys(("drop_in", "overwrite", "once"), False)
 _PARSERS = {
-    **dict.fromkeys(("last", "step", "best", "budget", "jobs"), flags.IntegerParser()),
-    **dict.fromkeys(("sigma_rel", "decay"), flags.FloatParser()),
+    **dict.fromkeys(
+        ("last", "step", "best", "budget", "jobs", "keep", "until"),
+        flags.IntegerParser(),
+    ),
+    **dict.fromkeys(("sigma_rel", "decay", "poll"), flags.FloatParser()),
     "weights": flags.ListParser(),
     "anneal": flags.EnumParser(["linear", "cosine", "sqrt"]),
     "anneal_from": flags.IntegerParser(lower_bound=0),
@@ -138,8 +177,8 @@ def parse(argv: Sequence[str]) -> tuple[str, list[str], flags.FlagValues]:
     _, *words = options(list(argv))
     if len(words) < 2 or words[0] not in COMMANDS:
         raise flags.Error(
-            "Expected 'info FOLDER', 'search FOLDER', 'average FOLDER' or 'extract "
-            f"CHECKPOINT'; got {words}. See --help."
+            "Expected 'info FOLDER', or another of the subcommands "
+            f"{', '.join(list(COMMANDS)[1:])} with its paths; got {words}. See --help."
         )
     command, *paths = words
     unused = [

@@ -260,6 +260,25 @@ def write(path: epath.Path, data: bytes, *, exclusive: bool = False) -> None:
         file.write(data)
 
 
+def read(path: epath.Path) -> bytes:
+    """A small file in one request, so that it may be replaced at any time."""
+    if not is_remote(path):
+        return path.read_bytes()
+    with _bucket(path) as bucket:
+        return bucket.cat_file(os.fspath(path))
+
+
+def replace(path: epath.Path, data: bytes) -> None:
+    """Writes a small file in one step: a crash leaves the old one or the new."""
+    if is_remote(path):
+        write(path, data)
+        return
+    draft = path.with_name(f"{path.name}.unfinished")
+    remove(draft)
+    append(draft, data)
+    os.replace(draft, path)
+
+
 def append(path: epath.Path, data: bytes) -> None:
     """Adds to a small file, or makes it. The data outlasts a crash."""
     if is_remote(path):

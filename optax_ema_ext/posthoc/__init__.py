@@ -9,6 +9,8 @@ import importlib
 from typing import TYPE_CHECKING
 
 from optax_ema_ext.posthoc._exporting import Export
+from optax_ema_ext.posthoc._history._following import follow
+from optax_ema_ext.posthoc._history._updating import update_history
 from optax_ema_ext.posthoc._run import Run, Sweep, load
 from optax_ema_ext.posthoc._searching._trials import Search
 from optax_ema_ext.posthoc._solver import Fit
@@ -26,4 +28,15 @@ else:
         return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 
-__all__ = ["Export", "Fit", "Run", "Search", "SnapshotWriter", "Sweep", "load", "track"]
+__all__ = [
+    "Export",
+    "Fit",
+    "Run",
+    "Search",
+    "SnapshotWriter",
+    "Sweep",
+    "follow",
+    "load",
+    "track",
+    "update_history",
+]

@@ -107,13 +107,38 @@ def job(
     **form: Any,
 ) -> Job:
     """`inputs` are the paths that the user gave, and `form` is for `_prepare`."""
+    if form.get("drop_in") and recipe.last.steps:
+        if not recipe.live:
+            raise ValueError(
+                "A drop-in output is a copy of the trainer's checkpoint, and step "
+                f"{recipe.last.step} is left only in the history. Leave out --drop_in, "
+                "or end at a step that the run has."
+            )
+        recipe = recipe._replace(last=recipe.live)
     last, (plan, contents) = recipe.last, _prepare(recipe, path, **form)
     _mixing.warn_if_rough(recipe)
-    earlier = [x.checkpoint for x in points if x.named_step < last.named_step]
+    earlier = [x for x in points if x.named_step < last.named_step and not x.is_gone]
     if earlier and not last.checkpoint.is_snapshot and "tree" not in form:
-        _completeness.check(last.checkpoint, earlier[-1], contents, last.options.strict)
+        strict = last.options.strict
+        _completeness.check(last.checkpoint, earlier[-1].checkpoint, contents, strict)
     place = _writing.destination(plan, contents, path, inputs, overwrite)
     return Job(recipe, plan, contents, place)
+
+
+def stored_mean(recipe: Recipe, path: epath.Path) -> Job:
+    """A plain output for a history: in float32 or wider, and by the run's own paths."""
+    last, kept = recipe.last, recipe.last.kept(optimizer=False)
+    narrow = {key: x for key, x in last.weights.items() if x.dtype.itemsize < 4}
+    specs = {key: last.specs[key] for key in kept if key in last.specs}
+    specs |= _cast(narrow, last.codes, np.dtype(np.float32))
+    plan = _mixing.plan([recipe], last, specs, is_scored=True)
+    tree = _leaves.pruned(last.checkpoint.tree, set(kept), by_name=True)
+    inputs = [(x.checkpoint.path, x.step, share) for x, share in recipe.shares.items()]
+    made = _provenance.record(inputs, recipe.fit.name, None)
+    contents = Contents(tree, specs, (), made, plan.room, overruled=last.file_fates)
+    return Job(
+        recipe, plan, contents, _writing.destination(plan, contents, path, (), False)
+    )
 
 
 def _prepare(

@@ -29,11 +29,6 @@ def mean(points: Sequence[Point], name: str) -> Fit:
     return _labelled(_solve(points, "last", len(points)), points, name)
 
 
-def windows(points: Sequence[Point]) -> list[int]:
-    """The values that `last` can have."""
-    return list(range(1, len(points) + 1))
-
-
 def _labelled(found: Fit, points: Sequence[Point], name: str) -> Fit:
     found.name, found.steps = name, tuple(point.step for point in points)
     found._sigma_rels = tuple(points[-1].tracked.averages)

@@ -14,6 +14,7 @@ from optax_ema_ext._io.inputs import _alignment, _sameness
 from optax_ema_ext._io.inputs._roles import Kind
 from optax_ema_ext._tree import _messages
 from optax_ema_ext._tree._keys import Key
+from optax_ema_ext.posthoc._series import _points
 from optax_ema_ext.posthoc._series._points import Point
 from optax_ema_ext.posthoc._solver import Fit
 
@@ -31,12 +32,15 @@ class Recipe(NamedTuple):
       terms: The coefficient of each source.
       live_terms: Those for the weights that a tracked or a stored average leaves out.
       last: The latest point that it uses. Whatever is not averaged comes from there.
+      live: That step's own checkpoint, if `last` is a history's copy and it is not
+        gone.
     """
 
     fit: Fit
     terms: Mapping[Source, float]
     live_terms: Mapping[Source, float]
     last: Point
+    live: Point | None = None
 
     @property
     def shares(self) -> dict[Point, float]:
@@ -82,7 +86,34 @@ def resolve(points: Sequence[Point], fit: Fit) -> Recipe:
     last = max((point for point, _ in terms), key=lambda x: (x.named_step, x.step))
     if widths and table[:, :-1].any():
         last = by_step.get(steps[-1], last)
-    return Recipe(fit, terms, terms_of(live[:, None], [None]), last)
+    if fit._ema or not any(point.mean for point, _ in terms):
+        return Recipe(fit, terms, terms_of(live[:, None], [None]), last)
+    terms = _by_means(points[: points.index(last) + 1], terms, fit.name)
+    return Recipe(fit, terms, terms, last.lasting, None if last.is_gone else last)
+
+
+def _by_means(
+    points: Sequence[Point], terms: Mapping[Source, float], name: str
+) -> dict[Source, float]:
+    """The same sum, with a stored mean wherever all its steps have one weight."""
+    by_step, found = {point.step: x for (point, _), x in terms.items()}, {}
+    is_even = {
+        mean: len({by_step.get(step) for step in mean.steps}) == 1
+        for mean in {point.mean for point, _ in terms}
+        if mean
+    }
+    for (point, _), x in terms.items():
+        if point.mean and is_even[point.mean]:
+            found[point.mean, None] = x * len(point.mean.steps)
+        elif point.is_gone:
+            raise ValueError(
+                f"The history cannot give {name}, as it holds step {point.step} only "
+                f"within a mean. Up to step {points[-1].step}, `last` can be one of "
+                f"{_points.windows(points)}."
+            )
+        else:
+            found[point, None] = x
+    return found
 
 
 def warn_if_rough(recipe: Recipe) -> None:
@@ -128,8 +159,10 @@ def plan(
     if any(model.weights.keys() - view.specs.keys() for view in views.values()):
         open_all(source for recipe in recipes for source in recipe.live_terms)
     views[model, None] = last
-    if not model.checkpoint.is_snapshot:  # Those were compared when they were opened.
+    if not model.checkpoint.is_snapshot:  # Snapshots were compared as they opened.
         points = [*dict.fromkeys(x for x, _ in views if x is not model), model]
+        # The steps of a stored mean were compared as they entered it.
+        points = [x for x in points if not x.steps] or [model]
         described = _concurrency.each(
             lambda x: (x.checkpoint.path, x.settings), points, 8
         )

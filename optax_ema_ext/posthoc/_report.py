@@ -40,6 +40,11 @@ def describe(points: Sequence[Point], step: int | None, is_whole_run: bool) -> s
         if last.metrics:
             made.append("The metrics below are the original run's, not this average's.")
         sections.insert(1, made)
+    if any(point.mean for point in points):
+        head.append(
+            "With its history, `last` can be "
+            f"{', '.join(map(str, _points.windows(points)))}."
+        )
     if widths := list(last.tracked.averages):
         head.append(f"tracked sigma_rels {widths}, every {last.tracked.every}")
         used = points if step is None else points[: _points.index(points, step) + 1]

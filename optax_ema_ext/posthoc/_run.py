@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from optax_ema_ext._io import _storage
 from optax_ema_ext._io._storage import Location
 from optax_ema_ext._io.engine._executor import NotFinite, Progress
 from optax_ema_ext._tree._keys import Tree
@@ -18,6 +19,7 @@ from optax_ema_ext.posthoc import (
     _report,
 )
 from optax_ema_ext.posthoc._exporting import Export
+from optax_ema_ext.posthoc._history import _leases, _reading
 from optax_ema_ext.posthoc._searching import _running, _strategies
 from optax_ema_ext.posthoc._searching._trials import Search
 from optax_ema_ext.posthoc._series import _opening, _points
@@ -64,6 +66,7 @@ def load(
     exclude: Globs = None,
     strict: bool = True,
     memory: int | None = None,
+    history: Location | None = None,
 ) -> Run:
     """Opens a series of checkpoints or snapshots. It reads no weights.
 
@@ -84,6 +87,8 @@ def load(
         scales differ. If not, what differs comes from the last, with a warning.
       memory: The budget for data in flight, in bytes. By default it is 256 MiB, or
         1 GiB for a run in a bucket and for a pass that builds several averages.
+      history: The run's history; see `update_history`. Then `steps` has every step that
+        entered it, and `last` can reach back to checkpoints that have been deleted.
 
     Returns:
       A `Run`. If the checkpoints hold the state of `track`, it uses those averages
@@ -114,6 +119,7 @@ def load(
         exclude=exclude,
         strict=strict,
         memory=memory,
+        history=history,
     )
 
 
@@ -140,9 +146,21 @@ class Run:
         exclude: Globs = None,
         strict: bool = True,
         memory: int | None = None,
+        history: Location | None = None,
     ) -> None:
         options = _opening.options(root, include, exclude, strict, memory)
-        self._points, self._paths = _opening.open_points(directory, options)
+        if history is None:
+            self._points, self._paths = _opening.open_points(directory, options)
+        elif isinstance(directory, str | os.PathLike):
+            self._paths = [_storage.locate(directory)]
+            self._points = _reading.open_points(
+                self._paths[0], _storage.locate(history), options
+            )
+        else:
+            raise ValueError(
+                "A history goes with a run's folder, and not with a list. Pass the "
+                "folder."
+            )
         # What the plain mean is called, once the user has picked the checkpoints.
         self._picked = None if isinstance(directory, str | os.PathLike) else _MEAN
         self.steps: list[int] = [point.step for point in self._points]
@@ -253,8 +271,12 @@ class Run:
             )
         points = self._up_to(step)
         if given:
-            return _fitting.fit(points, *given.popitem())
-        return _fitting.mean(points, self._picked or _MEAN)
+            fit = _fitting.fit(points, *given.popitem())
+        else:
+            fit = _fitting.mean(points, self._picked or _MEAN)
+        if any(point.mean for point in points):
+            _mixing.resolve(points, fit)  # One that the history cannot give fails now.
+        return fit
 
     def _up_to(self, step: int | None) -> Sequence[Point]:
         end = None if step is None else _points.index(self._points, step) + 1
@@ -418,7 +440,8 @@ class Run:
     ) -> Export:
         recipe, path = _mixing.resolve(self._points, fit), _exporting.locate(output)
         job = _exporting.job(self._points, self._paths, recipe, path, overwrite, **form)
-        return job.write(progress)
+        with _leases.reading(self._points):
+            return job.write(progress)
 
     def search(
         self,
@@ -464,8 +487,8 @@ class Run:
         propose, usual = _strategies.choose(strategy, fits, self._points)
         budget = usual if budget is None else budget
         request = _running.Request(propose, mode, budget, score, record, plot)
-        builder = _builder(self._points[-1], like, rename, at_once)
-        return _running.in_memory(self._points, builder, evaluate, request)
+        builder = _builder(self._points[-1].lasting, like, rename, at_once)
+        return _running.in_memory(self._points, self._paths, builder, evaluate, request)
 
     def search_files(
         self,
@@ -551,7 +574,7 @@ class Run:
         named = {fit.name: fit for fit in fits}
         request = _running.Request(lambda trials: trials.run(named), mode, len(fits))
         builder = _builder(points[-1], like, None, at_once)
-        found = _running.in_memory(points, builder, evaluate, request)
+        found = _running.in_memory(points, self._paths, builder, evaluate, request)
         scores = [found.scores.get(fit.name, math.nan) for fit in fits]
         return Sweep(widths, scores, widths[scores.index(found.score)])
 

@@ -4,11 +4,12 @@ import collections
 import contextlib
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from optax_ema_ext._io import _storage
 from optax_ema_ext._io._storage import Location
+from optax_ema_ext.posthoc._searching import _record
 from optax_ema_ext.posthoc._searching._trials import Search
 
 _AXES = {"last": "checkpoints averaged", "sigma_rel": "width (sigma_rel)"}
@@ -46,7 +47,15 @@ class Plot:
             text.set_parse_math(False)
         data = io.BytesIO()
         figure.savefig(data, format=self._path.suffix.lower()[1:], dpi=120)
-        _storage.write(self._path, data.getvalue())
+        _storage.replace(self._path, data.getvalue())
+
+    def curve(self, rows: Mapping[int, tuple[Any, Any]], label: str) -> None:
+        """Draws the score of the live weights and of the best average, by step."""
+        with self._panels(1, label) as (panel,):
+            for n, name in enumerate(("live weights", "best average")):
+                own = {step: _record.score_of(x[n]) for step, x in rows.items() if x[n]}
+                panel.plot(list(own), list(own.values()), ".-", label=name)
+            panel.set_xlabel("step")
 
     def search(self, found: Search) -> None:
         """Windows, widths and mixes get a curve each, and other candidates a dot."""

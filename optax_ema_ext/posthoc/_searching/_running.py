@@ -1,5 +1,6 @@
 """Puts a search together, for averages in memory and for written ones."""
 
+import contextlib
 import dataclasses
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +11,9 @@ from etils import epath
 from optax_ema_ext._io import _hosts, _storage
 from optax_ema_ext._io._storage import Location
 from optax_ema_ext._io.engine._executor import Progress
+from optax_ema_ext._io.inputs import _discovery
 from optax_ema_ext.posthoc import _exporting, _fitting, _mixing
+from optax_ema_ext.posthoc._history import _leases
 from optax_ema_ext.posthoc._mixing import Recipe
 from optax_ema_ext.posthoc._searching import _plot, _record, _scores, _strategies
 from optax_ema_ext.posthoc._searching._evaluation import Command
@@ -37,11 +40,16 @@ class Request(NamedTuple):
     plot: Location | None = None
 
 
-def _setup(points: Sequence[Point], request: Request, **form: Any) -> dict[str, Any]:
+def _setup(
+    points: Sequence[Point], inputs: Sequence[epath.Path], request: Request, **form: Any
+) -> dict[str, Any]:
     """What a record's scores depend on."""
-    options, paths = points[-1].options, (x.checkpoint.path for x in points)
+    options, is_listed = (
+        points[-1].options,
+        inputs[0] in (x.checkpoint.path for x in points),
+    )
     return {
-        "run": min(str(path.parent) for path in paths),
+        "run": str(inputs[0].parent if is_listed else inputs[0]),
         "--score": request.score,
         "--root": options.root,
         "--include": options.include,
@@ -77,6 +85,7 @@ def _built(builder: "Builder", recipes: Sequence[Recipe]) -> Iterator[Any]:
 
 def in_memory(
     points: Sequence[Point],
+    inputs: Sequence[epath.Path],
     builder: "Builder",
     evaluate: Callable[[Any], Any],
     request: Request,
@@ -102,7 +111,9 @@ def in_memory(
                 "evaluation": _FUNCTION,
                 "`like` or `rename`": _record.digest(builder.form),
             }
-            trials.record = Record(request.record, _setup(points, request, **form))
+            trials.record = Record(
+                request.record, _setup(points, inputs, request, **form)
+            )
         return ""
 
     trials = Trials(points, scorer, request.mode, request.budget)
@@ -113,7 +124,8 @@ def in_memory(
         _hosts.decided_by_first(open_record)
     else:
         open_record()
-    request.strategy(trials)
+    with _leases.reading(points):
+        request.strategy(trials)
     found = trials.result()
     if plot:
         plot.search(found)
@@ -123,7 +135,9 @@ def in_memory(
 class OverFiles:
     """A search over written averages; see `Run.search_files` for the arguments.
 
-    Making this object checks all that could otherwise fail after hours of evaluation.
+    Without an output, candidates are written `beside` a path, or in the temporary
+    folder. Making this object checks all that could otherwise fail after hours of
+    evaluation.
     """
 
     def __init__(
@@ -137,19 +151,34 @@ class OverFiles:
         jobs: int,
         overwrite: bool,
         progress: Progress | None,
+        beside: epath.Path | None = None,
         **form: Any,
     ) -> None:
         def prepare(recipe: Recipe, path: epath.Path) -> _exporting.Job:
+            if (
+                self._live
+                and recipe.last.step == self._live.step
+                and not recipe.fit._ema
+            ):
+                recipe = recipe._replace(last=self._live)
+            own = [*inputs, *(x.checkpoint.path.parent for x in [self._live] if x)]
             return _exporting.job(
-                points, inputs, recipe, path, False, is_scored=True, **form
+                points, own, recipe, path, False, is_scored=True, **form
             )
 
         def call(path: str, name: str, job: int) -> Score:
             return _call(evaluate, path, request.score)  # pyright: ignore[reportArgumentType]
 
+        self._live: Point | None = None  # A copy of the newest checkpoint.
+        self._inputs, self._pins, self._is_pinned = (
+            inputs,
+            contextlib.ExitStack(),
+            False,
+        )
+        self._needs_copy = form["drop_in"] and any(x.mean for x in points)
         is_command = isinstance(evaluate, str)
         score = Command(evaluate, request.score, jobs > 1) if is_command else call
-        unused = _storage.locate(tempfile.gettempdir()) / "average"
+        unused = beside or _storage.locate(tempfile.gettempdir()) / "average"
         path = unused if output is None else _exporting.locate(output)
         self.written = Written(prepare, score, path, progress)
         self.trials = Trials(points, self.written, request.mode, request.budget, jobs)
@@ -178,11 +207,31 @@ class OverFiles:
                 else "a folder",
             }
             self.trials.record = Record(
-                request.record, _setup(points, request, **setup)
+                request.record, _setup(points, inputs, request, **setup)
             )
 
+    def pin(self) -> None:
+        """Keeps a history's means from being deleted until `run` has ended."""
+        if not self._is_pinned:
+            self._pins.enter_context(_leases.reading(self.trials.points))
+            self._is_pinned = True
+
+    def _copy_newest(self) -> None:
+        """The trainer may delete it before the last drop-in candidate is written."""
+        points = self.trials.points
+        recipe = _mixing.resolve(points, _fitting.fit(points, "last", 1))
+        path = self.written.new_path()
+        _exporting.job(points, self._inputs, recipe, path, False, drop_in=True).write(
+            self.written.progress
+        )
+        copied = _discovery.single(path / points[-1].checkpoint.path.name)
+        self._live = Point(points[-1].step, copied, points[-1].options)
+
     def run(self) -> Search:
-        with self.written:
+        self.pin()
+        with self._pins, self.written:
+            if self._needs_copy:
+                self._copy_newest()
             self._request.strategy(self.trials)
             found = self.trials.result()
             if self._has_output:

@@ -10,6 +10,7 @@ from optax_ema_ext._io.inputs import _averages, _discovery
 from optax_ema_ext._tree import _messages
 from optax_ema_ext.posthoc import _fitting, _mixing
 from optax_ema_ext.posthoc._searching._trials import Trials
+from optax_ema_ext.posthoc._series import _points
 from optax_ema_ext.posthoc._series._points import Point
 from optax_ema_ext.posthoc._solver import Fit
 
@@ -65,12 +66,14 @@ class _Line:
         for end in range(trials.width, len(places) + trials.width, trials.width):
             self.run(places[:end])
             tried = [names[x] for x in places[:end]]
+            if trials.points[0].mean:  # A history's means outlast a deleted step.
+                tried = [x for x in tried if not trials.is_skipped(x)]
             best = trials.ranked({_LAST, *tried})[:1]
             misses = len(
                 list(itertools.takewhile(lambda x, y=best: [x] != y, tried[::-1]))
             )
             patience = 2 if trials.left > 4 else 1
-            # Every longer window has the input that a skipped one failed on.
+            # Otherwise every longer window has the input that a skipped one failed on.
             if (
                 misses >= patience
                 or not trials.left
@@ -114,7 +117,7 @@ class _Line:
 def window(trials: Trials, start: int = 1) -> None:
     """Means of the last k checkpoints, from k = `start` up, and a tracker's widths."""
     points, budget = trials.points, trials.left
-    sizes = _fitting.windows(points)
+    sizes = _points.windows(points) or [1]
     windows = _Line(trials, "last", {math.log(k): k for k in sizes})
     widths = [
         x for x in _WIDTHS if points[-1].tracked.averages and _is_accurate(points, x)
@@ -226,9 +229,8 @@ def choose(
     paths = [point.checkpoint.path for point in points]
     steps = _discovery.steps_of(paths) or ()
     is_list = [point.step for point in points] == list(range(1, len(points) + 1))
-    is_unnamed = (
-        len(set(steps)) < len(paths) > 1 and not points[0].checkpoint.is_snapshot
-    )
+    has_steps = points[0].checkpoint.is_snapshot or points[0].mean
+    is_unnamed = len(set(steps)) < len(paths) > 1 and not has_steps
     if name == "window" and is_list and is_unnamed:
         _messages.warn(
             "The names of these inputs hold no steps, and a window search goes by "

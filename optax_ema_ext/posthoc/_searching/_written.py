@@ -29,6 +29,7 @@ _LAST_FILES = re.compile(r"commit_success\.txt|metadata\.json|.*\.index.*\.json"
 class _Candidate(NamedTuple):
     """A written average, the account of it, and the versions of its files."""
 
+    recipe: Recipe
     job: Job
     account: Export
     versions: object
@@ -57,7 +58,7 @@ class Written:
         progress: Progress | None,
     ) -> None:
         self._prepare, self._evaluate = prepare, evaluate
-        self._beside, self._progress = beside, progress
+        self._beside, self.progress = beside, progress
         self._folders: set[epath.Path] = set()
         self._scored: dict[str, _Candidate] = {}
         self._lock, self._cleanup = threading.Lock(), contextlib.ExitStack()
@@ -99,18 +100,22 @@ class Written:
                 self.stop()
                 raise
 
-    def _write(self, recipe: Recipe, trials: Trials) -> _Candidate | None:
+    def new_path(self) -> epath.Path:
+        """A path with the output's name, in a folder that is removed on exit."""
         name = self._beside.name
         folder = self._beside.with_name(f"{name}.candidate-{uuid.uuid4().hex[:8]}")
         self._folders.add(folder)
+        return folder / name
+
+    def _write(self, recipe: Recipe, trials: Trials) -> _Candidate | None:
         try:
-            job = self._prepare(recipe, folder / name)
-            return _Candidate(job, job.write(self._progress), _versions(folder / name))
+            job = self._prepare(recipe, path := self.new_path())
+            return _Candidate(recipe, job, job.write(self.progress), _versions(path))
         except SKIPS as error:
             trials.note(recipe, error)
 
     def _score(self, candidate: _Candidate, number: int, trials: Trials) -> None:
-        recipe, path = candidate.job.recipe, candidate.account.path
+        recipe, path = candidate.recipe, candidate.account.path
         trials.note(recipe, self._evaluate(path, recipe.fit.name, number))
         with self._lock:
             self._scored[recipe.fit.name] = candidate
@@ -128,7 +133,7 @@ class Written:
             try:
                 job = self._prepare(recipe, self._beside)
                 place = dataclasses.replace(job.destination, overwrite=overwrite)
-                return job._replace(destination=place).write(self._progress)
+                return job._replace(destination=place).write(self.progress)
             except FileNotFoundError:
                 if not best:
                     raise

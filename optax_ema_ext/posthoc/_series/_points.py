@@ -1,5 +1,6 @@
 """What a run stored at each step, whatever it was read from."""
 
+import itertools
 import math
 import numbers
 from collections.abc import Mapping, Sequence
@@ -40,7 +41,12 @@ class Point(Selection):
       step: The step.
       named_step: The step in its name. In a list of checkpoints, `step` counts from 1.
       tracked: The tracker's averages. Without a tracker there are none.
+      mean: The stored mean that holds this step, if it entered a history.
+      steps: If this point is such a mean itself, the steps that it holds.
     """
+
+    mean: "Point | None" = None
+    steps: Sequence[int] = ()
 
     def __init__(
         self,
@@ -52,6 +58,17 @@ class Point(Selection):
         super().__init__(checkpoint, options)
         self.step, self.tracked = step, Tracked({})
         self.named_step = step if named_step is None else named_step
+
+    @property
+    def is_gone(self) -> bool:
+        """Whether the trainer has deleted it. Then `checkpoint` is that of its mean."""
+        return self.mean is not None and self.mean.checkpoint is self.checkpoint
+
+    @property
+    def lasting(self) -> "Point":
+        """The history's copy of this step, if any, which the trainer cannot delete."""
+        mean = self.mean
+        return mean if mean and (self.is_gone or len(mean.steps) == 1) else self
 
     @property
     def noun(self) -> str:
@@ -86,7 +103,7 @@ class Point(Selection):
     def metrics(self) -> dict[str, float]:
         """The numbers among the trainer's metrics. Nested names are joined by "/"."""
         try:
-            stored = self.checkpoint.metrics()
+            stored = {} if self.is_gone else self.checkpoint.metrics()
         except (
             FileNotFoundError
         ):  # The trainer has deleted it since the run was opened.
@@ -101,7 +118,7 @@ class Point(Selection):
 def newest_readable(points: Sequence[Point]) -> Point:
     """The last point that opens. Later ones may be half written."""
     errors = []
-    for point in reversed(points):
+    for point in (x.lasting if x.is_gone else x for x in reversed(points)):
         try:
             _ = point.paths, point.specs
             return point
@@ -119,6 +136,20 @@ def index(points: Sequence[Point], step: int) -> int:
             f"{steps if len(steps) <= 40 else span}."
         )
     return steps.index(step)
+
+
+def windows(points: Sequence[Point]) -> list[int]:
+    """The values that `last` can have. With a history, those are only some."""
+    found, count = [], 0
+    for mean, group in itertools.groupby(reversed(points), lambda x: x.mean):
+        are_live = list(itertools.accumulate((not x.is_gone for x in group), min))
+        found += [count + n for n, is_live in enumerate(are_live, 1) if is_live]
+        count += len(are_live)
+        if not are_live[-1]:
+            if not mean or len(mean.steps) != len(are_live):
+                break
+            found.append(count)
+    return found
 
 
 def metrics(points: Sequence[Point]) -> dict[int, dict[str, float]]:

@@ -1,0 +1,294 @@
+"""A history gives true means of checkpoints that the trainer has deleted."""
+
+import contextlib
+import errno
+import json
+import os
+import pathlib
+import shutil
+import tempfile
+import time
+import warnings
+from unittest import mock
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+from absl.testing import absltest, parameterized
+
+import optax_ema_ext as oe
+from optax_ema_ext._io import _storage
+from optax_ema_ext.posthoc._history import _leases, _updating
+from tests import bucket, common, stored
+
+P = pathlib.Path
+
+
+def weights(step, branch=0):
+    noise = np.random.default_rng([step, branch]).normal(0, 0.1, 24)
+    return (np.arange(1, 25) + noise).astype(jnp.bfloat16)
+
+
+def save(step, value=None, keep=3):
+    """Saves as a trainer that keeps few checkpoints does."""
+    w = weights(step) if value is None else np.full(24, value, jnp.bfloat16)
+    os.utime(
+        stored.file(P(f"run/{step}.safetensors"), {"w": w}), ns=(0, time.time_ns())
+    )
+    for path in sorted(P("run").iterdir(), key=lambda x: int(x.stem))[:-keep]:
+        path.unlink()
+
+
+def update(**options):
+    return oe.posthoc.update_history("run", "history", **options)
+
+
+def grow(*steps, **options):
+    for step in steps:
+        save(step)
+        assert update(**options) == [step]
+
+
+def windows(run):
+    return json.loads(f"[{run.describe().split('can be ')[1].split('.')[0]}]")
+
+
+def assert_true_means(values, run="run", history="history", name="w"):
+    """Every window is the float64 mean of `values`, by step, to float32 rounding."""
+    run = oe.posthoc.load(run, history=history)
+    for k in windows(run):
+        with tempfile.TemporaryDirectory() as folder:
+            run.export(run.fit(last=k), f"{folder}/x.npz", dtype="float32")
+            found = stored.read(f"{folder}/x.npz")[name]
+        expected = np.mean([values(step) for step in run.steps[-k:]], 0, float)
+        np.testing.assert_allclose(found, expected, rtol=4 * 2**-24)
+    return run
+
+
+def means():
+    return sorted(x.name for x in P("history").glob("mean_*"))
+
+
+class HistoryTest(common.FolderTestCase):
+    def test_a_thousand_steps_in_bfloat16(self):
+        self.enter_context(mock.patch("os.fsync"))
+        sizes = []
+        for start in range(0, 1000, 100):
+            for step in range(start + 1, start + 101):
+                save(step, keep=100)
+            self.assertLen(update(), 100)
+            sizes.append(sum(map(len, common.files(P("history")).values())))
+        shutil.rmtree("run")
+        run = assert_true_means(weights)
+        self.assertEqual((run.steps, len(means())), (list(range(1, 1001)), 8))
+        self.assertLess(max(np.diff(np.log(windows(run)))), np.log(4))
+        self.assertLess(sizes[-1], 1.1 * sizes[0])
+
+    @parameterized.product(kind=list(stored.FORMATS), where=["local", "bucket"])
+    def test_every_format(self, kind, where):
+        def arrays(n, w):
+            state = {"opt_state.0.mu.w": np.float32([n]), "step": np.array(n)}
+            return {"params.w": np.full(1, w, jnp.bfloat16), **state}
+
+        run, history, (server, url) = "run", "history", bucket.fresh()
+        paths = stored.run(
+            P.cwd() / "run", kind, {n: arrays(n, n) for n in (2, 4, 6, 12)}
+        )
+        if where == "bucket":
+            run, history = server.upload(P("run"), f"{url}/run"), f"{url}/history"
+        self.assertEqual(oe.posthoc.update_history(run, history, keep=2), [2, 4, 6, 12])
+        for path in paths[:-1]:
+            _storage.remove(_storage.locate(f"{run}/{path.name}"))
+        flags = run, f"--history={history}", "--last=4"
+        self.succeeds("average", *flags, "--drop_in", "--output=full")
+        common.assert_same_bits(stored.read(P("full", paths[-1].name)), arrays(12, 6))
+        _storage.remove(_storage.locate(run))
+        expected = {k: x for k, x in arrays(12, 6).items() if "opt" not in k}
+        common.assert_same_bits(self.average(*flags), expected)
+        self.assert_fails("step 12 is left only in the history", *flags, "--drop_in")
+
+    def test_other_windows_and_targets_are_refused_with_the_list(self):
+        grow(*range(1, 21), keep=3)
+        run = assert_true_means(weights)
+        self.assertContainsSubset({1, 2, 3, 20}, windows(run))
+        for flag in ("--last=19", "--sigma_rel=0.2"):
+            message = f"cannot give {flag[2:]}.*one of .{str(windows(run))[1:-1]}"
+            self.assert_fails(message, "run", "--history=history", flag)
+        found = run.search(lambda x: abs(x["w"].astype(float) - np.arange(1, 25)).sum())
+        self.assertContainsSubset(found.scores, [f"last={k}" for k in windows(run)])
+        self.assertEqual(found.name, "last=20")
+        save(21)  # The follower is behind.
+        self.assertEqual(assert_true_means(weights).steps[-1], 21)
+
+    def test_the_history_keeps_its_root_and_globs(self):
+        def tree(n):
+            params = {"w": np.float32([n]), "head": np.float32([n])}
+            return {
+                "params": params,
+                "opt": optax.adam(1).init(params),
+                "other": np.ones(2),
+            }
+
+        stored.manager(P("run").resolve(), {n: tree(n) for n in (1, 3)})
+        update(root="params", exclude="**/head")
+        shutil.rmtree("run/1")
+        found = oe.posthoc.load("run", history="history").reconstruct(last=2)
+        np.testing.assert_equal(found, {"w": 2, "head": 3})
+        self.assertRaisesRegex(
+            ValueError, "was made with root='params'", update, root="other"
+        )
+
+    @parameterized.parameters(True, False)
+    def test_a_trainer_that_goes_back(self, deletes_later_steps):
+        for step in range(1, 11):
+            save(step, keep=4)
+            update()
+        if deletes_later_steps:
+            os.remove("run/9.safetensors"), os.remove("run/10.safetensors")
+            self.assertLessEqual(assert_true_means(weights).steps[-1], 8)
+
+        def branch(step):
+            return np.full(24, 7) if step >= 9 else weights(step)
+
+        save(9, 7, keep=4)
+        self.assertEqual(assert_true_means(branch).steps[-1], 9)
+        with self.assertWarnsRegex(UserWarning, "gone back.* to 10 stop counting"):
+            self.assertEqual(update()[-1], 9)
+        self.assertEqual(update(), [])
+        save(10, 7, keep=4)
+        self.assertEqual(update(), [10])
+        self.assertEqual(assert_true_means(branch).steps, list(range(1, 11)))
+
+    def test_steps_that_cannot_enter_are_named(self):
+        grow(1, 2)
+        save(3, np.nan)
+        with self.assertWarnsRegex(UserWarning, "Step 3 is left out.*NaN"):
+            self.assertEqual(update(), [])
+        P("run/4.safetensors").write_bytes(b"half")
+        with self.assertWarnsRegex(UserWarning, "Step 4 waits"):
+            self.assertEqual(update(), [])
+        grow(4)
+        P("run/5.safetensors").write_bytes(b"half")
+        with self.assertWarnsRegex(UserWarning, "Step 5 is left out.*damaged"):
+            grow(6)
+        for step in range(7, 14):
+            save(step)
+        with self.assertWarnsRegex(
+            UserWarning, "between 6 and 11 are left out.*keep up"
+        ):
+            self.assertEqual(update(), [11, 12, 13])
+        save(14), save(15)
+        common.after_summing(lambda: os.remove("run/15.safetensors"))
+        with self.assertWarnsRegex(
+            UserWarning, "Step 15 is left out: the trainer deleted"
+        ):
+            self.assertEqual(update(), [14])
+        self.assertEqual(assert_true_means(weights).steps, [1, 2, 4, 6, 11, 12, 13, 14])
+
+    def test_what_is_refused_changes_nothing(self):
+        grow(1, 2)
+        stored.run(P("other"), "safetensors", {n: {"w": weights(n)} for n in (2, 3)})
+        before = common.files(P())
+        for run, history, message in (
+            ("other", "history", "is of another run: .*/run"),
+            ("run", "run/history", "overlaps the run"),
+            ("run", "other", "other things than a history"),
+        ):
+            self.assertRaisesRegex(
+                ValueError, message, oe.posthoc.update_history, run, history
+            )
+        with _leases.holding(_storage.locate("history/follower.lease")):
+            self.assertRaisesRegex(
+                ValueError, f"another follower: process {os.getpid()}", update
+            )
+        self.assertEqual(common.files(P()), before)
+        stored.file(P("run/3.safetensors"), {"w": np.ones(2)})
+        self.assertRaisesRegex(ValueError, "checkpoints differ", update)
+        save(1, 5)
+        self.assertRaisesRegex(ValueError, "of another run: .*another step 1", update)
+
+    def test_a_run_that_was_moved_is_still_the_same(self):
+        grow(1, 2)
+        os.rename("run", "moved")
+        self.assertEqual(assert_true_means(weights, run="moved").steps, [1, 2])
+
+    def test_a_lease_from_another_machine_expires(self):
+        grow(1)
+        lease = {"host": "elsewhere", "pid": 1, "token": "", "time": time.time() - 500}
+        P("history/follower.lease").write_text(json.dumps(lease))
+        self.assertRaisesRegex(ValueError, "another follower.*elsewhere", update)
+        P("history/follower.lease").write_text(
+            json.dumps(lease | {"time": time.time() - 700})
+        )
+        grow(2)
+
+    @parameterized.parameters(False, True)
+    def test_a_search_outlives_the_means_and_the_checkpoint_it_began_with(
+        self, drop_in
+    ):
+        grow(*range(1, 13), keep=4)
+        run, later = oe.posthoc.load("run", history="history"), iter(range(13, 99, 4))
+
+        def evaluate(path):
+            grow(*range(step := next(later), step + 4), keep=4)
+            w = stored.read(P(path, "12.safetensors") if drop_in else path)["w"]
+            means = [[weights(12 - n) for n in range(k)] for k in range(1, 13)]
+            errors = [abs(np.mean(x, 0, float) - w).max() for x in means]
+            self.assertLess(min(errors), 1e-5)
+            return -1.0 - np.argmin(errors)
+
+        with warnings.catch_warnings(action="ignore"):  # Some windows need live steps.
+            found = run.search_files(evaluate, "out", drop_in=drop_in, dtype="float32")
+        self.assertEqual((found.name, found.score), ("last=12", -12))
+        update()
+        self.assertLen(means(), 4)
+
+    @parameterized.parameters(range(12))
+    def test_a_disk_that_fills_at_any_write_loses_nothing(self, count):
+        grow(*range(1, 6), keep=3)
+        save(6)
+        left = iter(range(count, -99, -1))
+
+        def failing(real):
+            def call(*arguments, **options):
+                if next(left) <= 0:
+                    raise OSError(errno.ENOSPC, "No space left on device")
+                return real(*arguments, **options)
+
+            return call
+
+        with (
+            mock.patch.object(_storage, "write", failing(_storage.write)),
+            mock.patch.object(os, "fsync", failing(os.fsync)),
+            contextlib.suppress(OSError),
+        ):
+            update(keep=3)
+        update(keep=3)
+        self.assertEqual(assert_true_means(weights).steps, list(range(1, 7)))
+        self.assertLen(means(), 3)
+
+    def test_recent_means_are_short(self):
+        counts = []
+        for _ in range(64):
+            counts.append(1)
+            if len(counts) > 8:
+                n = _updating.to_merge(counts)
+                counts[n : n + 2] = [sum(counts[n : n + 2])]
+        found = np.cumsum(counts[::-1])
+        self.assertEqual((found[0], found[-1]), (1, 64))
+        self.assertLessEqual(max(found[1:] / found[:-1]), 2.5)
+
+    def test_the_stored_sample_of_format_1(self):
+        """Steps 1 to 6 entered it with keep=3. Its run's path is written as RUN."""
+        shutil.unpack_archive(common.DATA / "history_v1.zip", "history")
+        manifest = P("history/history.json")
+        manifest.write_text(
+            manifest.read_text().replace("RUN", str(P("run").resolve()))
+        )
+        self.assertEqual(assert_true_means(weights).steps, list(range(1, 7)))
+        grow(7, keep=3)
+        self.assertEqual(assert_true_means(weights).steps, list(range(1, 8)))
+
+
+if __name__ == "__main__":
+    absltest.main()
