@@ -6,7 +6,7 @@ BIN = $(VENV)/bin
 SITE ?= out/site
 
 .PHONY: demo test lint docs notebooks bench bench-gpu bench-posthoc bench-checkpoints \
-	bench-buckets bench-memory bench-search evidence peers producers
+	bench-buckets bench-memory bench-search bench-follow evidence peers producers
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/train_mnist.py
@@ -52,6 +52,10 @@ bench-memory: $(VENV)/has-posthoc
 bench-search: $(VENV)/has-examples
 	$(BIN)/python -m benchmarks.search
 
+bench-follow: $(VENV)/has-examples
+	$(BIN)/python -m pip install -q huggingface-hub
+	$(BIN)/python -m benchmarks.follow
+
 evidence: $(VENV)/has-examples
 	$(BIN)/python -m benchmarks.evidence
 	$(BIN)/python docs/plot_evidence.py
@@ -84,12 +88,13 @@ producers:
 # Real trainers load and resume from `average --drop_in` outputs; see docs/trainers.md.
 # Each has an environment of its own, and runs with no network. Linux only.
 PYTHON312 ?= python3.12
-TRAINERS = $(addprefix trainer-,maxtext tunix kauldron levanter transformers)
+TRAINERS = $(addprefix trainer-,maxtext following tunix kauldron levanter transformers)
 .PHONY: trainers $(TRAINERS)
 
 trainers: $(TRAINERS)
 
 trainer-maxtext trainer-tunix trainer-kauldron trainer-levanter: trainer-%: .venv-%/has-trainer
+trainer-following: .venv-maxtext/has-trainer
 trainer-transformers: .venv-producers/has-trainer
 $(TRAINERS): | $(BIN)/optax-ema
 	JAX_PLATFORMS=cpu DECOUPLE_GCLOUD=TRUE WANDB_MODE=disabled HF_HUB_OFFLINE=1 \

@@ -43,6 +43,7 @@ nav:
   - Home: index.md
   - Start:
       - guide.md
+      - follow.md
       - existing.md
       - labels.md
       - evidence.md

@@ -145,7 +145,7 @@ def check(program, command, folder):
         yield "resumes from --nooptimizer too, with a new optimizer's state"
 
 
-def main(*programs):
+def main(*programs, check=check):
     parser = argparse.ArgumentParser(description=sys.modules["__main__"].__doc__)
     parser.add_argument("command", type=pathlib.Path, help="The path of optax-ema.")
     command = parser.parse_args().command.absolute()

@@ -30,9 +30,11 @@ class MaxText(judge.Program):
     packages = ("maxtext", "jax", "orbax-checkpoint")
     checkpoints = "checkpoints"
 
-    def train(self, home, steps, every):
+    def train(self, home, steps, every, *more):
         # MaxText counts from 0, so its checkpoint 12 follows 13 updates.
-        train.main(arguments(home, f"steps={steps + 1}", f"checkpoint_period={every}"))
+        train.main(
+            arguments(home, f"steps={steps + 1}", f"checkpoint_period={every}", *more)
+        )
 
     def restore(self, home):
         config, recorder = train.initialize(arguments(home, "steps=100"))
