@@ -107,6 +107,19 @@ class HistoryTest(common.FolderTestCase):
         common.assert_same_bits(self.average(*flags), expected)
         self.assert_fails("step 12 is left only in the history", *flags, "--drop_in")
 
+    @parameterized.parameters(list(stored.FORMATS))
+    def test_a_step_that_is_being_deleted_is_no_rollback(self, kind):
+        steps = {n: {"params.w": weights(n), "params.b": weights(n)} for n in (1, 2, 3)}
+        paths = stored.run(P.cwd() / "run", kind, steps)
+        update()
+        warnings.filterwarnings("ignore", "Left out as unfinished")
+        for path, order in zip(paths[:2], (1, -1), strict=True):
+            for file in sorted(x for x in path.rglob("*") if x.is_file())[::order]:
+                file.unlink()
+                self.assertEqual(update(), [])
+                run = oe.posthoc.load("run", history="history")
+                self.assertEqual(run.steps, [1, 2, 3])
+
     def test_other_windows_and_targets_are_refused_with_the_list(self):
         grow(*range(1, 21), keep=3)
         run = assert_true_means(weights)

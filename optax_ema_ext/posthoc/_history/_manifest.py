@@ -36,17 +36,17 @@ _STAMPED = re.compile(r"_METADATA|metadata\.json|.*\.(safetensors|npz|msgpack)")
 
 
 def stamp(checkpoint: Checkpoint) -> str:
-    """It needs no request beyond those that found the checkpoint's format."""
+    """A word for each file that shows a new save. A deletion only drops words."""
     files = [checkpoint.entry]
     if checkpoint.entry.is_dir:
-        children = checkpoint.entry.children.values()
-        files = [x for x in children if _STAMPED.fullmatch(x.path.name)] or [
-            x
-            for child in children
-            for k, x in child.children.items()
-            if _STAMPED.fullmatch(k)
+        children = checkpoint.entry.children
+        # Beside a _METADATA file, there may be a folder for every leaf.
+        inner = [] if "_METADATA" in children else children.values()
+        folders = [checkpoint.entry, *(x for x in inner if x.is_dir)]
+        files = [
+            x for y in folders for k, x in y.children.items() if _STAMPED.fullmatch(k)
         ]
-    return _record.digest([x.version for x in files])
+    return " ".join(_record.digest([x.version]) for x in files)
 
 
 def _as_ranges(steps: Sequence[int]) -> list[list[int]]:
@@ -123,10 +123,15 @@ class Manifest:
           run: The run's folder.
           stamps: Those of the steps that are in it now.
         """
-        steps, same = set(self.steps), self.seen.items() & stamps.items()
+        steps = set(self.steps)
+        same = {
+            step: marks
+            for step, marks in self.seen.items()
+            if step in stamps and set(stamps[step].split()) <= set(marks.split())
+        }
         changed = [
             step
-            for step in stamps.keys() - dict(same).keys()
+            for step in stamps.keys() - same.keys()
             if step in steps or (step not in self.seen and step < max(steps, default=0))
         ]
         is_elsewhere = str(run) != self.run and not same
@@ -143,7 +148,7 @@ class Manifest:
         # Steps before the change enter again. Later ones that remain are the old
         # branch's.
         dropped = steps.difference(*means.values())
-        seen = {k: x for k, x in same if not (k in dropped and k < first)}
+        seen = {k: x for k, x in same.items() if not (k in dropped and k < first)}
         return dataclasses.replace(self, run=str(run), means=means, seen=seen)
 
 
