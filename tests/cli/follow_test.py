@@ -3,6 +3,7 @@
 import json
 import os
 import pathlib
+import re
 import shlex
 import signal
 import sys
@@ -109,12 +110,12 @@ class FollowTest(common.FolderTestCase):
             iter(["none", "none", "error", "error", "save"]),
         )
 
-        def checkpoints(run):
+        def checkpoints(*arguments):
             if (event := next(events)) == "error":
                 raise OSError("The storage is away.")
             if event == "save":
                 save(1)
-            return real(run)
+            return real(*arguments)
 
         with mock.patch.object(_reading, "checkpoints", checkpoints):
             status, out, err = common.command(*FOLLOW, "--until=1")
@@ -162,6 +163,25 @@ class FollowTest(common.FolderTestCase):
         self.assertCountEqual(os.listdir("history"), [*means(), "history.json"])
         self.assertLen(means(), 8)
 
+    def test_a_search_with_its_record_writes_its_best_and_evaluates_nothing(self):
+        flags = *evaluating(), "--budget=3"
+        for step in range(1, 13):
+            grow(step)
+            if step > 8:
+                out = common.command(*FOLLOW, *flags, "--once")[1]
+        best, count = re.search(r"(last=\d+) is best", out)[1], len(lines("started"))
+        flags = *FOLLOW[1:3], *flags, "--record=history/scores.jsonl"
+        for budget in "--budget=3", "--budget=1":
+            out = common.command("search", *flags, budget)[1]
+            self.assertRegex(out, rf"{best} .* best")
+        self.assertGreater(int(best[5:]), 4)  # A new search would not get so far.
+        self.assertLen(lines("started"), count)
+
+    def test_once_fails_if_its_search_does(self):
+        grow(1)
+        P("broken").touch()
+        self.assertEqual(common.command(*FOLLOW, *evaluating(), "--once")[0], 1)
+
     def test_a_signal_ends_its_evaluation_too(self):
         grow(1)
         P("hold").touch()
@@ -178,6 +198,7 @@ class FollowTest(common.FolderTestCase):
 
     @parameterized.parameters(
         ("--keep=1", "at least 2"),
+        ("--until=0", "No step up to 0"),
         ("--poll=0", "above 0"),
         ("--plot=a.png", "need --evaluate"),
         ("--evaluate=true", "needs {}"),

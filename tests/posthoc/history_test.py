@@ -112,7 +112,6 @@ class HistoryTest(common.FolderTestCase):
         steps = {n: {"params.w": weights(n), "params.b": weights(n)} for n in (1, 2, 3)}
         paths = stored.run(P.cwd() / "run", kind, steps)
         update()
-        warnings.filterwarnings("ignore", "Left out as unfinished")
         for path, order in zip(paths[:2], (1, -1), strict=True):
             for file in sorted(x for x in path.rglob("*") if x.is_file())[::order]:
                 file.unlink()
@@ -127,6 +126,7 @@ class HistoryTest(common.FolderTestCase):
         for flag in ("--last=19", "--sigma_rel=0.2"):
             message = f"cannot give {flag[2:]}.*one of .{str(windows(run))[1:-1]}"
             self.assert_fails(message, "run", "--history=history", flag)
+        self.assert_fails("is a history. Name the run", "history", "--last=2")
         found = run.search(lambda x: abs(x["w"].astype(float) - np.arange(1, 25)).sum())
         self.assertContainsSubset(found.scores, [f"last={k}" for k in windows(run)])
         self.assertEqual(found.name, "last=20")

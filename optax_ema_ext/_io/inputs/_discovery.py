@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from etils import epath
 
@@ -110,11 +110,13 @@ def _is_one_checkpoint(folder: Entry, family: Sequence[Checkpoint], rank: int) -
     return not own.is_weak_match or (rank == 3 and is_named)
 
 
-def _finished(by_step: dict[int, Checkpoint]) -> dict[int, Checkpoint]:
+def _finished(
+    by_step: dict[int, Checkpoint], known: Container[int]
+) -> dict[int, Checkpoint]:
     """Leaves out, by name, the steps whose saves have not ended."""
     # A save that has just begun has no format yet, so its run's format judges it.
-    known = (type(x) for x in by_step.values() if not isinstance(x, Unsupported))
-    kind = next(known, Unsupported)
+    kinds = (type(x) for x in by_step.values() if not isinstance(x, Unsupported))
+    kind = next(kinds, Unsupported)
 
     def cause(checkpoint: Checkpoint) -> str | None:
         entry = checkpoint.entry
@@ -130,20 +132,23 @@ def _finished(by_step: dict[int, Checkpoint]) -> dict[int, Checkpoint]:
             return checkpoint.unfinished()
 
     causes = dict(zip(by_step, _concurrency.each(cause, by_step.values()), strict=True))
-    skipped = [f"{by_step[step].path}, as {x}" for step, x in causes.items() if x]
+    skipped = {step: f"{by_step[step].path}, as {x}" for step, x in causes.items() if x}
     if len(skipped) == len(by_step):
         raise Unreadable(
             by_step[max(by_step)].path.parent,
-            f"holds no finished checkpoint: {skipped[-1]}, is unfinished. Wait for its "
-            "save.",
+            f"holds no finished checkpoint: {skipped[max(skipped)]}, is unfinished. "
+            "Wait for its save.",
         )
-    if skipped:
-        _messages.warn(f"Left out as unfinished: {'; '.join(skipped)}.")
+    if news := [text for step, text in skipped.items() if step not in known]:
+        _messages.warn(f"Left out as unfinished: {'; '.join(news)}.")
     return {step: x for step, x in by_step.items() if not causes[step]}
 
 
-def numbered(folder: Entry) -> dict[int, Checkpoint]:
-    """The finished checkpoints in a folder, in order of step; none if it is no run."""
+def numbered(folder: Entry, known: Container[int] = ()) -> dict[int, Checkpoint]:
+    """The finished checkpoints in a folder, in order of step; none if it is no run.
+
+    A `known` step was whole before, so it is being deleted if it looks unfinished.
+    """
     ranked = [(rank, x) for x in _families(folder) if (rank := _rank(x)) is not None]
     if not ranked:
         return {}
@@ -167,7 +172,7 @@ def numbered(folder: Entry) -> dict[int, Checkpoint]:
     for step, found in sorted(zip(steps, family, strict=True), key=lambda x: x[0]):
         if by_step.setdefault(step, found) is not found:
             raise _unclear(by_step[step], found, f"both are {step}")
-    return _finished(by_step)
+    return _finished(by_step, known)
 
 
 def checkpoints_in(

@@ -1,11 +1,9 @@
 """Follows a run while it trains, and scores its averages beside that."""
 
 import itertools
-import math
-import re
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from typing import Any, Literal
 
 from optax_ema_ext._io._storage import Location
@@ -14,10 +12,9 @@ from optax_ema_ext._tree import _messages
 from optax_ema_ext.posthoc._history import _reading
 from optax_ema_ext.posthoc._history._manifest import OtherRun
 from optax_ema_ext.posthoc._history._updating import KEEP, Writer
-from optax_ema_ext.posthoc._searching import _plot, _record, _strategies
+from optax_ema_ext.posthoc._searching import _plot, _strategies
 from optax_ema_ext.posthoc._searching._evaluation import Command
 from optax_ema_ext.posthoc._searching._running import OverFiles, Request
-from optax_ema_ext.posthoc._searching._trials import Trials
 from optax_ema_ext.posthoc._series import _opening
 from optax_ema_ext.posthoc._series._opening import Globs
 
@@ -32,6 +29,7 @@ class _Scoring:
         request: Request,
         plot: Location | None,
         report: Callable[[str], object],
+        once: bool,
         **options: Any,
     ) -> None:
         if isinstance(evaluate, str):
@@ -41,7 +39,8 @@ class _Scoring:
         self._report, self._options = report, options
         self._search: OverFiles | None = None
         self._thread, self._newest = threading.Thread(), None
-        self._is_stopped = False
+        self._is_stopped, self._once = False, once
+        self.error: Exception | None = None  # Only if no other search will follow.
 
     def is_running(self) -> bool:
         return self._thread.is_alive()
@@ -60,7 +59,7 @@ class _Scoring:
             [writer.run],
             self._evaluate,
             None,
-            self._request._replace(strategy=self._near_the_last_best),
+            self._request,
             beside=writer.folder / "average",
             overwrite=False,
             progress=self._check_stopped,
@@ -69,15 +68,6 @@ class _Scoring:
         search.pin()  # Now, before the next step's merging deletes any mean.
         self._thread = threading.Thread(target=self._run, args=(search,), daemon=True)
         self._thread.start()
-
-    def _near_the_last_best(self, trials: Trials) -> None:
-        assert trials.record
-        curve = _curve(trials.record.rows, self._request.mode)
-        earlier = [
-            best for step, (_, best) in curve.items() if step < trials.points[-1].step
-        ]
-        start = re.fullmatch(r"last=(\d+)", earlier[-1]["name"]) if earlier else None
-        _strategies.window(trials, int(start[1]) if start else 1)
 
     def _run(self, search: OverFiles) -> None:
         step, record = search.trials.points[-1].step, search.trials.record
@@ -89,9 +79,11 @@ class _Scoring:
                 "weights."
             )
             if self._plot and record:
-                self._plot.curve(_curve(record.rows, self._request.mode), found.label)
+                self._plot.curve(record.curve(self._request.mode), found.label)
         except (OSError, ValueError) as error:
-            if not self._is_stopped:
+            if self._once:
+                self.error = error
+            elif not self._is_stopped:
                 _messages.warn(
                     f"The search at step {step} failed, and following goes on. {error}"
                 )
@@ -109,20 +101,6 @@ class _Scoring:
         if self._search and self.is_running():
             self._search.written.stop()
             self._thread.join(4)
-
-
-def _curve(rows: Iterable[Mapping[str, Any]], mode: str) -> dict[int, tuple[Any, Any]]:
-    """For each step that still counts, the row of the live weights and the best row."""
-    by_step: dict[int, dict[str, Any]] = {}
-    for row in rows:
-        by_step = {step: x for step, x in by_step.items() if step <= row["step"]}
-        if not math.isnan(_record.score_of(row)):
-            by_step.setdefault(row["step"], {})[row["name"]] = row
-    best = min if mode == "min" else max
-    return {
-        step: (own.get("last=1"), best(own.values(), key=_record.score_of))
-        for step, own in by_step.items()
-    }
 
 
 def follow(
@@ -196,7 +174,9 @@ def follow(
             record or writer.folder / "scores.jsonl",
         )
         form = {"dtype": dtype, "drop_in": drop_in, "optimizer": optimizer}
-        scoring = _Scoring(writer, evaluate, request, plot, report, jobs=jobs, **form)
+        scoring = _Scoring(
+            writer, evaluate, request, plot, report, once, jobs=jobs, **form
+        )
     if once:
         _discovery.require(writer.run)
     with writer:
@@ -206,6 +186,12 @@ def follow(
             if scoring:
                 scoring.stop()
         writer.tidy()
+    if scoring and scoring.error:
+        raise scoring.error
+    if until is not None and not writer.manifest.means:
+        raise ValueError(
+            f"No step up to {until} could enter the history. Name a later step."
+        )
 
 
 def _loop(

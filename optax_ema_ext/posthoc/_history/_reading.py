@@ -56,12 +56,12 @@ class Mean(Point):
         }
 
 
-def checkpoints(run: epath.Path) -> dict[int, Checkpoint]:
+def checkpoints(run: epath.Path, manifest: Manifest) -> dict[int, Checkpoint]:
     """A run's finished checkpoints. There may be none yet, or none any more."""
     if not (entry := _storage.look_up(run)):
         return {}
     try:
-        found = _discovery.numbered(entry)
+        found = _discovery.numbered(entry, set(manifest.steps))
     except Unreadable:
         return {}
     is_one = not found and not isinstance(formats.identify(entry), Unsupported)
@@ -79,7 +79,7 @@ def open_points(run: epath.Path, folder: epath.Path, options: Options) -> list[P
         raise FileNotFoundError(
             f"{folder} holds no history. Start one with `optax-ema follow`."
         )
-    live, options = checkpoints(run), manifest.options_for(folder, options)
+    live, options = checkpoints(run, manifest), manifest.options_for(folder, options)
     manifest = manifest.against(
         folder, run, {k: _manifest.stamp(x) for k, x in live.items()}
     )

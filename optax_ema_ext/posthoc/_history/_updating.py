@@ -129,7 +129,7 @@ class Writer:
         """Takes in the new steps, and yields each once it is in the history."""
         # A write that seemed to fail may have succeeded, so the file is the authority.
         before = self.manifest = _manifest.read(self.folder) or self.manifest
-        live = _reading.checkpoints(self.run)
+        live = _reading.checkpoints(self.run, before)
         stamps = {step: _manifest.stamp(x) for step, x in live.items()}
         manifest = before.against(self.folder, self.run, stamps)
         if lost := sorted(set(before.steps).difference(manifest.steps)):

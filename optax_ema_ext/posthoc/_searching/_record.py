@@ -114,6 +114,19 @@ class Record:
         self._gap = b""
         self.rows.append(row | end)
 
+    def curve(self, mode: str) -> dict[int, tuple[Any, Any]]:
+        """For each step that still counts, the row of the live weights and the best."""
+        by_step: dict[int, dict[str, Any]] = {}
+        for row in self.rows:
+            by_step = {step: x for step, x in by_step.items() if step <= row["step"]}
+            if not math.isnan(score_of(row)):
+                by_step.setdefault(row["step"], {})[row["name"]] = row
+        best = min if mode == "min" else max
+        return {
+            step: (own.get("last=1"), best(own.values(), key=score_of))
+            for step, own in by_step.items()
+        }
+
 
 def score_of(row: Mapping[str, Any]) -> float:
     return math.nan if row["score"] is None else float(row["score"])

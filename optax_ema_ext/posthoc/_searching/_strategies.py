@@ -114,9 +114,22 @@ class _Line:
         return min(gaps)[1]
 
 
-def window(trials: Trials, start: int = 1) -> None:
-    """Means of the last k checkpoints, from k = `start` up, and a tracker's widths."""
-    points, budget = trials.points, trials.left
+def _followed(trials: Trials) -> dict[int, int]:
+    """With a history, the best window in the record at each step up to this one."""
+    if not (trials.record and trials.points[0].mean):
+        return {}
+    return {
+        step: int(best["name"].removeprefix("last="))
+        for step, (_, best) in trials.record.curve(trials.mode).items()
+        if best["name"].startswith("last=") and step <= trials.points[-1].step
+    }
+
+
+def window(trials: Trials) -> None:
+    """Means of the last k checkpoints, and a tracker's widths."""
+    points, budget, followed = trials.points, trials.left, _followed(trials)
+    recorded = followed.pop(points[-1].step, None)
+    start = next(reversed(followed.values()), 1)
     sizes = _points.windows(points) or [1]
     windows = _Line(trials, "last", {math.log(k): k for k in sizes})
     widths = [
@@ -139,6 +152,9 @@ def window(trials: Trials, start: int = 1) -> None:
     ):
         if line is windows or trials.ranked({_LAST, *line.positions})[0] != _LAST:
             line.refine()
+    if recorded in sizes and not trials.is_tried(name := _name("last", recorded)):
+        (fit := _fitting.fit(points, "last", recorded)).name = name
+        trials.recall(fit)
 
 
 def _is_accurate(points: Sequence[Point], width: float) -> bool:

@@ -1,5 +1,6 @@
 """What every search shares: the scores, the budget and the record."""
 
+import contextlib
 import copy
 import math
 import numbers
@@ -64,6 +65,7 @@ class Trials:
 
     Attributes:
       points: The run.
+      mode: Whether the best score is the "min" or the "max".
       width: How many candidates can be scored at once.
       record: Where scores are kept, if anywhere.
       report: Called with each name and score as it arrives.
@@ -85,7 +87,7 @@ class Trials:
                 raise ValueError(
                     f"`{name}` must be a whole number, at least 1; got {count!r}."
                 )
-        self.points, self.width = points, width
+        self.points, self.mode, self.width = points, mode, width
         self._scorer, self._budget, self._sign = (
             scorer,
             budget,
@@ -141,6 +143,13 @@ class Trials:
         self._scorer(due, self)
         if error := self._skipped.get(next(iter(self._fits))):
             raise error  # Every strategy begins with what the others are compared to.
+
+    def recall(self, fit: Fit) -> None:
+        """Adds a candidate if its score is in the record, whatever the budget."""
+        with contextlib.suppress(*SKIPS):
+            if self.record and self.record.find(_mixing.resolve(self.points, fit)):
+                self._budget += 1
+                self.run({fit.name: fit})
 
     def note(self, recipe: Recipe, outcome: Outcome) -> None:
         """Takes the outcome of one candidate."""

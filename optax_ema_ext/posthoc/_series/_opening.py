@@ -2,6 +2,7 @@
 
 import numbers
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -89,6 +90,12 @@ def _in_folder(
     if end or (entry and _snapshots.holds_snapshots(entry)):
         points = _snapshots.open_points(path.parent if end else path, options, end)
         return points, [points[-1].checkpoint.path]
+    names = entry.children if entry else ()
+    if "history.json" in names and any(re.fullmatch(r"mean_\d{6,}", x) for x in names):
+        raise ValueError(
+            f"{path} is a history. Name the run's folder, even if that is gone, and "
+            f"pass --history={path} (in Python, history=)."
+        )
     found = _discovery.checkpoints_in(path, entry)
     points = [Point(step, checkpoint, options) for step, checkpoint in found.items()]
     return points, [path, *(x.path for x in found.values())]
