@@ -28,6 +28,7 @@ notebooks: $(VENV)/has-dev
 bench: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.accuracy
+	$(BIN)/python -m benchmarks.labels
 
 # Without a GPU, XLA's CUDA plugin (0.5 GB) compiles for an H100. JAX must not load it.
 bench-gpu: $(VENV)/has-test

@@ -26,7 +26,15 @@ if TYPE_CHECKING:
         power_ema,
         swa,
     )
-    from optax_ema_ext._tree._labels import label_fn, label_table, label_tree, mask_tree
+    from optax_ema_ext._tree._depths import layerwise_decay
+    from optax_ema_ext._tree._labels import (
+        label_fn,
+        label_table,
+        label_tree,
+        mask_tree,
+        wrt_filter,
+    )
+    from optax_ema_ext._tree._layers import muon_dimensions
     from optax_ema_ext._tree._messages import UnfilledWarning
 else:
     # Names are loaded on first use: the command needs no JAX, and training no file
@@ -35,6 +43,8 @@ else:
         "_state",
         "_transforms",
         "_tree._labels",
+        "_tree._layers",
+        "_tree._depths",
         "_tree._messages",
         "_access._changing",
         "_access._metrics",
@@ -72,9 +82,11 @@ __all__ = [
     "label_fn",
     "label_table",
     "label_tree",
+    "layerwise_decay",
     "load_ema",
     "mask_tree",
     "masked_ema",
+    "muon_dimensions",
     "posthoc",
     "power_ema",
     "recompute_batch_stats",
@@ -84,4 +96,5 @@ __all__ = [
     "swa",
     "swap_ema",
     "use_ema",
+    "wrt_filter",
 ]

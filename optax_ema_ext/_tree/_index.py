@@ -6,7 +6,7 @@ Tied weights make a model a graph, which may have cycles and far more paths than
 import collections
 import functools
 import re
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from optax_ema_ext._tree import _globs, _selectors
 from optax_ema_ext._tree._keys import Path
@@ -24,9 +24,16 @@ class Index:
     Args:
       leaves: The State's leaves.
       ties: For each shared node, that path and then the other references to it.
+      instances: Gives the paths of the Modules of a type.
     """
 
-    def __init__(self, leaves: Sequence[Leaf], ties: Iterable[Sequence[Path]]) -> None:
+    def __init__(
+        self,
+        leaves: Sequence[Leaf],
+        ties: Iterable[Sequence[Path]],
+        instances: Callable[[type], Iterable[Path]],
+    ) -> None:
+        self._instances = functools.cache(instances)
         self._leaves = {leaf.path: leaf for leaf in leaves}
         self._children: dict[Path, dict[Hashable, Path]] = collections.defaultdict(dict)
         # By parent and first segment, and by any segment: Haiku's keys have several.
@@ -55,11 +62,21 @@ class Index:
             return [leaf for part in selector for leaf in self.find(part)]
         if isinstance(selector, str) and () not in self._leaves:
             return self._walk(_globs.Glob(selector))
+        if _selectors.is_layer(selector):
+            return self._below(self._instances(selector))
         test = _selectors.matcher(selector)
         is_function = callable(selector) and not isinstance(selector, type)
         if is_function or isinstance(selector, re.Pattern):
             return [self._leaves[node] for node, leaf in self._spelled if test(leaf)]
         return list(filter(test, self._leaves.values()))
+
+    def _below(self, nodes: Iterable[Path]) -> list[Leaf]:
+        seen = dict.fromkeys(waiting := list(nodes))
+        while waiting:
+            new = [x for x in self._children[waiting.pop()].values() if x not in seen]
+            seen |= dict.fromkeys(new)
+            waiting += new
+        return [self._leaves[node] for node in seen if node in self._leaves]
 
     def _walk(self, glob: _globs.Glob) -> list[Leaf]:
         """Visits each node at most once in each of the glob's states."""

@@ -1,6 +1,8 @@
 """Label and mask trees for `optax.multi_transform` and `optax.masked`."""
 
 import collections
+import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -10,6 +12,7 @@ from flax import nnx
 
 from optax_ema_ext._tree import (
     _arrays,
+    _globs,
     _graphs,
     _index,
     _keys,
@@ -17,14 +20,14 @@ from optax_ema_ext._tree import (
     _paths,
     _selectors,
 )
-from optax_ema_ext._tree._keys import Key, Tree
+from optax_ema_ext._tree._keys import Key, Path, Tree
 from optax_ema_ext._tree._paths import Leaf
 from optax_ema_ext._tree._selectors import Selector
 
 Rules = Mapping[Selector, Any]
 
 
-class _Params:
+class Params:
     """The leaves that take a label."""
 
     def __init__(self, params: Tree, wrt: nnx.filterlib.Filter) -> None:
@@ -41,7 +44,35 @@ class _Params:
                 f"Nothing to label: {cause if is_module else '`params` has no leaves'}."
             )
         ties = nnx.find_duplicates(params) if is_module else []
-        self._index = _index.Index(self.leaves, ties)
+        self._index = _index.Index(self.leaves, ties, self._instances)
+        self._params = params
+
+    def _instances(self, kind: type) -> list[Path]:
+        """The paths of the Modules of this type."""
+        if isinstance(self._params, nnx.Module):
+            nodes = _graphs.nodes(self._params)
+            return [path for path, x in nodes if isinstance(x, kind)]
+        if isinstance(self._params, nnx.State):
+            raise TypeError(
+                f"A State has no layer types, so {kind.__name__} cannot select from "
+                "it. Pass the model itself."
+            )
+        nodes = jax.tree.leaves_with_path(self._params, lambda x: isinstance(x, kind))
+        return [tuple(map(_paths.plain, k)) for k, x in nodes if isinstance(x, kind)]
+
+    def nodes(self, selector: Selector) -> set[Key]:
+        """The outermost paths that hold leaves, and match a glob or a Module type."""
+        if _selectors.is_layer(selector):
+            named = {tuple(map(str, path)) for path in self._instances(selector)}
+            test = named.__contains__
+        elif isinstance(selector, str):
+            test = _globs.Glob(selector).matches
+        else:
+            raise TypeError(
+                f"Name layers by a glob or a Module type; got {selector!r}."
+            )
+        prefixes = ([k[:n] for n in range(len(k) + 1)] for k in self.select(selector))
+        return {x for own in prefixes for x in itertools.islice(filter(test, own), 1)}
 
     def select(self, selector: Selector, *, required: bool = True) -> list[Key]:
         keys = list(dict.fromkeys(leaf.key for leaf in self._index.find(selector)))
@@ -78,7 +109,7 @@ def _flat_rules(rules: Rules, prefix: str = "") -> Iterator[tuple[Selector, Any]
         yield selector, label
 
 
-def _resolve(params: _Params, rules: Rules | None, default: Any) -> dict[Key, Any]:
+def _resolve(params: Params, rules: Rules | None, default: Any) -> dict[Key, Any]:
     labels: dict[Key, Any] = {}
     if rules is None:
         labels = {leaf.key: leaf.key[0] for leaf in params.leaves if leaf.path}
@@ -105,7 +136,7 @@ def _resolve(params: _Params, rules: Rules | None, default: Any) -> dict[Key, An
     return labels | {leaf.key: default for leaf in rest}
 
 
-def _look_up(labels: Mapping[Key, Any], leaf: Leaf) -> Any:
+def look_up(labels: Mapping[Key, Any], leaf: Leaf) -> Any:
     if _arrays.is_gap(leaf.node):
         return leaf.node
     key = _keys.covering(labels, leaf.key)
@@ -119,12 +150,10 @@ def _look_up(labels: Mapping[Key, Any], leaf: Leaf) -> Any:
     return labels[key]
 
 
-def _fill(labels: Mapping[Key, Any], tree: Tree) -> Tree:
+def fill(labels: Mapping[Key, Any], tree: Tree) -> Tree:
     # A label replaces its Variable: nnx.Optimizer hands `init` Variables and
     # `update` bare arrays, and only such a tree is a prefix of both.
-    return _paths.map_leaves(
-        lambda leaf: _look_up(labels, leaf), tree, keep_boxes=False
-    )
+    return _paths.map_leaves(lambda leaf: look_up(labels, leaf), tree, keep_boxes=False)
 
 
 def label_tree(
@@ -140,9 +169,9 @@ def label_tree(
       params: An NNX Module, an `nnx.State`, or any pytree.
       rules: Maps selector to label; the first match wins. A selector is a glob
         over the "/"-joined path, a `re.Pattern`, an `nnx.Variable` type, a
-        function `(path, leaf) -> bool` such as an NNX filter, or a tuple of
-        those. A label is any object but a dict. Without rules, a leaf's label is
-        the first key of its path.
+        Module type, a function `(path, leaf) -> bool` such as an NNX filter, or a
+        tuple of those. A label is any object but a dict. Without rules, a leaf's
+        label is the first key of its path.
       default: The label of the leaves that no rule matches.
       wrt: The Variables of a Module to label, as given to `nnx.Optimizer`.
 
@@ -159,8 +188,8 @@ def label_tree(
       >>> oe.label_tree(params, {"**/bias": "no_decay"}, default="rest")
       {'head': {'bias': 'no_decay', 'kernel': 'rest'}}
     """
-    found = _Params(params, wrt)
-    return _fill(_resolve(found, rules, default), found.tree)
+    found = Params(params, wrt)
+    return fill(_resolve(found, rules, default), found.tree)
 
 
 def label_fn(
@@ -180,8 +209,8 @@ def label_fn(
       >>> oe.label_fn(params, {"head": "train"}, default="freeze")(params)
       {'body': 'freeze', 'head': 'train'}
     """
-    labels = _resolve(_Params(params, wrt), rules, default)
-    return lambda tree: _fill(labels, tree)
+    labels = _resolve(Params(params, wrt), rules, default)
+    return lambda tree: fill(labels, tree)
 
 
 def mask_tree(
@@ -210,15 +239,60 @@ def mask_tree(
       >>> oe.mask_tree(params, exclude="**/bias")
       {'head': {'bias': False, 'kernel': True}}
     """
-    found = _Params(params, wrt)
+    found = Params(params, wrt)
+    keys = _chosen(found, selector, exclude, required=False)
+    return fill({leaf.key: leaf.key in keys for leaf in found.leaves}, found.tree)
+
+
+def _chosen(
+    found: Params, selector: Selector, exclude: Selector, *, required: bool
+) -> frozenset[Key]:
     selected = found.select(selector)
-    keys = set(selected).difference(found.select(exclude, required=False))
+    keys = frozenset(selected).difference(found.select(exclude, required=required))
     if not keys:
         raise ValueError(
             f"The mask is empty: exclude={exclude!r} removes all of "
             f"{_messages.listing(selected)}. Exclude fewer leaves."
         )
-    return _fill({leaf.key: leaf.key in keys for leaf in found.leaves}, found.tree)
+    return keys
+
+
+@dataclasses.dataclass(frozen=True)
+class _PathFilter:
+    """An NNX filter. Equal ones hash alike, so they share a compilation."""
+
+    keys: frozenset[Key]
+
+    def __call__(self, path: Path, _: Any) -> bool:
+        return tuple(map(str, path)) in self.keys
+
+    def __repr__(self) -> str:
+        return f"wrt_filter({_messages.listing(sorted(self.keys))})"
+
+
+def wrt_filter(
+    params: Tree,
+    selector: Selector = "**",
+    *,
+    exclude: Selector = None,
+    wrt: nnx.filterlib.Filter = nnx.Param,
+) -> Callable[[Path, Any], bool]:
+    """Builds an NNX filter of the weights to train, from the arguments of `mask_tree`.
+
+    Give it to `nnx.Optimizer` and `nnx.DiffState`. The other weights then get no
+    gradient, no optimizer state and no average. It goes by paths, so use it on this
+    same model.
+
+    Raises:
+      ValueError: If `selector` or `exclude` matches no leaf, or if none is left.
+
+    Examples:
+      >>> model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
+      >>> list(nnx.state(model, oe.wrt_filter(model, exclude="kernel")))
+      ['bias']
+    """
+    found = Params(params, wrt)
+    return _PathFilter(_chosen(found, selector, exclude, required=exclude is not None))
 
 
 def label_table(
@@ -245,7 +319,7 @@ def label_table(
       False  1       3
       True   1       6
     """
-    tree = _Params(params, wrt).tree
+    tree = Params(params, wrt).tree
     if callable(labels) and jax.tree_util.all_leaves([labels]):
         labels = labels(tree)
     table = _paths.down_to(labels, _paths.by_key(tree))
@@ -253,7 +327,7 @@ def label_table(
     sizes = collections.defaultdict(list)
     for leaf in _paths.leaves(tree):
         if _arrays.is_array(leaf.value):
-            label = str(_look_up(table, leaf))
+            label = str(look_up(table, leaf))
             rows.append((_keys.spell(leaf.path), str(leaf.value.shape), label))
             sizes[label].append(math.prod(leaf.value.shape))
     totals = [(label, str(len(n)), f"{sum(n):,}") for label, n in sizes.items()]

@@ -20,7 +20,7 @@ Predicate: TypeAlias = Callable[[Path, Any], Any]
 Selector: TypeAlias = (
     str
     | re.Pattern[str]
-    | type[nnx.Variable]
+    | type
     | Predicate
     | bool
     | EllipsisType
@@ -29,6 +29,14 @@ Selector: TypeAlias = (
 )
 Flags: TypeAlias = bool | Mapping[Any, "Flags"] | Sequence["Flags"]
 Mask: TypeAlias = Selector | Flags | Callable[[Tree], Flags]
+
+
+def is_layer(selector: object) -> TypeGuard[type]:
+    """Whether it is a Module type of NNX or of Equinox."""
+    return isinstance(selector, type) and (
+        issubclass(selector, nnx.Module)
+        or any(x.__module__.startswith("equinox.") for x in selector.__mro__)
+    )
 
 
 def matcher(selector: Selector) -> Callable[[Leaf], bool]:
@@ -47,8 +55,13 @@ def matcher(selector: Selector) -> Callable[[Leaf], bool]:
         return lambda leaf: predicate(leaf.path, leaf.node)  # pyright: ignore[reportArgumentType]
     if _takes(selector, 2):
         return lambda leaf: _ask(selector, leaf)
+    if is_layer(selector):
+        raise TypeError(
+            "An averager sees a State, which has no layer types. Pass "
+            f"mask=oe.mask_tree(model, {selector.__name__})."
+        )
     raise TypeError(
-        "A selector is a glob, a re.Pattern, an nnx.Variable type, a function "
+        "A selector is a glob, a re.Pattern, a Variable or Module type, a function "
         f"(path, leaf) -> bool, or a tuple of those; got {selector!r}. "
         "Under optax.inject_hyperparams, list `mask` in static_args."
     )
@@ -92,7 +105,7 @@ def advice(selector: Selector, leaves: Sequence[Leaf]) -> str:
         globs |= {f"**/{part}" for key in keys for part in key[1:]}
         closest = _messages.nearest(str(getattr(selector, "pattern", selector)), globs)
         return f"Did you mean {closest!r}? {text}" if closest else text
-    if isinstance(selector, type):
+    if isinstance(selector, type) and not is_layer(selector):
         kinds = sorted({type(leaf.node).__name__ for leaf in leaves})
         return f"The leaves have the types {kinds}; check `wrt`. {text}"
     return text
@@ -101,11 +114,13 @@ def advice(selector: Selector, leaves: Sequence[Leaf]) -> str:
 def warn_unused(
     selector: Selector, leaves: Sequence[Leaf], matches: Callable[[Selector], object]
 ) -> None:
-    """Warns about each glob or regex that matches nothing, which is likely a typo."""
+    """Warns about each glob, regex or Module type that matches nothing."""
     if isinstance(selector, (tuple, list)):
         for part in selector:
             warn_unused(part, leaves, matches)
-    elif isinstance(selector, (str, re.Pattern)) and not matches(selector):
+    elif (
+        isinstance(selector, (str, re.Pattern)) or is_layer(selector)
+    ) and not matches(selector):
         message = f"{selector!r} matches no leaf. {advice(selector, leaves)}"
         _messages.warn(message)
 
