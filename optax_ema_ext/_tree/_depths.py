@@ -2,7 +2,7 @@
 
 import numbers
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -22,27 +22,13 @@ def _natural(key: Key) -> list[Any]:
     return [int(x) if n % 2 else x for n, x in enumerate(parts)]
 
 
-def _in_list(model: Tree, node: Key, leaves: Sequence[Leaf]) -> list[Key]:
-    """The layers that one node lists. There are none if it is a stack."""
-    known = _layers.matrices(model) if isinstance(model, nnx.Module) else {}
-    are_stacked = {bool(x.stack) for leaf in leaves if (x := known.get(leaf.key))}
-    parent = node
-    while len(children := {x.key[: len(parent) + 1] for x in leaves}) == 1:
-        if parent in children or min(children)[-1].isdigit():
+def _listed(node: Key, leaves: Sequence[Leaf]) -> list[Key]:
+    """A node's parts. A Sequential has them one level down, under `layers`."""
+    while len(parts := {x.key[: len(node) + 1] for x in leaves}) == 1:
+        if node in parts or min(parts)[-1].isdigit():
             break
-        parent = min(children)  # A Sequential holds its list as `layers`.
-    names = [key[-1] for key in children if key != parent]
-    is_list = bool(names) and all(x.isdigit() for x in names)
-    if is_list and are_stacked != {True}:
-        return sorted(children, key=_natural)
-    is_numbered = len(names) > 1 and all(re.search(r"\d", x) for x in names)
-    if is_list or False in are_stacked or (is_numbered and not are_stacked):
-        raise ValueError(
-            f"{_keys.spell(node)!r} is not plainly a list of layers or a stack. If "
-            "each of its parts is a layer, pass "
-            f"layers={_keys.spell((*parent, '*'))!r}. If it is a stack, pass `axis`."
-        )
-    return []
+        node = min(parts)
+    return [] if node in parts else sorted(parts, key=_natural)
 
 
 def _stack_depth(leaves: Sequence[Leaf], axis: int) -> int:
@@ -62,29 +48,85 @@ def _stack_depth(leaves: Sequence[Leaf], axis: int) -> int:
     return depth
 
 
+def _by_node(nodes: Iterable[Key], leaves: Iterable[Leaf]) -> dict[Key, list[Leaf]]:
+    groups: dict[Key, list[Leaf]] = {node: [] for node in nodes}
+    for leaf in leaves:
+        if (node := _keys.covering(groups, leaf.key)) is not None:
+            groups[node].append(leaf)
+    return {node: own for node, own in groups.items() if own}
+
+
+def _groups(
+    node: Key,
+    leaves: list[Leaf],
+    known: Mapping[Key, _layers.Matrix | None],
+    named_by: Selector,
+    axis: int | None,
+    is_alone: bool,
+) -> list[tuple[list[Leaf], int | None]]:
+    """The leaves of each layer in a node, with None; or a stack's, with its axis.
+
+    Args:
+      node: One match of `layers`.
+      leaves: Its arrays.
+      known: What the model's layer types say about them.
+      named_by: The part of `layers` that matched it.
+      axis: The user's.
+      is_alone: Whether that is the only part.
+    """
+    stacks = [x.stack for leaf in leaves if (x := known.get(leaf.key))]
+    is_stack, is_plain = bool(stacks) and all(stacks), not all(stacks)
+    if axis is not None and (is_alone or not is_plain):
+        return [(leaves, axis)]
+    is_path = isinstance(named_by, str) and "*" not in named_by
+    parts = _listed(node, leaves) if is_path else []
+    is_list = bool(parts) and all(key[-1].isdigit() for key in parts)
+    if is_list and not is_stack:
+        return [(own, None) for own in _by_node(parts, leaves).values()]
+    if is_stack:
+        if not is_list and (is_path or not isinstance(named_by, str)):
+            return [(leaves, stacks[0][0])]
+    elif not is_path:
+        return [(leaves, None)]
+    elif not is_alone:
+        sizes = {np.shape(leaf.value)[:1] for leaf in leaves}
+        if is_plain or len(sizes) > 1 or sizes == {()}:
+            return [(leaves, None)]
+    elif not is_plain and not (parts and all(re.search(r"\d", x[-1]) for x in parts)):
+        return [(leaves, 0)]
+    raise ValueError(
+        f"{_keys.spell(node)!r} is not plainly a list of layers or a stack. If it is a "
+        "stack, pass `axis`. Otherwise pass a glob with a * that matches each layer."
+    )
+
+
 def _distances(
     model: Tree, found: _labels.Params, layers: Selector, axis: int | None
 ) -> tuple[dict[Key, Any], int]:
     """L - i for each leaf in a layer, as an array for a stack; and L."""
-    parts = layers if isinstance(layers, tuple | list) else [layers]
-    nodes = [x for part in parts for x in sorted(found.nodes(part), key=_natural)]
-    named = set(nodes)
-    leaves = [x for x in found.leaves if _keys.covering(named, x.key) is not None]
-    leaves = [x for x in leaves if _arrays.is_array(x.value)]
-    if not leaves:
+    known = _layers.matrices(model) if isinstance(model, nnx.Module) else {}
+    arrays = [leaf for leaf in found.leaves if _arrays.is_array(leaf.value)]
+    parts, groups = layers if isinstance(layers, tuple | list) else [layers], []
+    for part in parts:
+        nodes = sorted(found.nodes(part), key=_natural)
+        for node, leaves in _by_node(nodes, arrays).items():
+            groups += _groups(node, leaves, known, part, axis, len(parts) == 1)
+    distances, total = {}, 0
+    for leaves, along in reversed(groups):
+        depth = 1 if along is None else _stack_depth(leaves, along)
+        for leaf in leaves:
+            if leaf.key in distances:
+                raise ValueError(
+                    f"`layers` names {_keys.spell(leaf.key)!r} twice. Name it once."
+                )
+            shape = [1] * np.ndim(leaf.value)
+            if along is not None:
+                shape[along] = depth
+            distances[leaf.key] = np.arange(total + depth, total, -1).reshape(shape)
+        total += depth
+    if not total:
         raise ValueError(f"layers={layers!r} holds no array. Name the model's layers.")
-    if axis is None and len(nodes) == 1:
-        nodes = _in_list(model, nodes[0], leaves)
-    if axis is None and nodes:
-        steps = {node: len(nodes) - i for i, node in enumerate(nodes)}
-        own = {x.key: steps[_keys.covering(steps, x.key) or ()] for x in leaves}
-        return own, len(nodes)
-    depth, own = _stack_depth(leaves, axis := axis or 0), {}
-    for leaf in leaves:
-        shape = [1] * np.ndim(leaf.value)
-        shape[axis] = depth
-        own[leaf.key] = np.arange(depth, 0, -1).reshape(shape)
-    return own, depth
+    return distances, total
 
 
 def layerwise_decay(
@@ -107,7 +149,8 @@ def layerwise_decay(
       layers: The path of a list of layers, or of a stack. Or else a glob or a Module
         type that matches each layer, in the order of their names; or a tuple of those.
       before: The leaves that come before the first layer, such as the embeddings.
-      axis: The axis along which `layers` is stacked. For a stack, the default is 0.
+      axis: The axis along which `layers` is stacked. By default it is found from
+        the layers' shapes, or else it is 0.
       wrt: The Variables of a Module that are trained, if they are not all `nnx.Param`.
 
     Raises:
@@ -123,7 +166,7 @@ def layerwise_decay(
         raise ValueError(f"`factor` must be above 0, and at most 1; got {factor!r}.")
     found = _labels.Params(model, nnx.Any(nnx.Param, wrt))
     distances, depth = _distances(model, found, layers, axis)
-    early = [] if before is None else found.select(before)
+    early = [] if before is None else found.select_each(before)
     if both := [key for key in early if key in distances]:
         raise ValueError(
             f"Both `layers` and `before` select {_messages.listing(both)}. Narrow one."

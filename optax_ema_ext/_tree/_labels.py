@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import itertools
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -82,6 +83,13 @@ class Params:
         if not keys or isinstance(selector, (tuple, list)):
             _selectors.warn_unused(selector, self.leaves, self._index.find)
         return keys
+
+    def select_each(self, selector: Selector) -> list[Key]:
+        """Like `select`, but a misspelt name is an error within a tuple too."""
+        for part in selector if isinstance(selector, tuple | list) else ():
+            if isinstance(part, str | re.Pattern):
+                self.select(part)
+        return self.select(selector)
 
 
 def _flat_rules(rules: Rules, prefix: str = "") -> Iterator[tuple[Selector, Any]]:
@@ -240,15 +248,15 @@ def mask_tree(
       {'head': {'bias': False, 'kernel': True}}
     """
     found = Params(params, wrt)
-    keys = _chosen(found, selector, exclude, required=False)
+    excluded = found.select(exclude, required=False)
+    keys = _without(found.select(selector), excluded, exclude)
     return fill({leaf.key: leaf.key in keys for leaf in found.leaves}, found.tree)
 
 
-def _chosen(
-    found: Params, selector: Selector, exclude: Selector, *, required: bool
+def _without(
+    selected: list[Key], excluded: list[Key], exclude: Selector
 ) -> frozenset[Key]:
-    selected = found.select(selector)
-    keys = frozenset(selected).difference(found.select(exclude, required=required))
+    keys = frozenset(selected).difference(excluded)
     if not keys:
         raise ValueError(
             f"The mask is empty: exclude={exclude!r} removes all of "
@@ -292,7 +300,8 @@ def wrt_filter(
       ['bias']
     """
     found = Params(params, wrt)
-    return _PathFilter(_chosen(found, selector, exclude, required=exclude is not None))
+    excluded = [] if exclude is None else found.select_each(exclude)
+    return _PathFilter(_without(found.select_each(selector), excluded, exclude))
 
 
 def label_table(

@@ -128,7 +128,7 @@ def muon_dimensions(
     found, known = _labels.Params(model, wrt), matrices(model)
     if exclude is not None:  # It may name a weight that `wrt` has frozen.
         whole = _labels.Params(model, nnx.Any(nnx.Param, wrt))
-        known |= dict.fromkeys(whole.select(exclude))
+        known |= dict.fromkeys(whole.select_each(exclude))
     numbers = {
         leaf.key: (x := known.get(leaf.key))
         and optax.contrib.MuonDimensionNumbers(x.inputs, x.outputs)
@@ -147,7 +147,7 @@ def muon_dimensions(
     if unknown:
         _messages.warn(
             f"Adam will train {_messages.listing(unknown)}, since the layer does not "
-            "show which axes are inputs. Set their dimension numbers in the result, or "
-            "list them in `exclude`."
+            "show which axes are inputs. Put a MuonDimensionNumbers at each path of "
+            "the result, or list them in `exclude`."
         )
     return _labels.fill(numbers, found.tree)

@@ -217,7 +217,7 @@ class FreezingTest(common.TestCase):
 
     def test_an_exclude_that_matches_nothing_is_an_error(self):
         with self.assertRaisesRegex(ValueError, "'block/0' matches no leaf"):
-            oe.wrt_filter(Transformer(), exclude="block/0")
+            oe.wrt_filter(Transformer(), exclude=("embed", "block/0"))
 
 
 def factors(tree, **options):
@@ -266,6 +266,19 @@ class LayerwiseDecayTest(common.TestCase):
             scales = [found[f"body/layers/{n}/norm/scale"][0] for n in (0, 2)]
             self.assertEqual(scales, [0.25, 0.5])
 
+    @parameterized.parameters([("a", "b", "c")], [Block])
+    def test_lists_layers_and_stacks_follow_one_another(self, layers):
+        lists, stack = Transformer().blocks, Transformer(axis=1).blocks
+        model = nnx.Dict(a=lists, b=Block(nnx.Rngs(0)), c=stack)
+        tx = oe.layerwise_decay(model, 0.5, layers=layers)
+        found = flat(tx.update(weights(model), ())[0])
+        names = "a/0", "a/1", "a/2", "b", "c"
+        scales = np.hstack([found[f"{x}/norm/scale"][0] for x in names])
+        np.testing.assert_array_equal(scales, 0.5 ** np.arange(7, 0, -1))
+        plain = {"a": jnp.ones(1), "b": jnp.ones(2)}
+        expected = {"a": [0.125], "b": [0.25, 0.5]}
+        self.assertEqual(factors(plain, layers=("a", "b"), axis=0), expected)
+
     @parameterized.parameters("Auto", "Explicit")
     def test_it_keeps_the_sharding(self, kind):
         kinds = (getattr(jax.sharding.AxisType, kind),)
@@ -299,12 +312,15 @@ class LayerwiseDecayTest(common.TestCase):
             (model, {"layers": "blocks", "before": "**"}, "Both `layers` and `before`"),
             (model, {"layers": "blocks/0/attn"}, "not plainly a list"),
             (nnx.Dict(a=listed), {"layers": "a"}, "pass `axis`"),
-            ({"a": {"l0": square, "l1": square}}, {"layers": "a"}, "layers='a/\\*'"),
+            ({"a": {"l0": square, "l1": square}}, {"layers": "a"}, "a glob with a"),
             (
                 {"a": {"u": square, "v": jnp.ones(3)}},
                 {"layers": "a"},
                 "a/u has 2, a/v has 3",
             ),
+            ({"a": square, "b": square}, {"layers": ("a", "b")}, "not plainly"),
+            (Transformer(0), {"layers": "blocks/*"}, "not plainly"),
+            (model, {"layers": ("blocks", "blocks/0")}, "twice"),
             ({"a": square}, {"layers": "a", "axis": 2}, "no such axis"),
         ):
             with self.assertRaisesRegex(ValueError, message):
