@@ -13,7 +13,7 @@ from optax_ema_ext._io._checkpoint import Checkpoint, Unreadable
 from optax_ema_ext._io._storage import Entry, Location
 from optax_ema_ext._io.inputs import _discovery
 from optax_ema_ext._io.inputs._selection import Options
-from optax_ema_ext._tree import _messages
+from optax_ema_ext._tree import _keys, _messages
 from optax_ema_ext.posthoc._series import _points, _snapshots
 from optax_ema_ext.posthoc._series._points import Point
 from optax_ema_ext.posthoc._snapshots import _folder
@@ -60,7 +60,9 @@ def open_points(
     newest = _points.newest_readable(points)  # A wrong root fails now.
     _ = newest.file_fates  # So does a glob that matches nothing.
     names = {name for key in newest.checkpoint.leaves for name in key}
-    if "ema_parked" in names:
+    if any(
+        "ema_parked" in key[:-1] for key in map(_keys.bare, newest.checkpoint.leaves)
+    ):
         _messages.warn(
             f"{newest.checkpoint.path} was saved with an average swapped in, so its "
             "weights are that average, and not the live ones."
