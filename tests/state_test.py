@@ -10,7 +10,7 @@ import optax
 from absl.testing import absltest, parameterized
 
 import optax_ema_ext as oe
-from tests import common
+from tests import common, stored
 from tests.common import half, with_sgd
 
 
@@ -115,6 +115,13 @@ class StateTest(common.TestCase):
         tx, params = half(), {"w": jnp.ones(2), "scale": 1.0}
         state = jax.jit(tx.update)(None, tx.init(params), params)[1]
         self.assertIsNone(oe.get_ema(state)["scale"])
+
+    def test_a_checkpoint_that_was_saved_while_swapped_is_named(self):
+        state, params = common.climb(common.with_sgd(half()), {"w": jnp.zeros(2)}, 2)
+        state, params = oe.swap_ema(state, params)
+        path = stored.orbax(self.folder() / "a", {"params": params, "opt_state": state})
+        with self.assertWarnsRegex(UserWarning, "with an average swapped in"):
+            oe.posthoc.load(path)
 
     def test_weights_may_have_the_names_of_fields(self):
         names = "ema_parked", "ema_step", "posthoc_step"

@@ -1,6 +1,7 @@
 """get_ema, swap_ema, reset_ema and ema_info on plain trees."""
 
 import chex
+import flax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -149,6 +150,8 @@ class AbstractMeshTest(common.TestCase):
             init = nnx.with_partitioning(nnx.initializers.ones, ("x", None))
             return nnx.Linear(8, 2, kernel_init=init, rngs=nnx.Rngs(0))
 
+        if flax.__version__ == "0.12.0":
+            self.skipTest("This Flax's eval_shape gives no shardings.")
         mesh = jax.make_mesh((common.DEVICES,), ("x",), (kind,))
         with jax.set_mesh(mesh):
             model, abstract = build(), nnx.eval_shape(build)

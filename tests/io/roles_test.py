@@ -78,7 +78,7 @@ def optimizers():
     base, found = optax.sgd(0.1, 0.9), {}
     inner = "base_optimizer", "optimizer", "adv_optimizer"
     given = dict.fromkeys(inner, base) | {"learning_rate": 0.1, "key": 0}
-    given |= {"l2_norm_clip": 1.0, "noise_multiplier": 1.0}
+    given |= {"l2_norm_clip": 1.0, "noise_multiplier": 1.0, "seed": 0}
     for module in (optax, optax.contrib):
         for name, fn in inspect.getmembers(module, inspect.isfunction):
             signature = inspect.signature(fn)
@@ -86,7 +86,8 @@ def optimizers():
             is_optimizer = not name.startswith(("_", "scale_by", "selective"))
             if is_optimizer and names & {"learning_rate", "max_learning_rate", *inner}:
                 with warnings.catch_warnings(action="ignore"):
-                    found[name] = fn(**{k: given[k] for k in names & given.keys()})
+                    own = names & given.keys() - ({"seed"} if "key" in names else set())
+                    found[name] = fn(**{k: given[k] for k in own})
     schedule = optax.linear_schedule(1, 0, 9)
     return found | {
         "momentum": base,
