@@ -21,16 +21,42 @@ import uuid
 
 import fsspec.config
 
+SCHEMES = "gs", "s3"
 
-class Emulator(http.server.ThreadingHTTPServer):
-    """The server. Its attributes may be changed while it runs.
+
+class Storage:
+    """What the servers share. The attributes may be changed while one runs.
+
+    Attributes:
+      latency: The seconds that each request takes.
+      fault: Takes a request's method and URL, and gives an HTTP error or None.
+      counts: The requests so far.
+    """
+
+    def reset(self):
+        self.latency, self.speed, self.fault = 0, float("inf"), lambda method, url: None
+        self.counts = collections.Counter()
+
+    def upload(self, folder, url):
+        for path in (x for x in folder.rglob("*") if x.is_file()):
+            name = f"{url.partition('://')[2]}/{path.relative_to(folder)}"
+            self.put(name, path.read_bytes())
+        return url
+
+    def download(self, url, folder):
+        for name, data in self.under(url).items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(data)
+        return folder
+
+
+class Emulator(Storage, http.server.ThreadingHTTPServer):
+    """The server for gs://. It also counts the bytes that are downloaded.
 
     Attributes:
       objects: The bytes and the description of each object, by "bucket/name".
-      latency: The seconds that each request takes.
       speed: The bytes a second of each download.
-      fault: Takes a request's method and URL, and gives an HTTP error or None.
-      counts: The requests so far, and the bytes that were downloaded.
+      bandwidth: The bytes a second of all its uploads and downloads together.
     """
 
     request_queue_size = 512
@@ -40,34 +66,27 @@ class Emulator(http.server.ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.objects, self.uploads = {}, {}
         self.lock, self.generations = threading.Lock(), itertools.count(1)
+        self.bandwidth, self._free_at = float("inf"), 0
         self.reset()
-
-    def reset(self):
-        self.latency, self.speed, self.fault = 0, float("inf"), lambda method, url: None
-        self.counts = collections.Counter()
 
     def handle_error(self, request, client_address):
         """A client may hang up at any time."""
+
+    def carry(self, size):
+        """Waits until so many bytes have had their turn on the link."""
+        with self.lock:
+            end = max(self._free_at, time.monotonic()) + size / self.bandwidth
+            self._free_at = end
+        time.sleep(max(end - time.monotonic(), 0))
+
+    def create(self, name):
+        return f"gs://{name}"
 
     def under(self, url):
         """The bytes of each object below a URL, by relative name."""
         prefix = f"{url.removeprefix('gs://')}/"
         items = list(self.objects.items())
         return {k[len(prefix) :]: x[0] for k, x in items if k.startswith(prefix)}
-
-    def upload(self, folder, url):
-        for path in (x for x in folder.rglob("*") if x.is_file()):
-            self.put(
-                f"{url.removeprefix('gs://')}/{path.relative_to(folder)}",
-                path.read_bytes(),
-            )
-        return url
-
-    def download(self, url, folder):
-        for name, data in self.under(url).items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(data)
-        return folder
 
     def put(self, path, data):
         bucket, _, name = path.partition("/")
@@ -90,6 +109,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.query = dict(urllib.parse.parse_qsl(url.query))
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         time.sleep(server.latency)
+        if self.body:
+            server.carry(len(self.body))
         with server.lock:
             server.counts["requests"] += 1
             status = server.fault(self.command, urllib.parse.unquote(self.path))
@@ -98,6 +119,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
             )
         if isinstance(body, memoryview):
             time.sleep(len(body) / server.speed)
+            server.carry(len(body))
         elif body is None and status >= 400:
             body = {
                 "error": {"code": status, "message": http.HTTPStatus(status).phrase}
@@ -250,7 +272,11 @@ def emulator():
     return server
 
 
-def fresh():
-    """The emulator without delays or faults, and the URL of a new bucket."""
-    emulator().reset()
-    return emulator(), f"gs://bucket-{uuid.uuid4().hex[:8]}"
+def fresh(scheme="gs"):
+    """A server without delays or faults, and the URL of a new bucket in it."""
+    if scheme == "s3":
+        from tests import s3  # It takes a second to import.
+
+    server = s3.server() if scheme == "s3" else emulator()
+    server.reset()
+    return server, server.create(f"bucket-{uuid.uuid4().hex[:8]}")

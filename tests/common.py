@@ -240,14 +240,14 @@ def named(**cases):
     return parameterized.named_parameters(*rows)
 
 
-def _environment():
+def environment():
     return os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
 
 
 def run(*command, **options):
     """Runs a command that can import whatever this process can."""
     return subprocess.run(
-        command, env=_environment(), capture_output=True, text=True, **options
+        command, env=environment(), capture_output=True, text=True, **options
     )
 
 
@@ -256,7 +256,7 @@ def started(*words):
     """`optax-ema` in a process of its own, which is killed if it outlives the block."""
     command = [sys.executable, "-m", "optax_ema_ext", *map(str, words)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(command, env=_environment(), text=True, **pipes) as child:
+    with subprocess.Popen(command, env=environment(), text=True, **pipes) as child:
         try:
             yield child
         finally:

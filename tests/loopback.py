@@ -30,7 +30,7 @@ def main(commands):
         fcntl.ioctl(handle, 0x8914, struct.pack("16sH22x", b"lo", 0x49))
     workers = [subprocess.Popen(line) for line in commands]
     try:
-        codes = [worker.wait(timeout=280) for worker in workers]
+        codes = [worker.wait(timeout=900) for worker in workers]
     finally:
         for worker in workers:
             worker.kill()

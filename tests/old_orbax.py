@@ -1,6 +1,6 @@
 """An older Orbax writes a run, restores our outputs, and resumes in one.
 
-    python tests/old_orbax.py path/to/optax-ema
+    python -m tests.old_orbax path/to/optax-ema
 
 It runs in an environment that has that Orbax, and need not have this package.
 """
@@ -14,6 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
+
+from tests import loopback
 
 
 def items(step, weight):
@@ -61,8 +63,14 @@ def assert_run(folder, step, weight):
 
 
 def main(command, folder):
-    def average(run, output, *flags):
+    def average(run, output, *flags, count=0):
         line = [command, "average", folder / run, f"--output={folder / output}", *flags]
+        if count:
+            peers = "--coordinator=127.0.0.1:29500", f"--num_processes={count}"
+            line += ["--distributed", *peers]
+            line = loopback.command(
+                [[*line, f"--process_id={n}"] for n in range(count)]
+            )
         result = subprocess.run(line, capture_output=True, text=True)
         assert (result.returncode, result.stderr) == (0, ""), result.stderr
         return folder / output
@@ -76,6 +84,11 @@ def main(command, folder):
     assert_run(average("run", "resumed", "--last=2", "--drop_in"), 200, 150)
     save(folder / "resumed", 250, 350)
     assert_run(average("resumed", "again", "--last=3", "--drop_in"), 350, 250)
+    for count in (2, 4):
+        plain = average("run", f"plain{count}", "--last=2", count=count)
+        assert_equal(ocp.StandardCheckpointer().restore(plain, expected), expected)
+        whole = average("run", f"whole{count}", "--last=2", "--drop_in", count=count)
+        assert_run(whole, 200, 150)
     typed = {"w": jnp.ones(2), "key": jax.random.key(1)}
     ocp.PyTreeCheckpointer().save(folder / "typed", typed)
     assert_equal(

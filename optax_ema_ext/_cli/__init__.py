@@ -9,6 +9,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Sequence
+from typing import NoReturn
 
 from absl import flags
 
@@ -22,6 +23,13 @@ _PATIENCE = 8  # The seconds that cleaning up may take after a signal.
 def _report(message: object, *_: object) -> None:
     with contextlib.suppress(OSError):  # After SIGHUP there may be no terminal.
         print(f"optax-ema: {' '.join(str(message).splitlines())}", file=sys.stderr)
+
+
+def _leave(status: int) -> NoReturn:
+    """Ends now. At its exit, Python would wait for threads, and JAX for its peers."""
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+    os._exit(status)
 
 
 def _main(argv: Sequence[str]) -> int:
@@ -45,9 +53,13 @@ def _main(argv: Sequence[str]) -> int:
             getattr(_commands, command)(paths, options)
     except (OSError, ValueError, ImportError, MemoryError, UserWarning) as error:
         _report(error)
+        if options.distributed and isinstance(error, ConnectionError):
+            _leave(1)  # A process is lost.
         return 1
     except KeyboardInterrupt:
         _report("Interrupted.")
+        if options.distributed:
+            _leave(_INTERRUPTED)
         return _INTERRUPTED
     finally:
         logging.disable(logging.NOTSET)
@@ -56,7 +68,7 @@ def _main(argv: Sequence[str]) -> int:
 
 def _give_up() -> None:
     _report("Interrupted before it could clean up. Delete any unfinished output.")
-    os._exit(_INTERRUPTED)
+    _leave(_INTERRUPTED)
 
 
 def run() -> None:
@@ -79,7 +91,6 @@ def run() -> None:
         for number, handler in handlers.items():
             signal.signal(number, handler)
     stalled = [x for x in set(threading.enumerate()) - threads if not x.daemon]
-    if status == _INTERRUPTED and stalled:  # Python would wait for those at its exit.
-        sys.stdout.flush()
-        os._exit(status)
+    if status == _INTERRUPTED and stalled:
+        _leave(status)
     sys.exit(status)

@@ -11,16 +11,17 @@ from absl.flags import FlagValues
 from rich import console, progress
 
 from optax_ema_ext import posthoc
-from optax_ema_ext._cli import _flags
+from optax_ema_ext._cli import _flags, _joining
 
 
 @contextlib.contextmanager
-def _bar() -> Iterator[Callable[[int, int], object]]:
+def _bar(is_shown: bool = True) -> Iterator[Callable[[int, int], object]]:
     """A progress bar on a terminal. It shows only while something is being read."""
     stderr = console.Console(stderr=True)
     columns = *progress.Progress.get_default_columns(), progress.DownloadColumn()
+    is_shown = is_shown and stderr.is_terminal
     bar = progress.Progress(
-        *columns, console=stderr, transient=True, disable=not stderr.is_terminal
+        *columns, console=stderr, transient=True, disable=not is_shown
     )
     task = bar.add_task("Reading", total=None)
 
@@ -121,14 +122,6 @@ def _weights(words: list[str] | None) -> list[float] | None:
         raise ValueError(f"--weights takes numbers, as 1,2,1; got {words}.") from None
 
 
-def _write(run: posthoc.Run, fit: posthoc.Fit, options: FlagValues) -> None:
-    with _bar() as bar:
-        done = run.export(fit, options.output, progress=bar, **_form(options))
-    print(done)
-    if fit.error:
-        print(f"Its expected error is {fit.error:.2g}.")
-
-
 def info(paths: Sequence[str], options: FlagValues) -> None:
     print(_open(paths, options).describe(options.step))
 
@@ -145,6 +138,20 @@ def average(paths: Sequence[str], options: FlagValues) -> None:
         )
     if options.mode and options.best is None:
         raise ValueError("average takes --mode only with --best and --metric.")
+    team = _joining.join(options)
+    run, fit = team.each(lambda: _fitted(paths, options))
+    with _bar(is_shown=team.index == 0) as bar:
+        form = _form(options) | {"distributed": options.distributed}
+        done = run.export(fit, options.output, progress=bar, **form)
+    if team.index == 0:
+        print(done)
+    if team.index == 0 and fit.error:
+        print(f"Its expected error is {fit.error:.2g}.")
+
+
+def _fitted(
+    paths: Sequence[str], options: FlagValues
+) -> tuple[posthoc.Run, posthoc.Fit]:
     run = _open(paths, options)
     fit = run.fit(
         options.sigma_rel,
@@ -157,7 +164,7 @@ def average(paths: Sequence[str], options: FlagValues) -> None:
     )
     if options.anneal:
         fit.name = f"anneal={options.anneal} from step {options.anneal_from}"
-    _write(run, fit, options)
+    return run, fit
 
 
 def search(paths: Sequence[str], options: FlagValues) -> None:

@@ -31,6 +31,7 @@ _INPUTS = (
 )
 _FOLLOWING = "history", "keep", "poll", "once", "until"
 _SCORING = "evaluate", "score", "record", "budget", "jobs", "plot"
+PEERS = "coordinator", "num_processes", "process_id"
 OUTPUTS = "output", "drop_in", "optimizer", "dtype", "overwrite"
 TARGETS = "last", "weights", "anneal", "sigma_rel", "decay", "ema"
 COMMANDS = {
@@ -52,7 +53,7 @@ COMMANDS = {
         "Writes one average. TARGET says which, as --last=5 does. Without one, it is "
         "the mean of the checkpoints that you name or select.",
         "average ckpts --last=5 --output=averaged --drop_in",
-        (*TARGETS, "anneal_from", *OUTPUTS, *_INPUTS),
+        (*TARGETS, "anneal_from", *OUTPUTS, *_INPUTS, "distributed", *PEERS),
     ),
     "follow": _Command(
         "follow FOLDER --history=DIR [--evaluate=COMMAND]",
@@ -118,6 +119,11 @@ _HELP = {
     "optimizer": "Leave the optimizer's state out of the output.",
     "dtype": "Write the weights in this dtype, such as bfloat16.",
     "overwrite": "Replace a checkpoint at --output.",
+    "distributed": "Share the work among processes that all run this command. Under "
+    "Slurm, Open MPI or Kubernetes, and on a TPU pod, they find each other.",
+    "coordinator": "Elsewhere, the HOST:PORT at which process 0 is to listen.",
+    "num_processes": "With --coordinator, how many processes there are.",
+    "process_id": "With --coordinator, this process's number, counted from 0.",
     "evaluate": "The command that scores an average. {} stands for its path, {name} "
     "for its name, and {job} for a number below --jobs that no other running one has.",
     "score": "The name before the score in what the command prints. Without it, the "
@@ -139,7 +145,7 @@ _DEFAULTS = {
     "strict": True,
     "optimizer": True,
 }
-_DEFAULTS |= dict.fromkeys(("drop_in", "overwrite", "once"), False)
+_DEFAULTS |= dict.fromkeys(("drop_in", "overwrite", "once", "distributed"), False)
 _PARSERS = {
     **dict.fromkeys(
         ("last", "step", "best", "budget", "jobs", "keep", "until"),
@@ -148,7 +154,8 @@ _PARSERS = {
     **dict.fromkeys(("sigma_rel", "decay", "poll"), flags.FloatParser()),
     "weights": flags.ListParser(),
     "anneal": flags.EnumParser(["linear", "cosine", "sqrt"]),
-    "anneal_from": flags.IntegerParser(lower_bound=0),
+    "num_processes": flags.IntegerParser(lower_bound=1),
+    **dict.fromkeys(("anneal_from", "process_id"), flags.IntegerParser(lower_bound=0)),
     **dict.fromkeys(("mode", "metric_mode"), flags.EnumParser(["min", "max"])),
     "strategy": flags.EnumParser(["window", "soup", "interpolate"]),
     "memory": _Size(),
@@ -181,13 +188,16 @@ def parse(argv: Sequence[str]) -> tuple[str, list[str], flags.FlagValues]:
             f"{', '.join(list(COMMANDS)[1:])} with its paths; got {words}. See --help."
         )
     command, *paths = words
-    unused = [
-        x for x in options if options[x].present and x not in COMMANDS[command].flags
-    ]
-    if unused and command != "info":  # So that a line can be tried with `info` first.
-        raise flags.Error(
-            f"{command} does not take --{unused[0]}; see {command} --help."
-        )
+    taken = set(COMMANDS[command].flags)
+    if command == "info":  # So that a line can be tried with `info` first.
+        taken = set(options) - {"distributed", *PEERS}
+    for name in (x for x in options if options[x].present):
+        if name not in taken:
+            raise flags.Error(
+                f"{command} does not take --{name}; see {command} --help."
+            )
+        if name in PEERS and not options.distributed:
+            raise flags.Error(f"--{name} goes with --distributed. Add that flag.")
     return command, paths, options
 
 
@@ -214,7 +224,7 @@ def help_text(command: str | None) -> str:
         return "\n\n".join(["Averages the weights in a run's checkpoints.", *rows, end])
     own = COMMANDS[command]
     rows = [
-        entry(f"--{'no' * _DEFAULTS.get(x, False)}{x}", _HELP[x], 18) for x in own.flags
+        entry(f"--{'no' * _DEFAULTS.get(x, False)}{x}", _HELP[x], 19) for x in own.flags
     ]
     summary, example = (
         textwrap.fill(own.summary, 88),

@@ -1,17 +1,20 @@
 """What an output is to hold, and the fate of each file of the input that it is like."""
 
+import abc
 import dataclasses
 import enum
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from optax_ema_ext._io import _leaves
 from optax_ema_ext._io._concurrency import once
 from optax_ema_ext._io._leaves import Spec, Stored
-from optax_ema_ext._io._regions import Box
+from optax_ema_ext._io._regions import Box, Shape
 from optax_ema_ext._io._storage import Entry
+from optax_ema_ext._io._team import Team
 from optax_ema_ext._tree._keys import Key, Tree
 
 PROVENANCE = "optax_ema_ext"  # The key under which an output's metadata describes it.
@@ -60,6 +63,7 @@ class Contents:
       optimizer: Whether such a copy includes the optimizer's files.
       dtype: The dtype that the user asked for, if any.
       overruled: The files whose fate the user has chosen.
+      team: The processes that write it. Each has a sink of its own.
     """
 
     tree: Tree
@@ -73,6 +77,7 @@ class Contents:
     optimizer: bool = True
     dtype: np.dtype | None = None
     overruled: Mapping[str, Fate] = dataclasses.field(default_factory=dict)
+    team: Team = dataclasses.field(default_factory=Team)
 
     @once
     def leaves(self) -> dict[Key, Stored]:
@@ -109,15 +114,23 @@ class Contents:
         return self.overruled.get(name, Fate.COPIED if is_copied else Fate.LEFT_OUT)
 
 
-class Sink(Protocol):
-    """Takes the arrays of one result, in parts and in any order, from many threads."""
+class Sink(abc.ABC):
+    """Takes the arrays of one result, in parts and in any order, from many threads.
 
-    @property
-    def wanted(self) -> Sequence[Key]:
-        """The arrays to `write`, in the best order. It copies the others by itself."""
-        ...
+    Attributes:
+      wanted: The arrays to `write`, in the best order. It copies the others by itself.
+      chunks: The chunk shapes of the arrays that a team's processes share out. Any
+        other array is wanted in one process only.
+    """
 
+    wanted: Sequence[Key]
+    chunks: Mapping[Key, Shape] = MappingProxyType({})
+
+    @abc.abstractmethod
     def write(self, key: Key, box: Box, array: np.ndarray) -> None: ...
 
-    def commit(self) -> None:
-        """Completes the result. No loader opens it before this."""
+    def finish(self) -> None:  # noqa: B027
+        """Stores the rest of this process's part."""
+
+    def commit(self) -> None:  # noqa: B027
+        """In process 0, joins the parts. No loader opens the result before this."""

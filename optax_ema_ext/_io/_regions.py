@@ -14,6 +14,10 @@ def whole(shape: Iterable[int]) -> Box:
     return tuple((0, size) for size in shape)
 
 
+def of_slices(index: Iterable[slice] | None, shape: Shape) -> Box:
+    return tuple(x.indices(n)[:2] for x, n in zip(index or (), shape, strict=True))
+
+
 def extent(box: Box) -> Shape:
     return tuple(stop - start for start, stop in box)
 
@@ -62,7 +66,7 @@ def piece_shape(shape: Shape, chunk: Shape, results: int = 1) -> Shape:
         if wanted >= length:
             break
         # If other chunks follow on this axis, a piece that spans two is written twice.
-        divisor = _nearest_divisor(length, wanted)
+        divisor = nearest_divisor(length, wanted)
         is_near = length < shape[axis] and wanted / 2 <= divisor <= 2 * wanted
         piece[axis] = divisor if is_near else wanted
         if piece[axis] > 1:
@@ -70,7 +74,7 @@ def piece_shape(shape: Shape, chunk: Shape, results: int = 1) -> Shape:
     return tuple(piece)
 
 
-def _nearest_divisor(number: int, wanted: int) -> int:
+def nearest_divisor(number: int, wanted: int) -> int:
     low = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
     divisors = [*low, *(number // n for n in low)]
     return min(divisors, key=lambda n: abs(math.log(n / wanted)))

@@ -1,7 +1,4 @@
-"""Files and folders, on a local disk or in a Google Cloud Storage bucket.
-
-In a bucket, gcsfs lists, uploads and deletes, and TensorStore reads.
-"""
+"""Files and folders, on a local disk or in a bucket."""
 
 import contextlib
 import dataclasses
@@ -12,13 +9,13 @@ import shutil
 import stat
 import urllib.request
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import tensorstore as ts
 from etils import epath
 
-from optax_ema_ext._io import _concurrency
+from optax_ema_ext._io import _buckets, _concurrency
 from optax_ema_ext._io._concurrency import once
 
 Location = str | os.PathLike[str]
@@ -30,15 +27,15 @@ _URL = re.compile(r"([A-Za-z][\w+.-]*)://(.*)", re.DOTALL)
 
 def locate(location: Location, *, hub: bool = False) -> epath.Path:
     """Turns what a user typed into an absolute path or a URL."""
-    text, schemes = os.fspath(location), ["gs", *["hf"] * hub]
+    text, schemes = os.fspath(location), [*_buckets.SERVICES, *["hf"] * hub]
     if url := _URL.fullmatch(text):
         if url[1] in schemes:
             return epath.Path(text)
         if url[1] != "file":
             raise ValueError(
-                f"{url[1]}:// is not supported, in {text}. Use a local path, file:// "
-                "or gs://, or hf:// for a checkpoint that is read. Other storage works "
-                "if it is mounted as a folder."
+                f"{url[1]}:// is not supported, in {text}. Use a local path, file://, "
+                "gs:// or s3://, or hf:// for a checkpoint that is read. Other storage "
+                "works if it is mounted as a folder."
             )
         text = urllib.request.url2pathname(url[2].removeprefix("localhost"))
     text = os.path.expanduser(text)
@@ -48,43 +45,16 @@ def locate(location: Location, *, hub: bool = False) -> epath.Path:
 
 
 def is_remote(path: Location) -> bool:
-    return os.fspath(path).startswith("gs://")
+    return _buckets.scheme(path) in _buckets.SERVICES
 
 
 def is_on_hub(path: Location) -> bool:
-    return os.fspath(path).startswith("hf://")
-
-
-@contextlib.contextmanager
-def _bucket(path: Location) -> Iterator[Any]:
-    """Gives a gcsfs file system, and turns its errors into ones that name `path`."""
-    try:
-        import gcsfs
-    except ImportError as error:
-        raise ImportError(
-            f"{path} is in a bucket, which needs gcsfs. Run `pip install gcsfs`, or "
-            "install this package with its `gcs` extra."
-        ) from error
-    try:  # With cached listings, a run's new steps would never show.
-        yield gcsfs.GCSFileSystem(use_listings_cache=False)
-    except (FileNotFoundError, FileExistsError):
-        raise
-    except Exception as error:  # Its HTTP and credential errors share no base class.
-        raise OSError(
-            f"The bucket refused or failed a request for {path}. Check your "
-            f"credentials, permissions and connection. {error}"
-        ) from error
+    return _buckets.scheme(path) == "hf"
 
 
 @functools.cache
 def shared_context() -> ts.Context:
-    return ts.Context(
-        {
-            "file_io_concurrency": {"limit": 16},
-            "gcs_request_concurrency": {"limit": _concurrency.REQUESTS},
-            "gcs_request_retries": {"initial_delay": "0.2s", "max_retries": 12},
-        }
-    )
+    return ts.Context({"file_io_concurrency": {"limit": 16}, **_buckets.RESOURCES})
 
 
 def new_context() -> ts.Context:
@@ -96,10 +66,9 @@ def new_context() -> ts.Context:
 
 
 def kvstore_spec(folder: epath.Path) -> dict[str, Any]:
-    if not is_remote(folder):
-        return {"driver": "file", "path": f"{folder}/"}
-    bucket, _, prefix = f"{folder}/".removeprefix("gs://").partition("/")
-    return {"driver": "gcs", "bucket": bucket, "path": prefix}
+    if is_remote(folder):
+        return _buckets.kvstore_spec(folder)
+    return {"driver": "file", "path": f"{folder}/"}
 
 
 @dataclasses.dataclass(eq=False)
@@ -183,21 +152,27 @@ class Entry:
         """Copies a file of any size to a new path. Of a link, it copies the file."""
         self.was_read = True
         source, path = os.fspath(self.path), os.fspath(target)
-        if is_remote(path):
-            with _bucket(path) as bucket:
-                if is_remote(source):
-                    bucket.cp_file(source, path)
-                    return
+        if not is_remote(path):
+            os.makedirs(target.parent, exist_ok=True)
+            with open(path, "xb") as file:
+                self._stream_to(file)
+            return
+        with _buckets.client(path) as bucket:
+            if _buckets.scheme(source) == _buckets.scheme(path):
+                bucket.cp_file(source, path)
+            elif is_remote(source):
+                with bucket.open(path, "wb") as file:
+                    self._stream_to(file)
+            else:
                 try:
                     bucket.put_file(source, path, chunksize=STEP, mode="create")
                 except FileExistsError:  # It may be this upload, whose reply was lost.
                     if not self._is_same_as(look_up(target)):
                         raise
-            return
-        os.makedirs(target.parent, exist_ok=True)
-        with open(path, "xb") as file:
-            for offset in range(0, self.size, STEP):
-                file.write(self.read(offset, min(STEP, self.size - offset))().data)
+
+    def _stream_to(self, file: IO[bytes]) -> None:
+        for offset in range(0, self.size, STEP):
+            file.write(self.read(offset, min(STEP, self.size - offset))().data)
 
     def _is_same_as(self, other: "Entry | None") -> bool:
         spans = [(n, min(STEP, self.size - n)) for n in range(0, self.size, STEP)]
@@ -213,14 +188,16 @@ def _links_to_ancestor(path: epath.Path) -> bool:
 
 
 def _remote_entry(path: epath.Path, info: dict[str, Any]) -> Entry:
-    return Entry(path, info["type"] != "file", info["size"], info.get("generation"))
+    if info["type"] != "file":
+        return Entry(path, is_dir=True)
+    return Entry(path, False, info["size"], _buckets.version(path, info))
 
 
 def look_up(path: epath.Path) -> Entry | None:
     """What is at `path` now, or None if nothing is."""
     try:
         if is_remote(path):
-            with _bucket(path) as bucket:
+            with _buckets.client(path) as bucket:
                 return _remote_entry(path, bucket.info(os.fspath(path)))
         found = os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
@@ -236,13 +213,13 @@ def listing(folder: epath.Path) -> dict[str, Entry]:
             paths = {name: folder / name for name in sorted(os.listdir(folder))}
             # A broken link stays in the listing, so that reading it fails by name.
             return {k: look_up(x) or Entry(x, False, 1) for k, x in paths.items()}
-        with _bucket(folder) as bucket:
+        with _buckets.client(folder) as bucket:
             infos = bucket.ls(os.fspath(folder), detail=True)
     except (FileNotFoundError, NotADirectoryError):
         return {}
     found = {}
     for info in sorted(infos, key=lambda info: info["name"]):
-        path = epath.Path(f"gs://{info['name']}")
+        path = epath.Path(f"{_buckets.scheme(folder)}://{info['name']}")
         if path != folder:  # Some tools store an empty object under a folder's name.
             found[path.name] = _remote_entry(path, info)
     return found
@@ -251,7 +228,7 @@ def listing(folder: epath.Path) -> dict[str, Entry]:
 def write(path: epath.Path, data: bytes, *, exclusive: bool = False) -> None:
     """Writes a small file. With `exclusive`, it raises if the file exists."""
     if is_remote(path):
-        with _bucket(path) as bucket:
+        with _buckets.client(path) as bucket:
             mode = "create" if exclusive else "overwrite"
             bucket.pipe_file(os.fspath(path), data, mode=mode)
         return
@@ -264,7 +241,7 @@ def read(path: epath.Path) -> bytes:
     """A small file in one request, so that it may be replaced at any time."""
     if not is_remote(path):
         return path.read_bytes()
-    with _bucket(path) as bucket:
+    with _buckets.client(path) as bucket:
         return bucket.cat_file(os.fspath(path))
 
 
@@ -311,7 +288,7 @@ def remove(path: epath.Path) -> None:
         if not is_remote(path):
             shutil.rmtree(path) if os.path.isdir(path) else os.remove(path)
         elif entry := look_up(path):
-            # One by one, since gcsfs would take brackets in a name for a pattern.
+            # One by one, since fsspec would take brackets in a name for a pattern.
             files = entry.files().values() if entry.is_dir else [entry]
-            with _bucket(path) as bucket:
+            with _buckets.client(path) as bucket:
                 _concurrency.each(bucket.rm_file, [os.fspath(x.path) for x in files])

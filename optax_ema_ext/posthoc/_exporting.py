@@ -1,6 +1,8 @@
 """Averages as files: what an output holds, and the account of it that is returned."""
 
+import dataclasses
 import re
+import zlib
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +13,7 @@ from optax_ema_ext._io import _leaves, _names, _storage, formats
 from optax_ema_ext._io._contents import Contents, Fate, FileKind
 from optax_ema_ext._io._leaves import Spec
 from optax_ema_ext._io._storage import Location
+from optax_ema_ext._io._team import Team
 from optax_ema_ext._io.engine import _plan
 from optax_ema_ext._io.engine._executor import Progress
 from optax_ema_ext._io.engine._plan import Plan
@@ -92,10 +95,29 @@ class Job(NamedTuple):
     contents: Contents
     destination: Destination
 
-    def write(self, progress: Progress | None) -> Export:
-        done = _account(self.recipe, self.plan, self.contents, self.destination.path)
-        _writing.write(self.plan, self.contents, self.destination, progress)
+    def write(self, progress: Progress | None, team: Team | None = None) -> Export:
+        contents = dataclasses.replace(self.contents, team=team or Team())
+        if len(set(contents.team.gather(self._digest()))) > 1:
+            raise ValueError(
+                "The processes see different checkpoints, or were given different "
+                "arguments. If the run is still saving, name the last step with --step "
+                "(in Python, step=)."
+            )
+        done = _account(self.recipe, self.plan, contents, self.destination.path)
+        _writing.write(self.plan, contents, self.destination, progress)
         return done
+
+    def _digest(self) -> int:
+        """It differs between two jobs that would not write parts of one output."""
+        contents, (mixes,) = self.contents, self.plan.results
+        arrays = [
+            (key, spec, mixes[key].base, sorted(mixes[key].weights.items()))
+            for key, spec in sorted(contents.specs.items())
+        ]
+        inputs = [str(view.checkpoint.path) for view in self.plan.inputs]
+        form = contents.provenance, contents.drop_in, contents.memory
+        files = str(self.destination.path), sorted(self.destination.files)
+        return zlib.crc32(repr((arrays, inputs, form, files)).encode())
 
 
 def job(

@@ -2,12 +2,12 @@
 
 import itertools
 import numbers
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 
 import psutil
 
-from optax_ema_ext._io import _hosts, _names, _regions
+from optax_ema_ext._io import _names, _regions
+from optax_ema_ext._io._team import Team
 from optax_ema_ext._io.engine import _executor
 from optax_ema_ext._io.engine._executor import NotFinite
 from optax_ema_ext._io.engine._plan import Plan
@@ -136,11 +136,11 @@ class Builder:
 def _agree(recipes: Sequence[Recipe], at_once: int) -> int:
     """The smallest `at_once` of any process, if all of them see the same run."""
     seen = [[(x.step, x.checkpoint.path.name) for x in own.shares] for own in recipes]
-    rows = _hosts.gather([at_once, zlib.crc32(repr(seen).encode())])
-    if len(set(rows[:, 1])) > 1:
+    sizes, views = zip(*Team(is_shared=True).gather([int(at_once), seen]), strict=True)
+    if any(view != views[0] for view in views):
         raise ValueError(
             "The processes see different checkpoints, or ask for different averages. "
             "Wait until every save has finished, then load the run again in all of "
             "them."
         )
-    return int(rows[:, 0].min())
+    return min(sizes)

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from optax_ema_ext._io import _storage
+from optax_ema_ext._io import _storage, _team
 from optax_ema_ext._io._storage import Location
 from optax_ema_ext._io.engine._executor import NotFinite, Progress
 from optax_ema_ext._tree._keys import Tree
@@ -74,7 +74,7 @@ def load(
       directory: A folder of checkpoints with steps in their names; a list of
         checkpoints, whose steps are then 1, 2, ...; or a dict from step to checkpoint.
         Or the folder of a `SnapshotWriter`, or one snapshot in it for the run that
-        ends there. Each may be local or `gs://`, and a checkpoint may also be
+        ends there. Each may be local, `gs://` or `s3://`, and a checkpoint may also be
         `hf://ORG/NAME[@REVISION]`.
       root: The subtree to read, such as "state/params". By default it is everything
         but the optimizer's state.
@@ -366,14 +366,15 @@ class Run:
         drop_in: bool = False,
         optimizer: bool = True,
         progress: Progress | None = None,
+        distributed: bool = False,
     ) -> Export:
         """Writes an average, whole or not at all, under the run's budget of memory.
 
         Args:
           fit: A result of `fit`.
-          output: A local or `gs://` path. If it ends in ".safetensors", ".npz" or
-            ".msgpack", it is that one file. Otherwise it is a folder in the inputs' own
-            format.
+          output: A local path or a bucket's URL. If it ends in ".safetensors", ".npz"
+            or ".msgpack", it is that one file. Otherwise it is a folder in the inputs'
+            own format.
           dtype: The dtype of the weights. By default it is the last input's, or float32
             from snapshots.
           overwrite: Whether to replace a checkpoint at a local `output`. The old one
@@ -382,13 +383,16 @@ class Run:
             one checkpoint: a copy of the last input in which only the weights differ.
             Otherwise the output is the averaged subtree alone.
           optimizer: If false, the output never has the optimizer's state.
-          progress: Called now and then, with the bytes read and the bytes to read.
+          progress: Called now and then, with the bytes that this process has read,
+            and those that it is to read.
+          distributed: Whether the processes of a `jax.distributed` job share the work.
+            Then all must make the same call, and all raise if one fails.
 
         Returns:
           An `Export`, which names what was averaged, copied and left out.
         """
         form = {"dtype": dtype, "drop_in": drop_in, "optimizer": optimizer}
-        return self._write(fit, output, overwrite, progress, **form)
+        return self._write(fit, output, overwrite, progress, distributed, **form)
 
     def extract(
         self,
@@ -436,12 +440,23 @@ class Run:
         output: Location,
         overwrite: bool,
         progress: Progress | None,
+        distributed: bool = False,
         **form: Any,
     ) -> Export:
-        recipe, path = _mixing.resolve(self._points, fit), _exporting.locate(output)
-        job = _exporting.job(self._points, self._paths, recipe, path, overwrite, **form)
+        def plan() -> _exporting.Job:
+            recipe, path = _mixing.resolve(self._points, fit), _exporting.locate(output)
+            points, paths = self._points, self._paths
+            return _exporting.job(points, paths, recipe, path, overwrite, **form)
+
+        if distributed and not _team.is_joined():
+            raise ValueError(
+                "With distributed=True, first call jax.distributed.initialize() in "
+                "every process."
+            )
+        team = _team.Team(is_shared=distributed)
+        job = team.each(plan)
         with _leases.reading(self._points):
-            return job.write(progress)
+            return job.write(progress, team)
 
     def search(
         self,

@@ -69,7 +69,7 @@ class CliTest(common.TestCase):
     @parameterized.parameters(
         ("", "Expected 'info FOLDER'"),
         ("inf run", "Expected 'info FOLDER'"),
-        ("info s3://bucket/run", "s3:// is not supported.*gs://"),
+        ("info az://bucket/run", "az:// is not supported.*gs:// or s3://"),
         ("average run --last=1 --output=hf://a/b", "hf:// is not supported"),
         ("average run --last=1 --output=out --dtype=f4,,", "`dtype` must be one of"),
         ("average run --last=1 --output=out --memory=2", "at least 1MB"),

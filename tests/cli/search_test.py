@@ -96,9 +96,9 @@ class SearchCommandTest(common.FolderTestCase):
         self.succeeds(*search("open(path + '/x', 'w')"), "--output=out", warning="Eval")
         self.assertFalse(P("out/x").exists())
 
-    @parameterized.parameters("best", "best.safetensors")
-    def test_in_a_bucket(self, name):
-        server, url = bucket.fresh()
+    @parameterized.product(name=["best", "best.safetensors"], scheme=bucket.SCHEMES)
+    def test_in_a_bucket(self, name, scheme):
+        server, url = bucket.fresh(scheme)
         server.upload(P("run"), f"{url}/run")
         flag = "--evaluate=sh -c 'echo $0 | tr -dc 0-9' {name} {}"
         flags = (

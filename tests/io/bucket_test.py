@@ -20,35 +20,18 @@ from tests import bucket, common, stored
 P = pathlib.Path
 
 
-class BucketTest(common.FolderTestCase):
+class EitherBucket(common.FolderTestCase):
+    SCHEME = PACKAGE = EXTRA = None
+
     def setUp(self):
         super().setUp()
-        self.server, self.url = bucket.fresh()
+        self.server, self.url = bucket.fresh(self.SCHEME)
         self.addCleanup(self.server.reset)
 
     def upload(self, kind, trees=None):
         trees = trees or {n: stored.level(n) for n in (1, 3)}
         stored.run(P.cwd() / "run", kind, trees)
         return self.server.upload(P("run"), f"{self.url}/run")
-
-    def test_orbax_resumes_from_an_average_in_the_bucket_of_its_run(self):
-        def state(n, w):
-            return {
-                "params": {"w": jnp.full(3, w * 1.0)},
-                "opt_state": [jnp.full(3, n * 1.0)],
-            }
-
-        stored.manager(epath.Path(f"{self.url}/run"), {n: state(n, n) for n in (1, 3)})
-        output = f"{self.url}/best"
-        self.succeeds(
-            "average", f"{self.url}/run", "--last=2", f"--output={output}", "--drop_in"
-        )
-        with ocp.CheckpointManager(output) as manager:
-            self.assertEqual(manager.latest_step(), 3)
-            found = manager.restore(3, args=ocp.args.PyTreeRestore(state(0, 0)))
-            common.assert_same_bits(found, state(3, 2))
-            manager.save(4, args=ocp.args.PyTreeSave(found))
-        self.assertEqual(oe.posthoc.load(output).steps, [3, 4])
 
     @parameterized.parameters("orbax", "sharded")
     def test_delays_and_503s_change_nothing(self, kind):
@@ -60,29 +43,38 @@ class BucketTest(common.FolderTestCase):
         found = stored.read(self.server.download(f"{self.url}/out", P("out")))
         np.testing.assert_equal(found, stored.level(2))
 
-    @parameterized.product(kind=["orbax", "safetensors"], denied=["", "alt=media"])
+    @parameterized.product(
+        kind=["orbax", "safetensors"], denied=["all", "read", "write"]
+    )
     def test_a_403_is_one_line_and_is_not_called_damage(self, kind, denied):
         run = self.upload(kind)
-        self.server.fault = lambda _, url: 403 if denied in url else None
-        self.assert_fails("(Forbidden|PERMISSION_DENIED)", run, "--last=2")
 
-    def test_without_gcsfs(self):
-        with mock.patch.dict(sys.modules, gcsfs=None):
-            self.assert_fails("pip install gcsfs.*`gcs` extra", self.url, "--last=2")
+        def fault(method, url):
+            is_read = method == "GET" and ("alt=media" in url or "?" not in url)
+            kinds = {"all": True, "read": is_read, "write": method in ("PUT", "POST")}
+            return 403 if kinds[denied] else None
+
+        self.server.fault = fault
+        words = run, "--last=2", f"--output={self.url}/out"
+        self.assert_fails("(Forbidden|PERMISSION_DENIED)", *words)
+
+    def test_without_its_package(self):
+        with mock.patch.dict(sys.modules, {self.PACKAGE: None}):
+            message = f"pip install {self.PACKAGE}.*`{self.EXTRA}` extra"
+            self.assert_fails(message, self.url, "--last=2")
+
+    def test_files_are_copied_to_the_other_kind_of_bucket(self):
+        other, url = bucket.fresh({"gs": "s3", "s3": "gs"}[self.SCHEME])
+        words = self.upload("sharded"), "--last=2", "--drop_in", f"--output={url}/out"
+        self.succeeds("average", *words)
+        step = other.download(f"{url}/out", P("out")) / "step-3"
+        np.testing.assert_equal(stored.read(step), stored.level(2))
+        self.assertEqual((step / "optimizer.pt").read_text(), "{}")
 
     def test_a_missing_run(self):
-        self.assert_fails("no folder or file gs://", f"{self.url}/typo", "--last=2")
-
-    def test_new_steps_show_once_they_are_committed(self):
-        run = self.upload("orbax")
-        self.assertEqual(oe.posthoc.load(run).steps, [1, 3])
-        (late,) = stored.run(P.cwd() / "late", "orbax", {5: stored.level(5)})
-        (late / "commit_success.txt").unlink()
-        self.server.upload(late.parent, run)
-        with self.assertWarnsRegex(UserWarning, "unfinished: .*step-5"):
-            self.assertEqual(oe.posthoc.load(run).steps, [1, 3])
-        self.server.put(f"{run[5:]}/step-5/commit_success.txt", b"")
-        self.assertEqual(oe.posthoc.load(run).steps, [1, 3, 5])
+        self.assert_fails(
+            f"no folder or file {self.url}", f"{self.url}/typo", "--last=2"
+        )
 
     def test_large_files_and_chunks(self):
         w = np.random.default_rng(0).random((1500, 1000), "f")
@@ -117,6 +109,60 @@ class BucketTest(common.FolderTestCase):
         common.after_summing(look)
         self.assertRaises(KeyboardInterrupt, run.export, run.fit(last=2), output)
         self.assertEqual(self.server.under(output), {"NOTES.md": b"mine"})
+
+    def test_an_output_inside_its_run(self):
+        run = self.upload("safetensors")
+        self.assert_fails("overlaps the input", run, "--last=2", f"--output={run}/out")
+
+    def test_snapshots_in_a_new_prefix_are_saved_thinned_and_read(self):
+        tx, folder = oe.posthoc.track(), f"{self.url}/new/snapshots"
+        state = tx.init(jnp.zeros(2))
+        with oe.posthoc.SnapshotWriter(folder, max_to_keep=2) as writer:
+            for n in (1.0, 2.0, 3.0):
+                state = tx.update(None, state, jnp.full(2, n))[1]
+                writer.save(state, jnp.full(2, n))
+        run = oe.posthoc.load(folder)
+        self.assertEqual(run.steps, [2, 3])
+        np.testing.assert_allclose(run.reconstruct(weights=np.ones(3)), 2, rtol=1e-4)
+        step = self.server.download(folder, P("back")) / "snapshot_0002_step_3"
+        saver = ocp.Checkpointer(ocp.CompositeCheckpointHandler())
+        found = saver.restore(step.resolve())
+        self.assertEqual(found.record["step"], 3)
+        np.testing.assert_array_equal(found.live, [[3, 3]])
+
+
+class GoogleTest(EitherBucket):
+    SCHEME, PACKAGE, EXTRA = "gs", "gcsfs", "gcs"
+
+    def test_orbax_resumes_from_an_average_in_the_bucket_of_its_run(self):
+        def state(n, w):
+            return {
+                "params": {"w": jnp.full(3, w * 1.0)},
+                "opt_state": [jnp.full(3, n * 1.0)],
+            }
+
+        stored.manager(epath.Path(f"{self.url}/run"), {n: state(n, n) for n in (1, 3)})
+        output = f"{self.url}/best"
+        self.succeeds(
+            "average", f"{self.url}/run", "--last=2", f"--output={output}", "--drop_in"
+        )
+        with ocp.CheckpointManager(output) as manager:
+            self.assertEqual(manager.latest_step(), 3)
+            found = manager.restore(3, args=ocp.args.PyTreeRestore(state(0, 0)))
+            common.assert_same_bits(found, state(3, 2))
+            manager.save(4, args=ocp.args.PyTreeSave(found))
+        self.assertEqual(oe.posthoc.load(output).steps, [3, 4])
+
+    def test_new_steps_show_once_they_are_committed(self):
+        run = self.upload("orbax")
+        self.assertEqual(oe.posthoc.load(run).steps, [1, 3])
+        (late,) = stored.run(P.cwd() / "late", "orbax", {5: stored.level(5)})
+        (late / "commit_success.txt").unlink()
+        self.server.upload(late.parent, run)
+        with self.assertWarnsRegex(UserWarning, "unfinished: .*step-5"):
+            self.assertEqual(oe.posthoc.load(run).steps, [1, 3])
+        self.server.put(f"{run[5:]}/step-5/commit_success.txt", b"")
+        self.assertEqual(oe.posthoc.load(run).steps, [1, 3, 5])
 
     @parameterized.parameters("out", "out/x.safetensors")
     def test_a_reply_that_is_lost_does_not_look_like_another_export(self, name):
@@ -156,21 +202,52 @@ class BucketTest(common.FolderTestCase):
             self.assertEndsWith(child.communicate(timeout=30)[1], ": Interrupted.\n")
         self.assertEqual((child.returncode, os.listdir()), (130, ["run"]))
 
-    def test_an_output_inside_its_run(self):
-        run = self.upload("safetensors")
-        self.assert_fails("overlaps the input", run, "--last=2", f"--output={run}/out")
 
-    def test_snapshots_in_a_new_prefix_are_saved_thinned_and_read(self):
-        tx, folder = oe.posthoc.track(), f"{self.url}/new/snapshots"
-        state = tx.init(jnp.zeros(2))
-        with oe.posthoc.SnapshotWriter(folder, max_to_keep=2) as writer:
-            for n in (1.0, 2.0, 3.0):
-                state = tx.update(None, state, jnp.full(2, n))[1]
-                writer.save(state, jnp.full(2, n))
-        run = oe.posthoc.load(folder)
-        self.assertEqual(run.steps, [2, 3])
-        np.testing.assert_allclose(run.reconstruct(weights=np.ones(3)), 2, rtol=1e-4)
+class S3Test(EitherBucket):
+    SCHEME, PACKAGE, EXTRA = "s3", "s3fs", "s3"
 
+    def test_a_missing_bucket(self):
+        run, message = self.upload("orbax"), "bucket of s3://typo/.* does not exist"
+        self.assert_fails(message, "s3://typo/run", "--last=2")
+        for output in ("out", "out.safetensors"):
+            self.assert_fails(message, run, "--last=2", f"--output=s3://typo/{output}")
+
+    def test_a_copied_step_of_an_older_orbax_has_no_commit_file(self):
+        steps = stored.run(P.cwd() / "run", "orbax", {1: stored.level(1)})
+        (steps[0] / "commit_success.txt").unlink()
+        run = self.server.upload(P("run"), f"{self.url}/run")
+        np.testing.assert_equal(self.average(run, "--last=1"), stored.level(1))
+
+    @parameterized.parameters(False, True)
+    def test_the_command_is_quiet_with_keys_in_variables_or_a_profile(self, in_file):
+        run, variables = self.upload("orbax"), dict(os.environ)
+        if in_file:
+            keys = "aws_access_key_id=a\naws_secret_access_key=b\n"
+            P("keys").write_text(f"[lab]\n{keys}endpoint_url={self.server.url}\n")
+            for name in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "ENDPOINT_URL_S3"):
+                del variables[f"AWS_{name}"]
+            variables |= {"AWS_SHARED_CREDENTIALS_FILE": "keys", "AWS_PROFILE": "lab"}
+        with (
+            mock.patch.dict(os.environ, variables, clear=True),
+            common.started("average", run, "--last=2", "--output=out") as child,
+        ):
+            self.assertEqual(child.communicate(timeout=120)[1], "")
+        np.testing.assert_equal(stored.read("out"), stored.level(2))
+
+    def test_a_snapshot_that_fails_is_removed_and_the_next_is_saved(self):
+        state, folder = oe.posthoc.track().init(jnp.ones(2)), f"{self.url}/snapshots"
+        writer = oe.posthoc.SnapshotWriter(folder)
+        self.server.fault = lambda way, url: 403 * (way == "PUT" and "/live/" in url)
+        writer.save(state, jnp.ones(2))
+        self.assertRaisesRegex(OSError, "could not be written", writer.close)
+        self.assertEmpty(self.server.under(folder))
+        self.server.reset()
+        with oe.posthoc.SnapshotWriter(folder) as writer:
+            writer.save(state, jnp.ones(2))
+        np.testing.assert_array_equal(oe.posthoc.load(folder).reconstruct(last=1), 1)
+
+
+del EitherBucket  # So that it is not run by itself.
 
 if __name__ == "__main__":
     absltest.main()

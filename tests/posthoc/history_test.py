@@ -84,17 +84,18 @@ class HistoryTest(common.FolderTestCase):
         self.assertLess(max(np.diff(np.log(windows(run)))), np.log(4))
         self.assertLess(sizes[-1], 1.1 * sizes[0])
 
-    @parameterized.product(kind=list(stored.FORMATS), where=["local", "bucket"])
+    @parameterized.product(kind=list(stored.FORMATS), where=["local", *bucket.SCHEMES])
     def test_every_format(self, kind, where):
         def arrays(n, w):
             state = {"opt_state.0.mu.w": np.float32([n]), "step": np.array(n)}
             return {"params.w": np.full(1, w, jnp.bfloat16), **state}
 
-        run, history, (server, url) = "run", "history", bucket.fresh()
+        run, history = "run", "history"
         paths = stored.run(
             P.cwd() / "run", kind, {n: arrays(n, n) for n in (2, 4, 6, 12)}
         )
-        if where == "bucket":
+        if where != "local":
+            server, url = bucket.fresh(where)
             run, history = server.upload(P("run"), f"{url}/run"), f"{url}/history"
         self.assertEqual(oe.posthoc.update_history(run, history, keep=2), [2, 4, 6, 12])
         for path in paths[:-1]:

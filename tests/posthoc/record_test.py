@@ -58,10 +58,12 @@ class RecordTest(common.FolderTestCase):
         self.assertLessEqual(expected.items(), rows[0].items())
         self.assertIsNone(rows[3]["score"])
 
-    @parameterized.parameters("local", "bucket")
+    @parameterized.parameters("local", *bucket.SCHEMES)
     def test_a_second_search_repeats_nothing(self, where):
         record = (
-            "a/scores.jsonl" if where == "local" else f"{bucket.fresh()[1]}/s.jsonl"
+            "a/scores.jsonl"
+            if where == "local"
+            else f"{bucket.fresh(where)[1]}/s.jsonl"
         )
         _, first = self.search(record, budget=2)
         whole, rest = self.search(record)

@@ -1,16 +1,18 @@
 """Runs a plan in threads, within its memory."""
 
 import concurrent.futures
+import itertools
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from optax_ema_ext._io import _concurrency, _hosts, _regions
+from optax_ema_ext._io import _concurrency, _regions
 from optax_ema_ext._io._contents import Sink
 from optax_ema_ext._io._leaves import Reader, Spec
 from optax_ema_ext._io._regions import Box
+from optax_ema_ext._io._team import Team
 from optax_ema_ext._io.engine import _heap, _inspection, _summation, _tasks
 from optax_ema_ext._io.engine._plan import Plan
 from optax_ema_ext._io.engine._tasks import Shards, Task
@@ -29,6 +31,7 @@ def execute(
     sinks: Sequence[Sink],
     *,
     shards: Mapping[Key, Shards] | None = None,
+    team: Team | None = None,
     progress: Progress | None = None,
 ) -> dict[int, NotFinite]:
     """Writes each result of `plan` to its sink, but does not commit it.
@@ -40,62 +43,43 @@ def execute(
       plan: What to compute.
       sinks: One for each result.
       shards: For the leaves that are spread over several processes, this one's parts.
-        If there are any, every process must run the same plan.
+      team: The processes that run this plan. By default it is all if there are shards.
       progress: Called now and then.
 
     Returns:
       The results that are not finite, by index, each with the error that says why.
     """
-    run, error = _Pass(plan, sinks, progress), None
-    try:
-        is_first = not shards or _hosts.index() == 0
-        run.all(*_tasks.cut(plan, sinks[0].wanted, shards or {}, is_first))
+    team = team or Team(is_shared=bool(shards))
+    run = _Pass(plan, sinks, progress, team.stop)
+
+    def work() -> None:
+        run.all(*_tasks.cut(plan, sinks[0].wanted, shards or {}, team.index == 0))
         checkpoints = {view.checkpoint: None for view in plan.inputs}
         _concurrency.each(lambda x: x.verify(), checkpoints)
-    except Exception as caught:  # The other processes must hear of it, or they hang.
-        error = caught
-    word_sums, failed = run.inspection.word_sums, run.failed
-    if shards:
-        word_sums, failed = _share(error, word_sums, failed, len(sinks))
-    if error:
-        raise error
+
+    team.each(work)
+    failures = team.gather(list(run.failed.items()))
+    failed = {n: NotFinite(message) for own in failures for n, message in own}
     if len(failed) < len(sinks):  # Otherwise the pass ended early.
-        run.inspection.conclude(word_sums)
+        team.check()
+        run.inspection.conclude(team)
     return failed
-
-
-def _share(
-    error: Exception | None,
-    word_sums: list[int],
-    failed: dict[int, NotFinite],
-    count: int,
-) -> tuple[list[int], dict[int, NotFinite]]:
-    """The word sums and the failed results of all processes together."""
-    rows = _hosts.gather(
-        [bool(error), *(n in failed for n in range(count)), *word_sums]
-    )
-    if rows[:, 0].any() and not error:
-        raise ValueError(
-            f"Process {rows[:, 0].argmax()} could not sum its shards; see its error."
-        )
-    elsewhere = {
-        n: NotFinite(f"Process {flags.argmax()} found NaN or infinity in its shards.")
-        for n, flags in enumerate(rows[:, 1 : count + 1].T)
-        if flags.any()
-    }
-    return rows[:, count + 1 :].sum(0).tolist(), elsewhere | failed
 
 
 class _Pass:
     """The state that the threads of one pass share."""
 
     def __init__(
-        self, plan: Plan, sinks: Sequence[Sink], progress: Progress | None
+        self,
+        plan: Plan,
+        sinks: Sequence[Sink],
+        progress: Progress | None,
+        stop: threading.Event,
     ) -> None:
         self._plan, self._sinks, self._progress = plan, sinks, progress
         self.inspection = _inspection.Inspection(plan)
-        self.failed: dict[int, NotFinite] = {}
-        self._stop, self._lock = threading.Event(), threading.Lock()
+        self.failed: dict[int, str] = {}
+        self._stop, self._lock = stop, threading.Lock()
         self._done = self._total = 0
         self._room, self._heap = plan.room, _heap.Heap(plan.room)
 
@@ -113,7 +97,9 @@ class _Pass:
 
         with _concurrency.threads(threads) as pool:
             try:
-                for task in tasks:
+                for task in itertools.takewhile(
+                    lambda _: not self._stop.is_set(), tasks
+                ):
                     while running and (
                         len(running) > 2 * threads
                         or sum(running.values()) + task.memory > self._room
@@ -122,8 +108,9 @@ class _Pass:
                     running[pool.submit(self._task, task)] = task.memory
                 while running:
                     finish_one()
-            finally:
+            except BaseException:
                 self._stop.set()
+                raise
 
     def _task(self, task: Task) -> None:
         readers: Mapping[int, Reader] = task.arrays
@@ -207,7 +194,7 @@ class _Pass:
                 f"{culprit.path} has NaN or infinity in {_keys.spell(key)!r}. Leave "
                 "that step out, with --step or --select (in Python, step= or select)."
             )
-            self.failed.setdefault(result, NotFinite(message))
+            self.failed.setdefault(result, message)
             if len(self.failed) == len(self._sinks):
                 self._stop.set()
         except OverflowError:

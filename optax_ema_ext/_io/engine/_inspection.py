@@ -8,6 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from optax_ema_ext._io._leaves import Spec
+from optax_ema_ext._io._team import Team
 from optax_ema_ext._io.engine._plan import Mix, Plan
 from optax_ema_ext._tree import _keys, _messages
 from optax_ema_ext._tree._keys import Key
@@ -23,22 +24,16 @@ _VARIANCE = re.compile(r"(^|[./_])var(iance)?([./]value)?$")
 
 
 class Inspection:
-    """Adds up checksums, and compares inputs with the last one. Threads may share it.
-
-    Attributes:
-      word_sums: For each input that has a checksum, the sum of its words so far.
-    """
+    """Adds up checksums, and compares inputs with the last. Threads may share it."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan, self._lock = plan, threading.Lock()
         self._paths = [view.checkpoint.path for view in plan.inputs]
-        self.word_sums = [0] * len(plan.inputs)
+        self._word_sums = [0] * len(plan.inputs)
         self._faults: dict[str, str] = {}  # The first of each kind.
-        # By input, and by whether they are of LoRA's random factors: the products of
-        # its samples with themselves and with the last input's, and the count of
-        # elements.
-        self._products: dict[tuple[int, bool], np.ndarray] = {}
-        self._sampled: collections.Counter[tuple[int, bool]] = collections.Counter()
+        # By input, and by whether they are of LoRA's random factors: the count of its
+        # sampled elements, then the products of its samples and the last input's.
+        self._products = np.zeros((len(plan.inputs), 2, 5))
 
     def count(self, index: int, array: np.ndarray) -> None:
         """Adds a part of an input to its checksum, which is the same in any order."""
@@ -46,7 +41,7 @@ class Inspection:
             words = array.reshape(-1).view(f"u{min(array.itemsize, 4)}")
             total = int(words.sum(dtype=np.uint32))
             with self._lock:
-                self.word_sums[index] += total
+                self._word_sums[index] += total
 
     def _fault(self, kind: str, message: str) -> None:
         if self._plan.strict:
@@ -72,18 +67,17 @@ class Inspection:
             # Vectors say little, since the scales of norm layers start at 1 in every
             # run.
             elif first and last.ndim > 1 and is_real and shares[index] >= _MINOR:
-                is_factor = bool(_RANDOM_FACTOR.search(_keys.spell(key)))
+                is_factor = int(bool(_RANDOM_FACTOR.search(_keys.spell(key))))
                 self._sample((index, is_factor), arrays[index], last)
 
     @np.errstate(invalid="ignore")
     def _sample(
-        self, group: tuple[int, bool], array: np.ndarray, last: np.ndarray
+        self, group: tuple[int, int], array: np.ndarray, last: np.ndarray
     ) -> None:
         pair = np.array([x.reshape(-1)[:_SAMPLE] for x in (array, last)], np.float64)
         if np.isfinite(pair).all() and (pair[0] != pair[1]).any():
             with self._lock:
-                self._products[group] = self._products.get(group, 0) + pair @ pair.T
-                self._sampled[group] += pair.shape[1]
+                self._products[group] += [pair.shape[1], *(pair @ pair.T).flat]
 
     def check_result(
         self, key: Key, mix: Mix, result: np.ndarray, last: np.ndarray
@@ -99,16 +93,21 @@ class Inspection:
                 "statistics, or use no weight below zero.",
             )
 
-    def conclude(self, word_sums: list[int]) -> None:
-        """Checks the word sums of all processes together, and issues any warnings."""
-        for view, total in zip(self._plan.inputs, word_sums, strict=True):
-            expected = view.checkpoint.checksum
+    def conclude(self, team: Team) -> None:
+        """Checks what all processes saw together, and issues any warnings."""
+        own = [self._word_sums, self._products.tolist(), self._faults]
+        word_sums, products, faults = zip(*team.gather(own), strict=True)
+        self._faults = dict(collections.ChainMap(*faults))
+        for index, view in enumerate(self._plan.inputs):
+            total, expected = sum(x[index] for x in word_sums), view.checkpoint.checksum
             if expected is not None and (total - expected) % 2**32:
                 raise view.checkpoint.damaged("it does not match its checksum")
-        for (index, is_factor), x in sorted(self._products.items()):
+        products = np.sum(products, 0)
+        for index, is_factor in np.ndindex(products.shape[:2]):
             pair = f"{self._paths[index]} and {self._paths[-1]}"
-            is_far = x[0, 1] < _UNRELATED * np.sqrt(x[0, 0] * x[1, 1])
-            if not is_far or self._sampled[index, is_factor] < (8 if is_factor else 32):
+            count, square, product, _, last_square = products[index, is_factor]
+            is_far = product < _UNRELATED * np.sqrt(square * last_square)
+            if not is_far or count < (8 if is_factor else 32):
                 continue
             if is_factor:
                 self._fault(

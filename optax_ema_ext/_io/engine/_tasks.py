@@ -5,12 +5,13 @@ chunk is fetched and decoded once. A large chunk is decoded as a stream, piece b
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from optax_ema_ext._io import _regions
 from optax_ema_ext._io._leaves import Array
 from optax_ema_ext._io._regions import Box, Shape
+from optax_ema_ext._io._team import Team
 from optax_ema_ext._io.engine._plan import Plan
 from optax_ema_ext._tree._keys import Key
 
@@ -57,6 +58,31 @@ def _inputs(plan: Plan, key: Key) -> dict[int, Array]:
     return {n: plan.inputs[n].arrays[key] for n in sorted(needed)}
 
 
+def _grid(arrays: Collection[Array], results: int) -> tuple[Shape, Shape, Shape]:
+    """The shapes of the largest stored chunk, of a piece, and of a task's region."""
+    chunk = tuple(map(max, zip(*(x.chunk for x in arrays), strict=True)))
+    piece = _regions.piece_shape(next(iter(arrays)).spec.shape, chunk, results)
+    return chunk, piece, tuple(map(max, chunk, piece))
+
+
+def share(plan: Plan, chunks: Mapping[Key, Shape], team: Team) -> dict[Key, Shards]:
+    """This process's parts of the leaves that are written in chunks of these shapes.
+
+    A part is made of whole chunks, so that no two processes write to one. It is made of
+    whole regions too, so the tasks and their rounding are those of a single process.
+    """
+    sizes = {}
+    for key, written in chunks.items() if team.count > 1 else ():
+        arrays = _inputs(plan, key)
+        cell = map(math.lcm, _grid(arrays.values(), len(plan.results))[2], written)
+        for box in _regions.tiles(_regions.whole(plan.specs[key].shape), tuple(cell)):
+            sizes[key, box] = bytes_read(arrays, box)
+    shards: dict[Key, dict[Box, bool]] = {key: {} for key, _ in sizes}
+    for key, box in team.share(sizes):
+        shards[key][box] = True
+    return dict(shards)
+
+
 def cut(
     plan: Plan, keys: Sequence[Key], shards: Mapping[Key, Shards], is_first: bool
 ) -> tuple[int, Iterator[Task]]:
@@ -87,8 +113,7 @@ def _of_leaf(
     bases = 0 if key is None else len({result[key].base for result in plan.results})
     results = [] if key is None else [plan.specs[key].dtype] * len(plan.results)
     itemsize = max(x.spec.dtype.itemsize for x in inputs)
-    chunk = tuple(map(max, zip(*(x.chunk for x in inputs), strict=True)))
-    piece = _regions.piece_shape(inputs[0].spec.shape, chunk, max(len(results), 1))
+    chunk, piece, cell = _grid(inputs, max(len(results), 1))
     per_element = sum(8 + dtype.itemsize for dtype in results)  # With float64 sums.
     chunked = sum(math.prod(x.chunk) > 1 for x in inputs)
     request_size = min(max(room // (16 * len(inputs)), 2**17), 2**23)
@@ -107,7 +132,7 @@ def _of_leaf(
         return group, fixed + group * each
 
     for shard, is_counted in shards.items():
-        for region in _regions.tiles(shard, tuple(map(max, chunk, piece))):
+        for region in _regions.tiles(shard, cell):
             size, streamed = _regions.size(region), None
             decoding = 2 * itemsize * max(math.prod(chunk), size) if chunked else 0
             group, memory = estimate(size, 0, decoding)

@@ -59,8 +59,8 @@ def _with_dtype(config: dict[str, Any], dtype: np.dtype) -> dict[str, Any]:
     return new
 
 
-class Sink:
-    """Passes each array to the sink of its file.
+class Sink(_contents.Sink):
+    """Passes each array to the sink of its file. Processes share out whole files.
 
     Args:
       folder: The output.
@@ -85,9 +85,9 @@ class Sink:
         self._targets: dict[Key, tuple[str, Key]] = {}
         self._left: collections.Counter[str] = collections.Counter()
         self._lock = threading.Lock()
-        for part in parts:
-            if not part.is_same(contents):
-                self._start(part)
+        new = {part.name: part for part in parts if not part.is_same(contents)}
+        for name in contents.team.share({k: x.file.entry.size for k, x in new.items()}):
+            self._start(new[name])
         self.wanted = list(self._targets)
 
     def _start(self, part: Part) -> None:
@@ -108,8 +108,8 @@ class Sink:
     def write(self, key: Key, box: Box, array: np.ndarray) -> None:
         name, inner = self._targets[key]
         self._open[name].write(inner, box, array)
-        # A finished file goes to its bucket now, which frees the local disk. The last
-        # one waits for `commit`, so that an unfinished output does not load.
+        # A finished file goes to its bucket now, which frees the local disk. Process
+        # 0's last one waits for `commit`, so that an unfinished output does not load.
         with self._lock:
             self._left[name] -= array.size
             is_done = not self._left[name] and len(self._open) > 1
@@ -130,6 +130,10 @@ class Sink:
             "metadata": (index.get("metadata") or {}) | {"total_size": size},
             "weight_map": {k: x for k, x in places if _names.parts([k]) in kept},
         }
+
+    def finish(self) -> None:
+        for sink in self._open.values() if self._contents.team.index else ():
+            sink.commit()
 
     def commit(self) -> None:
         indexes = {part.index_name for part in self._parts}

@@ -96,7 +96,7 @@ class _Sink(_zarr_writer.Writer):
                 "path": self._names[key],
                 "shape": spec.shape,
                 "dtype": spec.dtype.name,
-                "chunk_shape": self.chunks[key],
+                "chunk_shape": self.layout[key],
             }
             for key, spec in self._contents.specs.items()
         ]

@@ -13,7 +13,7 @@ from etils import epath
 
 from optax_ema_ext._io import _regions, _storage
 from optax_ema_ext._io._checkpoint import Checkpoint, Unreadable
-from optax_ema_ext._io._contents import Contents
+from optax_ema_ext._io._contents import Contents, Sink
 from optax_ema_ext._io._leaves import Spec, Stored
 from optax_ema_ext._io._regions import Box
 from optax_ema_ext._io._storage import Entry
@@ -89,7 +89,7 @@ class Msgpack(_file.SingleFile):
         return _Sink(path, contents, keeps_lists=isinstance(template, Msgpack))
 
 
-class _Sink:
+class _Sink(Sink):
     def __init__(self, path: epath.Path, contents: Contents, keeps_lists: bool) -> None:
         self._path, self._contents, self._keeps_lists = path, contents, keeps_lists
         self._arrays = {

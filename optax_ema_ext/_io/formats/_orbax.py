@@ -11,7 +11,7 @@ from typing import Any
 
 from etils import epath
 
-from optax_ema_ext._io import _limits, _names, _storage
+from optax_ema_ext._io import _buckets, _limits, _names, _storage
 from optax_ema_ext._io._checkpoint import Checkpoint, Unreadable
 from optax_ema_ext._io._concurrency import once
 from optax_ema_ext._io._contents import Contents, Fate, File, FileKind, Sink
@@ -59,14 +59,15 @@ class Orbax(Checkpoint):
         return self.read_json(STEP_METADATA, dict) or {}
 
     def unfinished(self) -> str | None:
-        """As for Orbax's manager, a save in a bucket ends with the commit file.
+        """As for Orbax's manager, a save to gs:// ends with the commit file.
 
         On a local disk it ends with a rename, or else with that file or the time of
-        the commit. Releases before 0.12.3 write no such file there.
+        the commit. Releases before 0.12.3 write no such file there. Orbax cannot save
+        to s3://, so a step there is a copy of a local one.
         """
         if COMMIT in self.entry.children:
             return None
-        if _storage.is_remote(self.entry.path):
+        if _buckets.scheme(self.entry.path) == "gs":
             return f"it has no {COMMIT}"
         return self._under_way()
 

@@ -12,7 +12,7 @@ import numpy as np
 from etils import epath
 
 from optax_ema_ext._io import _concurrency, _leaves, _storage
-from optax_ema_ext._io._contents import PROVENANCE, Contents, Fate
+from optax_ema_ext._io._contents import PROVENANCE, Contents, Fate, Sink
 from optax_ema_ext._io._leaves import Stored
 from optax_ema_ext._io._regions import Box
 from optax_ema_ext._io.formats import _kinds, _zarr, _zarr_writer
@@ -88,19 +88,13 @@ def _rows(tree: Tree, describe: Callable[[Key, Stored], Any]) -> dict[str, Any]:
     return rows
 
 
-def _writer(
-    folder: epath.Path,
-    contents: Contents,
-    names: Mapping[Key, str],
-    index: Mapping[str, Any],
-) -> _zarr_writer.Writer:
+def _layout(index: Mapping[str, Any]) -> dict[str, Any]:
+    """The `Writer`'s arguments for a store like the one of this `_METADATA`."""
     driver = "zarr3" if index.get("use_zarr3") else "zarr"
-    return _zarr_writer.Writer(
-        folder, contents, names, driver=driver, ocdbt=index["use_ocdbt"]
-    )
+    return {"driver": driver, "ocdbt": index["use_ocdbt"]}
 
 
-class Plain:
+class Plain(_zarr_writer.Writer):
     """One tree, whose arrays restore as NumPy arrays or onto any mesh.
 
     Its layout is that of the template's `index`, since Pathways cannot read OCDBT.
@@ -113,13 +107,9 @@ class Plain:
         index: Mapping[str, Any],
         custom_metadata: Any,
     ) -> None:
-        self._folder, self._contents = folder, contents
-        self._custom_metadata = custom_metadata or {}
-        self._names = contents.names(".")
-        names = {key: self._names[key] for key in contents.specs}
-        self._layout = {x: bool(index.get(x)) for x in ("use_ocdbt", "use_zarr3")}
-        self._arrays = _writer(folder, contents, names, self._layout)
-        self.wanted, self.write = self._arrays.wanted, self._arrays.write
+        self._custom_metadata, self._paths = custom_metadata or {}, contents.names(".")
+        names = {key: self._paths[key] for key in contents.specs}
+        super().__init__(folder, contents, names, **_layout(index))
 
     def _describe(self, key: Key, leaf: Stored) -> dict[str, Any]:
         kind = "jax.Array" if leaf.key_impl else "np.ndarray"
@@ -150,8 +140,8 @@ class Plain:
         )
 
     def commit(self) -> None:
-        contents, names = self._contents, self._names
-        self._arrays.commit()
+        contents, names = self._contents, self._paths
+        super().commit()
         if texts := {names[key]: text for key, text in contents.texts.items()}:
             nested = _keys.nest({tuple(k.split("/")): x for k, x in texts.items()})
             _write_json(self._folder / "_strings.json", nested)
@@ -165,7 +155,8 @@ class Plain:
         )
         index = {
             "tree_metadata": _rows(tree, self._describe),
-            **self._layout,
+            "use_ocdbt": self._ocdbt,
+            "use_zarr3": self._driver == "zarr3",
             "store_array_data_equal_to_fill_value": True,
             "custom_metadata": {PROVENANCE: contents.provenance},
         }
@@ -215,7 +206,7 @@ def drop_in_fates(
     return fates | {x: Fate.LEFT_OUT for x in files if x.startswith(dropped)}
 
 
-class DropIn:
+class DropIn(Sink):
     """A copy of a checkpoint, with its items, layout and metadata."""
 
     def __init__(
@@ -230,15 +221,15 @@ class DropIn:
         self._step_metadata, self._items = step_metadata, _rewritten(items, contents)
         # The other items are copied as files, so nothing else would find them damaged.
         rewritten = {item.folder for item in self._items}
-        self._copied: list[Any] = [
-            contents.leaves[key].value
+        self._copied: dict[Key, Any] = {
+            key: contents.leaves[key].value
             for item in items
             if item.folder not in rewritten
             for key in _kept(item, contents)
             if key in contents.specs
-        ]
+        }
         self._writers = [
-            _writer(
+            _zarr_writer.Writer(
                 folder / item.folder,
                 contents,
                 {
@@ -246,12 +237,13 @@ class DropIn:
                     for key in _kept(item, contents)
                     if key in contents.specs
                 },
-                item.metadata,
+                **_layout(item.metadata),
             )
             for item in self._items
         ]
         self._by_key = {key: x for x in self._writers for key in x.wanted}
         self.wanted = list(self._by_key)
+        self.chunks = {key: x.chunks[key] for key, x in self._by_key.items()}
 
     def write(self, key: Key, box: Box, array: np.ndarray) -> None:
         self._by_key[key].write(key, box, array)
@@ -270,8 +262,13 @@ class DropIn:
             index["custom_metadata"] = custom | {PROVENANCE: self._contents.provenance}
         return index
 
+    def finish(self) -> None:
+        own = self._contents.team.share(dict.fromkeys(self._copied, 1))
+        _concurrency.each(lambda key: self._copied[key].check(), own)
+        for writer in self._writers:
+            writer.finish()
+
     def commit(self) -> None:
-        _concurrency.each(_zarr.Array.check, self._copied)
         for writer in self._writers:
             writer.commit()
         for item in self._items:

@@ -13,6 +13,7 @@ import numpy as np
 from etils import epath
 
 from optax_ema_ext._io import _leaves, _regions, _storage
+from optax_ema_ext._io._contents import Sink
 from optax_ema_ext._io._leaves import Spec
 from optax_ema_ext._io._regions import Box
 from optax_ema_ext._io._storage import Entry, Pending
@@ -97,7 +98,7 @@ def _close_quietly(file: IO[bytes]) -> None:
         file.close()
 
 
-class Writer:
+class Writer(Sink):
     """Writes a header and then arrays to a local file, each part in its place.
 
     Attributes:

@@ -1,4 +1,8 @@
-"""Writes zarr arrays piece by piece, for Orbax and Levanter."""
+"""Writes zarr arrays piece by piece, for Orbax and Levanter.
+
+As in Orbax, each of several processes writes an OCDBT store of its own in a subfolder,
+and one store at the top then refers to all their values.
+"""
 
 import math
 import threading
@@ -10,7 +14,8 @@ import tensorstore as ts
 from etils import epath
 
 from optax_ema_ext._io import _concurrency, _regions, _storage
-from optax_ema_ext._io._contents import Contents
+from optax_ema_ext._io._contents import Contents, Sink
+from optax_ema_ext._io._leaves import Array
 from optax_ema_ext._io._regions import Box, Shape
 from optax_ema_ext._io.formats import _zarr
 from optax_ema_ext._tree._keys import Key
@@ -24,11 +29,12 @@ _METADATA = {
         ]
     },
 }
+_DESCRIPTIONS = b".zarray", b"zarr.json"
 # Each commit writes anew the nodes of OCDBT's index that it changes, so they are small.
 _CONFIG = {"max_inline_value_bytes": 1024, "max_decoded_node_bytes": 2**17}
 
 
-class Writer:
+class Writer(Sink):
     """A sink for some of the arrays in `contents`.
 
     Args:
@@ -39,8 +45,8 @@ class Writer:
       ocdbt: Whether to pack the arrays in OCDBT, or give each a folder.
 
     Attributes:
-      wanted: The arrays to `write`. `commit` copies the others without decoding them.
-      chunks: The chunk shape of each array. None is coarser than the template's.
+      wanted: The arrays to `write`. `finish` copies the others without decoding them.
+      layout: The chunk shape of every array. None is coarser than the template's.
     """
 
     def __init__(
@@ -54,13 +60,9 @@ class Writer:
     ) -> None:
         self._folder, self._contents, self._names = folder, contents, names
         self._driver, self._ocdbt = driver, ocdbt
-        # The manifest stays in memory until the end. So an unfinished store does not
-        # open, and a bucket's limit of one write a second to an object does not apply.
-        options = {"manifest": {"driver": "memory"}, "config": _CONFIG} if ocdbt else {}
-        self._context = _storage.new_context()
-        self._kvstore = _zarr.open_kvstore(
-            folder, self._context, ocdbt=ocdbt, **options
-        )
+        self._team, self._context = contents.team, _storage.new_context()
+        self._own = self._part(self._team.index) if ocdbt else folder
+        self._kvstore = self._open(self._own, self._context)
         self._batch = contents.memory // 8
         self._lock, self._commits = threading.Lock(), threading.Semaphore(2)
         self._transaction, self._held = ts.Transaction(), 0
@@ -75,10 +77,33 @@ class Writer:
             and _stored_size(x) <= self._batch
         }
         self.wanted = [key for key in names if key not in self._copied]
-        self.chunks = {k: _finer(x.spec.shape, x.chunk) for k, x in sources.items()}
-        self.chunks |= {key: x.stored_chunk for key, x in self._copied.items()}
+        self.chunks = {key: self._finer(sources[key]) for key in self.wanted}
+        copied = {key: x.stored_chunk for key, x in self._copied.items()}
+        self.layout = self.chunks | copied
         opening = {key: self._create(key) for key in self.wanted}
         self._arrays = {key: self._wait(future) for key, future in opening.items()}
+
+    def _part(self, process: int) -> epath.Path:
+        return self._folder / (f"ocdbt.process_{process}" * (self._team.count > 1))
+
+    def _open(self, folder: epath.Path, context: ts.Context) -> ts.KvStore:
+        # The manifest stays in memory until the end. So an unfinished store does not
+        # open, and a bucket's limit of one write a second to an object does not apply.
+        options = {"manifest": {"driver": "memory"}, "config": _CONFIG}
+        options = options if self._ocdbt else {}
+        return _zarr.open_kvstore(folder, context, ocdbt=self._ocdbt, **options)
+
+    def _finer(self, source: Array) -> Shape:
+        """The template's chunk shape, or that of a piece if it is smaller."""
+        shape, chunk = source.spec.shape, source.chunk
+        piece = _regions.piece_shape(shape, chunk)
+        return tuple(
+            # No chunk may span two of the template's, which two processes may get.
+            _regions.nearest_divisor(old, new)
+            if self._team.count > 1 and new < old < length
+            else min(old, new)
+            for length, old, new in zip(shape, chunk, piece, strict=True)
+        )
 
     def _create(self, key: Key) -> Any:
         spec = self._contents.specs[key]
@@ -93,6 +118,8 @@ class Writer:
             shape=spec.shape,
             chunk_layout=ts.ChunkLayout(chunk_shape=self.chunks[key]),
             create=True,
+            open=True,
+            assume_metadata=self._team.index > 0,  # Process 0 stores it.
             context=self._context,
         )
 
@@ -124,6 +151,7 @@ class Writer:
         self._add(array.nbytes, lambda batch: part.with_transaction(batch).write(array))
 
     def _copy(self, value: tuple[Key, bytes]) -> None:
+        self._team.check()
         (key, name), source = value, self._copied[value[0]]
         if not (data := source.kvstore.read(name, staleness_bound=0).result().value):
             raise EOFError(f"A chunk of {source.name} is missing.")
@@ -132,26 +160,54 @@ class Writer:
             len(data), lambda batch: target.with_transaction(batch).write(name, data)
         )
 
-    def commit(self) -> None:
+    def finish(self) -> None:
         listings = _concurrency.each(_zarr.Array.keys, self._copied.values())
-        values = [
-            (k, x)
-            for k, names in zip(self._copied, listings, strict=True)
-            for x in names
-        ]
-        largest = max(map(_stored_size, self._copied.values()), default=1)
-        _concurrency.each(self._copy, values, min(2 * self._batch // largest, 32))
+        sizes = {
+            (key, name): 1 if name in _DESCRIPTIONS else _stored_size(source)
+            for (key, source), names in zip(self._copied.items(), listings, strict=True)
+            for name in names
+        }
+        most = min(2 * self._batch // max([1, *sizes.values()]), 32)
+        _concurrency.each(self._copy, self._team.share(sizes), most)
         self._wait(self._transaction.commit_async())
-        if self._ocdbt and self._names:
-            memory = ts.KvStore.open("memory://", context=self._context).result()
-            manifest = memory.read(_zarr.MANIFEST).result().value
-            _storage.write(self._folder / _zarr.MANIFEST, manifest)
+        if self._team.count > 1:
+            _store_manifest(self._own, self._context)
+
+    def commit(self) -> None:
+        if self._team.count == 1:
+            _store_manifest(self._folder, self._context)
+            return
+        context = _storage.new_context()
+        whole = self._open(self._folder, context)
+        if self._ocdbt:
+            batch = whole.with_transaction(transaction := ts.Transaction(atomic=True))
+            for folder in map(self._part, range(self._team.count)):
+                part = _zarr.open_kvstore(folder, context, ocdbt=True)
+                self._wait(part.experimental_copy_range_to(batch))
+            self._wait(transaction.commit_async())
+        store = _zarr.Store(whole, self._driver, False, context)
+        _concurrency.each(lambda key: self._check(key, store), self._names)
+        _store_manifest(self._folder, context)
+
+    def _check(self, key: Key, store: _zarr.Store) -> None:
+        """Raises if process 0 does not see every chunk that the others wrote."""
+        source = self._copied.get(key)
+        store = store._replace(is_complete=not source or source.store.is_complete)
+        try:
+            _zarr.Array(store, self._names[key]).keys()
+        except (EOFError, ValueError) as error:
+            raise OSError(
+                f"Process 0 does not see all that the others wrote to {self._folder}. "
+                "Write to a bucket, or to a file system that they all share."
+            ) from error
+
+
+def _store_manifest(folder: epath.Path, context: ts.Context) -> None:
+    """Makes an OCDBT store open, if anything was written to it."""
+    memory = ts.KvStore.open("memory://", context=context).result()
+    if manifest := memory.read(_zarr.MANIFEST).result().value:
+        _storage.write(folder / _zarr.MANIFEST, manifest)
 
 
 def _stored_size(array: _zarr.Array) -> int:
     return math.prod(array.stored_chunk) * array.spec.dtype.itemsize
-
-
-def _finer(shape: Shape, chunk: Shape) -> Shape:
-    """The same chunk shape, or that of a piece if it is smaller."""
-    return tuple(map(min, chunk, _regions.piece_shape(shape, chunk)))

@@ -9,6 +9,7 @@ import numpy as np
 from flax import nnx
 
 from optax_ema_ext._io import _names, _regions
+from optax_ema_ext._io._contents import Sink
 from optax_ema_ext._io._leaves import Spec
 from optax_ema_ext._io._regions import Box
 from optax_ema_ext._io.engine import _heap
@@ -27,7 +28,7 @@ from optax_ema_ext._tree._keys import Key, Tree
 from optax_ema_ext._tree._matching import Rename
 
 
-class Memory:
+class Memory(Sink):
     """The sink that keeps a result in host memory.
 
     Attributes:
@@ -48,9 +49,6 @@ class Memory:
         for shard, target in self.arrays[key].items():
             if _regions.contains(shard, box):
                 target[_regions.slices(box, shard)] = array
-
-    def commit(self) -> None:
-        pass
 
     def whole(self) -> dict[Key, np.ndarray]:
         """The leaves of a result that has no shards."""
@@ -82,10 +80,6 @@ def renamed(keys: Iterable[Key], rename: Rename) -> dict[Key, Key]:
     return {key: new for new, key in found.items()}
 
 
-def _box(index: tuple[slice, ...] | None, shape: tuple[int, ...]) -> Box:
-    return tuple(x.indices(n)[:2] for x, n in zip(index or (), shape, strict=True))
-
-
 def _is_prng_key(leaf: Any) -> bool:
     return _arrays.is_array(leaf) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
@@ -107,7 +101,9 @@ def _spread(leaf: Any) -> jax.sharding.Sharding | None:
 def _own_shards(sharding: jax.sharding.Sharding, shape: tuple[int, ...]) -> Shards:
     owners: dict[Box, set[int]] = {}
     for device, index in sharding.devices_indices_map(shape).items():
-        owners.setdefault(_box(index, shape), set()).add(device.process_index)
+        owners.setdefault(_regions.of_slices(index, shape), set()).add(
+            device.process_index
+        )
     me = jax.process_index()
     return {box: me == min(x) for box, x in owners.items() if me in x}
 
@@ -206,7 +202,7 @@ class Like:
             return jax.make_array_from_callback(
                 leaf.shape,
                 sharding,
-                lambda index: shards[_box(index, leaf.shape)],
+                lambda index: shards[_regions.of_slices(index, leaf.shape)],
                 leaf.dtype,
             )
         (array,) = shards.values()

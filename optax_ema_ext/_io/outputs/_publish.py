@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 import psutil
 from etils import epath
 
-from optax_ema_ext._io import _concurrency, _hosts, _storage, formats
+from optax_ema_ext._io import _concurrency, _storage, _team, formats
 from optax_ema_ext._io._contents import File
 from optax_ema_ext._io._storage import Entry
 from optax_ema_ext._io.formats._file import SingleFile
@@ -58,10 +58,10 @@ class Destination:
 
     def check(self) -> None:
         """Raises unless it is safe to write here now."""
-        if _hosts.index() != 0:
+        if _team.Team(is_shared=_team.is_joined()).index:
             raise ValueError(
                 "One process writes an output: call this under `if jax.process_index() "
-                "== 0`."
+                "== 0`. To share an export, call it in all with distributed=True."
             )
         old = _storage.look_up(real(self.path))
         is_taken = old is not None and (not old.is_dir or bool(old.children))
@@ -79,6 +79,14 @@ class Destination:
             raise FileExistsError(
                 f"{self.path} exists. Pass --overwrite, or overwrite=True, to replace "
                 "it."
+            )
+
+    def check_shared(self, work: epath.Path) -> None:
+        """Raises unless this process sees the place that process 0 is writing to."""
+        if not _storage.look_up(work if _storage.is_remote(work) else work.parent):
+            raise OSError(
+                f"It does not see the {self.path} of process 0. Write to a bucket, or "
+                "to a file system that all the processes share."
             )
 
     def _check_movable(self, folder: epath.Path) -> None:
@@ -150,8 +158,8 @@ class Destination:
                 if self.is_file and not self.overwrite:
                     _storage.write(target, b"", exclusive=True)
                 _move_in(work / self.path.name, target)
-            finally:
-                _storage.remove(work)
+            finally:  # After a process is lost, the others may still be writing.
+                shutil.rmtree(work, ignore_errors=True)
 
     def _try_renaming(self, work: epath.Path) -> None:
         _storage.write(work / ".probe/file", b"")
@@ -160,7 +168,7 @@ class Destination:
         except OSError as error:
             raise OSError(
                 f"The file system of {self.path} cannot rename a folder ({error}), as "
-                "a mounted bucket cannot. Write to its gs:// URL, or to a local disk."
+                "a mounted bucket cannot. Write to its gs:// or s3:// URL instead."
             ) from error
 
     def _in_place(self) -> Iterator[epath.Path]:

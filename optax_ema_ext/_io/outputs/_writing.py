@@ -1,18 +1,21 @@
 """Writes the result of a plan as a checkpoint."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Collection
+from typing import Any
 
 from etils import epath
 
 from optax_ema_ext._io import _concurrency, _storage, formats
 from optax_ema_ext._io._checkpoint import Unreadable
-from optax_ema_ext._io._contents import Contents, Fate, File, FileKind
+from optax_ema_ext._io._contents import Contents, Fate, File, FileKind, Sink
 from optax_ema_ext._io._storage import Entry
-from optax_ema_ext._io.engine import _executor
+from optax_ema_ext._io.engine import _executor, _tasks
 from optax_ema_ext._io.engine._executor import Progress
 from optax_ema_ext._io.engine._plan import Plan
+from optax_ema_ext._io.formats._file import SingleFile
 from optax_ema_ext._io.outputs import _provenance, _replacing
 from optax_ema_ext._io.outputs._publish import Destination
 
@@ -61,32 +64,76 @@ def destination(
 def write(
     plan: Plan, contents: Contents, output: Destination, progress: Progress | None
 ) -> None:
-    template = plan.inputs[-1].checkpoint
-    with output.publishing() as work:
-        place, provenance = work, dict(contents.provenance)
-        if contents.drop_in:
-            place = work / _provenance.file_name(template.path)
-            provenance["drop_in"] = place.name
-        if not output.is_file:
-            with template.reading("a file to copy"):
-                provenance["files"] = _recorded(output)
-        contents = dataclasses.replace(contents, provenance=provenance)
-        copies = {
-            work / name[3:] if name.startswith("../") else place / name: file
-            for name, file in output.files.items()
-            if file or name.startswith("../")
-        }
+    """Every process of the team writes its part, and process 0 publishes the whole."""
+    team, template = contents.team, plan.inputs[-1].checkpoint
+    if team.count > 1 and (output.is_file or isinstance(template, SingleFile)):
+        alone = dataclasses.replace(contents, team=team.alone())
+        team.first(lambda: write(plan, alone, output, progress))
+        return
+    with contextlib.ExitStack() as publishing:
+
+        def start() -> tuple[str, dict[str, Any]]:
+            work = publishing.enter_context(output.publishing())
+            provenance = dict(contents.provenance)
+            if contents.drop_in:
+                provenance["drop_in"] = _provenance.file_name(template.path)
+            if not output.is_file:
+                with template.reading("a file to copy"):
+                    provenance["files"] = _recorded(output)
+            return str(work), provenance
+
+        work, provenance = team.first(start)
+        made = dataclasses.replace(contents, provenance=provenance)
+        _fill(epath.Path(work), plan, made, output, progress)
+        team.first(publishing.close)
+
+
+def _fill(
+    work: epath.Path,
+    plan: Plan,
+    contents: Contents,
+    output: Destination,
+    progress: Progress | None,
+) -> None:
+    team, template = contents.team, plan.inputs[-1].checkpoint
+    place = work / contents.provenance.get("drop_in", "")
+    copies = {
+        name: file for name, file in output.files.items() if file or name[:3] == "../"
+    }
+
+    def open_sink() -> Sink:
+        if team.index:
+            output.check_shared(work)
         if kind := formats.by_suffix(output.path):
-            sink = kind.create(place, contents, template)
-        else:
-            sink = template.sink(place, contents)
-        for error in _executor.execute(plan, [sink], progress=progress).values():
-            raise error
+            return kind.create(place, contents, template)
+        return template.sink(place, contents)
+
+    def copy(name: str) -> None:
+        team.check()
+        path = work / name[3:] if name.startswith("../") else place / name
+        file.copy_to(path) if (file := copies[name]) else _storage.write(path, b"")
+
+    def finish() -> None:
+        sizes = {name: file.size if file else 0 for name, file in copies.items()}
         with template.reading("a file to copy"):
-            _concurrency.each(lambda x: _copy(*x), copies.items(), 4)
-            sink.commit()
+            _concurrency.each(copy, team.share(sizes), 4)
+            sink.finish()
         template.verify()  # The copies were read after the engine's own check.
+
+    def commit() -> None:
+        sink.commit()
         _reopen(place, contents, output.path)
+        team.check()
+
+    sink = team.each(open_sink)
+    shards = team.each(lambda: _tasks.share(plan, sink.chunks, team))
+    failed = _executor.execute(
+        plan, [sink], shards=shards, team=team, progress=progress
+    )
+    if failed:
+        raise failed[0]
+    team.each(finish)
+    team.first(commit)
 
 
 def _recorded(output: Destination) -> dict[str, str | None]:
@@ -100,13 +147,6 @@ def _recorded(output: Destination) -> dict[str, str | None]:
         return file and _replacing.fingerprint(file)
 
     return dict(zip(names, _concurrency.each(mark, names, 4), strict=True))
-
-
-def _copy(path: epath.Path, file: Entry | None) -> None:
-    if file:
-        file.copy_to(path)
-    else:
-        _storage.write(path, b"")
 
 
 def _reopen(place: epath.Path, contents: Contents, path: epath.Path) -> None:

@@ -287,7 +287,7 @@ def update_history(
 
     Args:
       directory: A folder of checkpoints with steps in their names. It is only read.
-      history: The history's folder, local or `gs://`. It is made if it is missing.
+      history: The history's folder, local or in a bucket. It is made if it is missing.
       keep: The most means to store. Each is a float32 copy of the weights.
 
     Returns:

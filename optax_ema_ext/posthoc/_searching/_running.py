@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from etils import epath
 
-from optax_ema_ext._io import _hosts, _storage
+from optax_ema_ext._io import _storage
 from optax_ema_ext._io._storage import Location
+from optax_ema_ext._io._team import Team
 from optax_ema_ext._io.engine._executor import Progress
 from optax_ema_ext._io.inputs import _discovery
 from optax_ema_ext.posthoc import _exporting, _fitting, _mixing
@@ -105,7 +106,7 @@ def in_memory(
         ):
             trials.note(recipe, found)
 
-    def open_record() -> str:
+    def open_record() -> None:
         if request.record is not None:
             form = {
                 "evaluation": _FUNCTION,
@@ -114,16 +115,14 @@ def in_memory(
             trials.record = Record(
                 request.record, _setup(points, inputs, request, **form)
             )
-        return ""
 
     trials = Trials(points, scorer, request.mode, request.budget)
-    is_first = not builder.is_shared or _hosts.index() == 0
-    plot = _plot.Plot(request.plot) if request.plot is not None and is_first else None
+    team = Team(builder.is_shared)
+    has_plot = request.plot is not None and team.index == 0
+    plot = _plot.Plot(request.plot or "") if has_plot else None
     if builder.is_shared:  # All must take the same turns, even if their scores differ.
-        trials.agree = lambda x: _hosts.from_first(float(x))
-        _hosts.decided_by_first(open_record)
-    else:
-        open_record()
+        trials.agree = lambda x: team.gather(float(x))[0]
+    team.first(open_record)
     with _leases.reading(points):
         request.strategy(trials)
     found = trials.result()

@@ -7,16 +7,16 @@ from typing import Any, Self
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 from absl import logging
 from etils import epath
 from jax.typing import DTypeLike
 
 from optax_ema_ext._averaging import _checks
-from optax_ema_ext._io import _hosts, _storage
+from optax_ema_ext._io import _buckets, _storage
 from optax_ema_ext._io._storage import Location
+from optax_ema_ext._io._team import Team
 from optax_ema_ext._tree._keys import Tree
-from optax_ema_ext.posthoc._snapshots import _contents, _folder, _retention
+from optax_ema_ext.posthoc._snapshots import _contents, _folder, _retention, _saving
 
 _UNDER_WAY: set[threading.Thread] = set()
 
@@ -39,7 +39,7 @@ class SnapshotWriter:
     multi-process run, every process makes the same calls.
 
     Args:
-      directory: The run's folder, local or `gs://`. It is created if
+      directory: The run's folder, local or in a bucket. It is created if
         missing. A resumed run passes the same one.
       dtype: A narrower dtype to store, such as float16. By default nothing is
         rounded.
@@ -73,11 +73,8 @@ class SnapshotWriter:
         if jax.process_index() == 0:  # A bad folder fails now, not hours into training.
             _require_writable(self._folder)
             self._keeper = _retention.Keeper(self._folder, max_to_keep)
-        # With its folder made at once, another writer can see that a save is under way.
-        self._checkpointer = ocp.AsyncCheckpointer(
-            ocp.CompositeCheckpointHandler(),
-            async_options=ocp.AsyncOptions(create_directories_asynchronously=False),
-        )
+        is_s3 = _buckets.scheme(self._folder) == "s3"
+        self._saver = _saving.ToS3() if is_s3 else _saving.WithOrbax()
         self._thread: threading.Thread | None = None
         self._failures: list[Exception] = []
 
@@ -109,7 +106,7 @@ class SnapshotWriter:
             return str(record.name)
 
         try:  # Hosts may see different listings of a bucket, so process 0 decides.
-            name = _hosts.decided_by_first(choose_name)
+            name = Team(is_shared=True).first(choose_name)
             self._start(name, record, items)
         except Exception:
             self._failures += earlier_failures
@@ -118,10 +115,8 @@ class SnapshotWriter:
             raise earlier_failures[0]
 
     def _start(self, name: str, record: _folder.Record, items: dict[str, Any]) -> None:
-        arrays = {key: ocp.args.PyTreeSave(item) for key, item in items.items()}
-        args = ocp.args.Composite(record=ocp.args.JsonSave(vars(record)), **arrays)
         try:
-            self._checkpointer.save(self._folder / name, args=args)
+            self._saver.save(self._folder / name, vars(record), items)
         except Exception as error:
             raise self._give_up(record, error) from error
         self._thread = threading.Thread(target=self._finish, args=(record,))
@@ -131,7 +126,7 @@ class SnapshotWriter:
     def _finish(self, record: _folder.Record) -> None:
         try:
             try:
-                self._checkpointer.wait_until_finished()
+                self._saver.finish()
             except Exception as error:
                 raise self._give_up(record, error) from error
             if self._keeper:
@@ -158,7 +153,7 @@ class SnapshotWriter:
     def close(self) -> None:
         """Waits for the last snapshot, and raises if it could not be written."""
         self._wait()
-        self._checkpointer.close()
+        self._saver.close()
         if self._failures:
             raise self._failures.pop(0)
 

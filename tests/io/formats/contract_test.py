@@ -1,5 +1,6 @@
 """What every format must do, on a local disk and in a bucket."""
 
+import itertools
 import os
 import pathlib
 import shutil
@@ -10,7 +11,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import optax_ema_ext as oe
-from optax_ema_ext._io import _regions
+from optax_ema_ext._io import _regions, _storage
 from tests import bucket, common, stored
 
 P = pathlib.Path
@@ -33,12 +34,20 @@ def without_optimizer(tree):
     return {name: x for name, x in tree.items() if name != MOMENT}
 
 
-@parameterized.parameters(*stored.FORMATS)
-class ContractTest(common.FolderTestCase):
+def damage(step):
+    for path in [step] if step.is_file() else step.rglob("*"):
+        if path.is_file() and path.suffix != ".json" and path.name[0] != "_":
+            os.truncate(path, path.stat().st_size // 2)
+
+
+class Case(common.FolderTestCase):
     def save(self, kind):
         self.enter_context(mock.patch.object(_regions, "PIECE", 8))
         return stored.run(P.cwd() / "run", kind, {n: arrays(n) for n in (2, 4, 12)})
 
+
+@parameterized.parameters(*stored.FORMATS)
+class ContractTest(Case):
     def test_the_mean_in_memory_and_in_every_form(self, kind):
         self.save(kind)
         before, expected = common.files(P("run")), without_optimizer(arrays(12, 6))
@@ -83,19 +92,6 @@ class ContractTest(common.FolderTestCase):
             rows = rf"as weights, .*\n.*\n +4 +0.25  {names[1]}\n +12 +0.75  {names[2]}"
             self.assertRegex(self.succeeds("info", "out"), rows)
 
-    def test_in_a_bucket(self, kind):
-        name = self.save(kind)[-1].name
-        server, url = bucket.fresh()
-        run = oe.posthoc.load(server.upload(P("run"), f"{url}/my run"))
-        run.export(run.fit(last=3), f"{url}/out[1]", drop_in=True)
-        run.export(run.fit(last=3), "local", drop_in=True)
-        run.export(run.fit(last=3), f"{url}/plain")
-        for folder in (server.download(f"{url}/out[1]", P("back")), P("local")):
-            self.assertEqual(os.listdir(folder), [name])
-            common.assert_same_bits(stored.read(folder / name), arrays(12, 6))
-        found = stored.flat(oe.posthoc.load(f"{url}/plain").reconstruct(last=1))
-        common.assert_same_bits(found, without_optimizer(arrays(12, 6)))
-
     def test_threads_that_interrupt_each_other(self, kind):
         def many(x):
             return {f"w{n}": np.full(3, x + n, "f") for n in range(12)}
@@ -128,11 +124,51 @@ class ContractTest(common.FolderTestCase):
 
     def test_damage_is_named_and_matters_only_if_it_is_used(self, kind):
         *_, last = self.save(kind)
-        for path in [last] if last.is_file() else last.rglob("*"):
-            if path.is_file() and path.suffix != ".json" and path.name[0] != "_":
-                os.truncate(path, path.stat().st_size // 2)
+        damage(last)
         self.assert_fails("step-12.* is damaged", "run", "--last=2")
         self.assertEqual(self.average("run", "--last=2", "--step=4")["params.scale"], 3)
+
+
+@parameterized.parameters(*itertools.product(stored.FORMATS, bucket.SCHEMES))
+class BucketContractTest(Case):
+    def upload(self, kind, scheme):
+        self.paths, (self.server, self.url) = self.save(kind), bucket.fresh(scheme)
+        return self.server.upload(P("run"), f"{self.url}/my run+1")
+
+    def test_every_form(self, kind, scheme):
+        source = self.upload(kind, scheme)
+        run, name = oe.posthoc.load(source), self.paths[-1].name
+        before, expected = self.server.under(source), without_optimizer(arrays(12, 6))
+        run.export(run.fit(last=3), f"{self.url}/out[1]", drop_in=True)
+        run.export(run.fit(last=3), "local", drop_in=True)
+        back = self.server.download(f"{self.url}/out[1]", P("back"))
+        for folder in (back, P("local")):
+            self.assertEqual(os.listdir(folder), [name])
+            common.assert_same_bits(stored.read(folder / name), arrays(12, 6))
+        for output in (f"{self.url}/plain", f"{self.url}/one.safetensors"):
+            run.export(run.fit(last=3), output)
+            found = oe.posthoc.load(output).reconstruct(last=1)
+            common.assert_same_bits(stored.flat(found), expected)
+        self.assertEqual(self.server.under(source), before)
+
+    def test_inputs_that_are_written_again_removed_or_damaged(self, kind, scheme):
+        source = self.upload(kind, scheme)
+        run, first = oe.posthoc.load(source), f"{source}/{self.paths[0].name}"
+        run.reconstruct(last=3)
+        _storage.remove(_storage.locate(first))
+        self.assertEqual(stored.flat(run.reconstruct(last=2))["params.scale"], 8)
+        with self.assertRaisesRegex(FileNotFoundError, "step-2.* was removed"):
+            run.reconstruct(last=3)
+
+        (new,) = stored.run(P.cwd() / "new", kind, {2: arrays(5)})
+        self.server.upload(new.parent, source)
+        with self.assertRaisesRegex(OSError, "step-2.* after the run was opened"):
+            run.export(run.fit(last=3), f"{self.url}/out")
+        self.assertEmpty(self.server.under(f"{self.url}/out"))
+
+        damage(new)
+        self.server.upload(new.parent, source)
+        self.assert_fails("step-2.* is damaged", source, "--last=3")
 
 
 if __name__ == "__main__":

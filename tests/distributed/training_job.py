@@ -1,4 +1,4 @@
-"""The job that distributed_test.py runs, in a network namespace of its own.
+"""The job that jobs_test.py runs, in a network namespace of its own.
 
 Two processes train a sharded model without a break. They train it again, save,
 and are killed. Two new ones resume, and compare the two ends.

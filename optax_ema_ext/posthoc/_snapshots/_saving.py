@@ -1,0 +1,118 @@
+"""Writes the files of a snapshot: with Orbax, or in its format where it cannot.
+
+`save` takes the arrays off the devices, and `finish` runs in a background thread.
+"""
+
+import contextlib
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from etils import epath
+
+from optax_ema_ext._io import _leaves, _regions, _storage
+from optax_ema_ext._io._contents import Contents
+from optax_ema_ext._io._leaves import Spec, Stored
+from optax_ema_ext._io._regions import Box, Shape
+from optax_ema_ext._io._storage import Pending
+from optax_ema_ext._io._team import Team
+from optax_ema_ext._io.formats import _orbax_writer
+from optax_ema_ext._io.formats._orbax_writer import COMMIT, HANDLER, STEP_METADATA
+
+Items = Mapping[str, Sequence[Any]]
+_JSON_HANDLER = HANDLER.replace("pytree", "json").replace("PyTree", "Json")
+_MEMORY = 2**29  # The bytes that an upload may hold beside the arrays.
+_PATIENCE = 1_200_000  # The milliseconds that a process waits for the others.
+
+
+class WithOrbax:
+    def __init__(self) -> None:
+        # With its folder made at once, another writer can see that a save is under way.
+        self._checkpointer = ocp.AsyncCheckpointer(
+            ocp.CompositeCheckpointHandler(),
+            async_options=ocp.AsyncOptions(create_directories_asynchronously=False),
+        )
+        self.finish = self._checkpointer.wait_until_finished
+        self.close = self._checkpointer.close
+
+    def save(self, path: epath.Path, record: Mapping[str, Any], items: Items) -> None:
+        arrays = {key: ocp.args.PyTreeSave(item) for key, item in items.items()}
+        args = ocp.args.Composite(record=ocp.args.JsonSave(record), **arrays)
+        self._checkpointer.save(path, args=args)
+
+
+class _Shards(_leaves.Array):
+    """Host copies of the shards of an array that this process is to write."""
+
+    def __init__(self, array: Any, team: Team) -> None:
+        self._spec, self._chunk = Spec(array.shape, array.dtype), array.shape
+        self.parts = {} if team.index else {_regions.whole(array.shape): array}
+        if isinstance(array, jax.Array):
+            self._chunk = array.sharding.shard_shape(array.shape)
+            own = [x for x in array.addressable_shards if x.replica_id == 0]
+            self.parts = {_regions.of_slices(x.index, array.shape): x.data for x in own}
+        self.parts = {box: np.array(x) for box, x in self.parts.items()}
+
+    @property
+    def spec(self) -> Spec:
+        return self._spec
+
+    @property
+    def chunk(self) -> Shape:
+        return self._chunk
+
+    def read(self, box: Box) -> Pending:
+        shard = next(x for x in self.parts if _regions.contains(x, box))
+        return lambda: self.parts[shard][_regions.slices(box, shard)]
+
+
+class ToS3:
+    """Orbax cannot write to s3://, so the sinks of an export write the items."""
+
+    def save(self, path: epath.Path, record: Mapping[str, Any], items: Items) -> None:
+        team = Team(is_shared=True)
+        data = json.dumps(record).encode()
+        team.first(lambda: _storage.write(path / "record/metadata", data))
+        self._path, self._team = path, team
+        self._items = {k: [_Shards(x, team) for x in own] for k, own in items.items()}
+
+    def _upload(self, name: str, arrays: Sequence[_Shards]) -> _orbax_writer.Plain:
+        tree = [Stored((str(n),), array) for n, array in enumerate(arrays)]
+        specs = {leaf.key: leaf.array.spec for leaf in tree}
+        contents = Contents(tree, specs, (), {}, _MEMORY, team=self._team)
+        sink = _orbax_writer.Plain(self._path / name, contents, {"use_ocdbt": True}, {})
+        for key, array in zip(specs, arrays, strict=True):
+            for shard in array.parts:
+                for box in _regions.tiles(shard, sink.chunks[key]):
+                    sink.write(key, box, array.read(box)())
+        sink.finish()
+        return sink
+
+    def _meet(self, stage: str) -> None:
+        """Unlike a collective, this barrier is safe while the main thread trains."""
+        wait = ocp.multihost.get_barrier_sync_fn()
+        wait(key=f"{self._path}:{stage}", timeout_ms=_PATIENCE)
+
+    def finish(self) -> None:
+        items, self._items, path = self._items, {}, self._path
+        with contextlib.ExitStack() as stack:  # One that fails still meets the others.
+            stack.callback(self._meet, "committed")
+            try:
+                sinks = [self._upload(name, arrays) for name, arrays in items.items()]
+            finally:
+                self._meet("uploaded")
+            if self._team.index == 0:
+                for sink in sinks:
+                    sink.commit()  # It raises if any process's part is missing.
+                handlers = dict.fromkeys(items, HANDLER) | {"record": _JSON_HANDLER}
+                metadata = json.dumps({"item_handlers": handlers}).encode()
+                _storage.write(path / STEP_METADATA, metadata)
+                _storage.write(path / COMMIT, b"")
+        if not _storage.look_up(path / COMMIT):
+            raise OSError("Another process could not write its part.")
+
+    def close(self) -> None:
+        pass
