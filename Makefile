@@ -6,7 +6,7 @@ BIN = $(VENV)/bin
 SITE ?= out/site
 
 .PHONY: demo test lint docs notebooks bench bench-gpu bench-posthoc bench-checkpoints \
-	bench-buckets bench-memory bench-search bench-follow evidence peers producers
+	bench-buckets bench-distributed bench-memory bench-search bench-follow evidence peers producers
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/train_mnist.py
@@ -46,6 +46,9 @@ bench-checkpoints: $(VENV)/has-posthoc
 
 bench-buckets: $(VENV)/has-gcs
 	$(BIN)/python -m benchmarks.buckets
+
+bench-distributed: $(VENV)/has-gcs
+	$(BIN)/python -m benchmarks.distributed
 
 bench-memory: $(VENV)/has-posthoc
 	$(BIN)/python -m benchmarks.memory
