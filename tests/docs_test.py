@@ -84,6 +84,7 @@ class DocsTest(common.TestCase):
             elif language not in (
                 "text",
                 "bash",
+                "yaml",
             ):  # Other tests and .ci/run cover those.
                 self.assertEqual(language, "sh")
                 for arguments in re.findall("(?m)^optax-ema (.*)", code):
