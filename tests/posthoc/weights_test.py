@@ -374,6 +374,13 @@ class StoredAverageTest(common.FolderTestCase):
         common.assert_same_bits(nnx.state(found), self.averages[3])
         self.assert_fails(r"no average named 'x'.*\['ema'\]", "run", "--ema=x")
 
+    def test_two_averages_of_one_name_are_refused(self):
+        second = nnx.state(oe.ModelEMA(self.model, oe.ema_params(0.9)))
+        stored.manager(P("both").resolve(), {3: {**self.trees[3], "ema": second}})
+        message = "Two averagers named 'ema'.*its own name="
+        self.assert_fails(message, "both", "--ema=ema")
+        self.assert_fails(message, "both", subcommand="extract")
+
 
 if __name__ == "__main__":
     absltest.main()

@@ -37,6 +37,12 @@ def follow(
         if place[-1] == _PREFIX + name:
             subtree, paths = _followed(selection, place, own)
             subtrees.add(subtree)
+            if shared := found.keys() & paths.values():
+                raise ValueError(
+                    f"Two averagers named {name!r} in {selection.checkpoint.path} both "
+                    f"hold {_messages.listing(sorted(shared))}. Give each its own "
+                    "name=."
+                )
             found |= {paths[key]: leaf for key, leaf in own.items()}
     return subtrees, found
 
