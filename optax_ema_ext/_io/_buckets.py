@@ -87,7 +87,7 @@ def client(path: _Path) -> Iterator[Any]:
 
 def version(path: _Path, info: Mapping[str, Any]) -> object:
     """An object's version, from what fsspec says of it."""
-    return info["size"], info[SERVICES[scheme(path)].version].strip('"')
+    return info[SERVICES[scheme(path)].version].strip('"')
 
 
 def kvstore_spec(folder: _Path) -> dict[str, Any]:
