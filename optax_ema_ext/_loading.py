@@ -45,11 +45,10 @@ def load_ema(
       UnfilledWarning: If the checkpoint has no value for a weight of `params`.
 
     Examples:
-      >>> import tempfile, orbax.checkpoint as ocp
+      >>> import os, orbax.checkpoint as ocp
       >>> state = oe.ema_params().init({"w": jnp.ones(2)})
-      >>> with tempfile.TemporaryDirectory() as folder:
-      ...     ocp.PyTreeCheckpointer().save(f"{folder}/run", {"opt_state": state})
-      ...     oe.load_ema(f"{folder}/run")
+      >>> ocp.PyTreeCheckpointer().save(os.path.abspath("run"), {"opt_state": state})
+      >>> oe.load_ema("run")
       {'w': array([1., 1.], dtype=float32)}
     """
     _, stored = _discovery.checkpoints_in(_storage.locate(checkpoint)).popitem()

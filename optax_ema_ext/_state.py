@@ -23,8 +23,9 @@ class EmaState(NamedTuple):
         with `optax.MaskedNode` at the leaves that have no average.
 
     Examples:
-      >>> isinstance(oe.ema_params().init(jnp.ones(2)), oe.EmaState)
-      True
+      >>> state = oe.ema_params().init({"w": jnp.ones(2, jnp.bfloat16)})
+      >>> state.ema_average["named_ema"]["w"].nbytes  # It is stored in float32.
+      8
     """
 
     ema_step: jax.Array

@@ -11,6 +11,7 @@ import sys
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from absl.testing import absltest, parameterized
 from flax import nnx
@@ -48,7 +49,11 @@ class DocsTest(common.TestCase):
         for test in doctest.DocTestFinder().find(
             importlib.import_module(name), globs=names
         ):
-            self.run_doctest(test)
+            with contextlib.chdir(folder := self.folder()):
+                steps = {n: {"w": np.float32([n])} for n in (100, 200, 300, 400)}
+                if any("ckpts" in x.source for x in test.examples):
+                    stored.run(folder / "ckpts", "safetensors", steps)
+                self.run_doctest(test)
 
     def test_every_public_name_has_an_example_and_a_reference_entry(self):
         reference = (ROOT / "docs/api.md").read_text()

@@ -18,8 +18,11 @@ class EmaInfo(NamedTuple):
         `every`. It is 0 until averaging starts.
 
     Examples:
-      >>> oe.EmaInfo._fields
-      ('step', 'decay')
+      >>> tx, params = oe.ema_params(0.5), jnp.ones(2)
+      >>> _, state = tx.update(None, tx.init(params), params)
+      >>> step, decay = oe.ema_info(state)
+      >>> int(step), float(decay)
+      (1, 0.5)
     """
 
     step: jax.Array

@@ -18,8 +18,10 @@ class UnfilledWarning(UserWarning):
 
     Examples:
       >>> import warnings
-      >>> with warnings.catch_warnings():
-      ...     warnings.simplefilter("ignore", oe.UnfilledWarning)
+      >>> like = {"w": jnp.zeros(1), "new_head": jnp.ones(1)}
+      >>> with warnings.catch_warnings(action="ignore", category=oe.UnfilledWarning):
+      ...     oe.posthoc.load("ckpts").reconstruct(last=2, like=like)["new_head"]
+      Array([1.], dtype=float32)
     """
 
 

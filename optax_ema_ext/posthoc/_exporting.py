@@ -46,14 +46,10 @@ class Export(NamedTuple):
       drop_in_keeps_more: Whether a drop-in output would have some of `left_out`.
 
     Examples:
-      >>> inputs = {1: ("run/1", 0.5), 2: ("run/2", 0.5)}
-      >>> oe.posthoc.Export("mean", inputs, ["params"], ["step"], [], [], False)
-      step  weight  input
-         1     0.5  run/1
-         2     0.5  run/2
-      Averaged: params.
-      Copied from the last input: step.
-      Wrote mean.
+      >>> run = oe.posthoc.load("ckpts")
+      >>> done = run.export(run.fit(last=2), "mean.safetensors")
+      >>> done.averaged, list(done.inputs)
+      (['w'], [300, 400])
     """
 
     path: str

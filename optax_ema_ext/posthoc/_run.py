@@ -48,9 +48,9 @@ class Sweep(NamedTuple):
       best: The width with the best score.
 
     Examples:
-      >>> sweep = oe.posthoc.Sweep([0.05, 0.1], [1.5, 1.25], 0.1)
-      >>> dict(zip(sweep.sigma_rels, sweep.scores))[sweep.best]
-      1.25
+      >>> run = oe.posthoc.load("ckpts")
+      >>> run.sweep(lambda params: abs(params["w"][0] - 340), [0.05, 0.1, 0.2]).best
+      0.1
     """
 
     sigma_rels: list[float]
@@ -95,22 +95,11 @@ def load(
       too, and counts steps as the tracker does.
 
     Examples:
-      >>> import tempfile
-      >>> folder = tempfile.TemporaryDirectory()
-      >>> tx, params = oe.posthoc.track(), {"w": jnp.zeros(())}
-      >>> state = tx.init(params)
-      >>> with oe.posthoc.SnapshotWriter(folder.name) as writer:
-      ...     for n in range(1, 9):
-      ...         params = {"w": jnp.float32(n)}
-      ...         _, state = tx.update(None, state, params)
-      ...         if n % 2 == 0:
-      ...             writer.save(state, params)
-      >>> run = oe.posthoc.load(folder.name)
+      >>> run = oe.posthoc.load("ckpts")
       >>> run.steps
-      [2, 4, 6, 8]
-      >>> print(f"{run.reconstruct(weights=[1] * 8)['w']:.2f}")  # The mean of 1 to 8.
-      4.50
-      >>> folder.cleanup()
+      [100, 200, 300, 400]
+      >>> run.reconstruct(last=2)
+      {'w': array([350.], dtype=float32)}
     """
     return Run(
         directory,
@@ -132,9 +121,9 @@ class Run:
       every: The tracker's sampling interval.
 
     Examples:
-      >>> oe.posthoc.Run("no/such/folder")  # doctest: +ELLIPSIS
-      Traceback (most recent call last):
-      FileNotFoundError: There is no folder ...
+      >>> run = oe.posthoc.load("ckpts").select([100, 400])
+      >>> run.export(run.fit(), "soup").averaged
+      ['w']
     """
 
     def __init__(

@@ -55,8 +55,9 @@ class Fit(_Fields):
       name: What was asked for, such as "last=5". An output records it.
 
     Examples:
-      >>> halves = oe.posthoc.Fit([[0.5], [0.5]], 0.0)  # For a run of two checkpoints.
-      >>> halves.name = "both"
+      >>> fit = oe.posthoc.load("ckpts").fit(weights=[0, 0, 1, 3])
+      >>> dict(zip(fit.steps, fit.coefficients[:, -1].tolist()))
+      {100: 0.0, 200: 0.0, 300: 0.25, 400: 0.75}
     """
 
     steps: tuple[int, ...] | None = None

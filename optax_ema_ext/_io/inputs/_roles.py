@@ -1,4 +1,4 @@
-"""Says which leaves of a checkpoint are weights. docs/roles.md lists the rules.
+"""Says which leaves of a checkpoint are weights. docs/formats.md lists the rules.
 
 A tree is a model, and all its floats are weights, unless it shows that it is a training
 state. There, each subtree is judged by what it repeats, and then by its name.

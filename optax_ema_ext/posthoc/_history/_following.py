@@ -144,11 +144,7 @@ def follow(
       report: Takes a line for each step that enters, and for each search that ends.
 
     Examples:
-      >>> import os, tempfile, numpy as np
-      >>> with tempfile.TemporaryDirectory() as top:
-      ...     os.mkdir(run := f"{top}/run")
-      ...     np.savez(f"{run}/100.npz", w=np.ones(2))
-      ...     oe.posthoc.follow(run, f"{top}/history", until=100)
+      >>> oe.posthoc.follow("ckpts", "history", until=100)
       Took in step 100. The history's windows are 1.
     """
     if not poll > 0:

@@ -294,15 +294,10 @@ def update_history(
       The steps that it added.
 
     Examples:
-      >>> import os, tempfile, numpy as np
-      >>> with tempfile.TemporaryDirectory() as top:
-      ...     os.mkdir(run := f"{top}/run")
-      ...     for step in (1, 2, 3):  # This trainer keeps one checkpoint.
-      ...         np.savez(path := f"{run}/{step}.npz", w=np.float32(step))
-      ...         _ = oe.posthoc.update_history(run, f"{top}/history")
-      ...         os.remove(path)
-      ...     oe.posthoc.load(run, history=f"{top}/history").reconstruct(last=3)
-      {'w': array(2., dtype=float32)}
+      >>> oe.posthoc.update_history("ckpts", "history")
+      [100, 200, 300, 400]
+      >>> oe.posthoc.load("ckpts", history="history").reconstruct(last=4)
+      {'w': array([250.], dtype=float32)}
     """
     options = _opening.options(root, include, exclude, strict, memory)
     writer = Writer(directory, history, keep, options)

@@ -44,10 +44,10 @@ class Search(_Fields):
       export: If `search_files` wrote the best average, the account of that.
 
     Examples:
-      >>> oe.posthoc.Search(None, "last=4", 1.5, {"last=1": 2.0, "last=4": 1.5})
-      average  score
-      last=1       2
-      last=4     1.5  best
+      >>> run = oe.posthoc.load("ckpts")
+      >>> found = run.search(lambda params: abs(params["w"][0] - 340))
+      >>> found.name, found.score, run.export(found.fit, "best").averaged
+      ('last=2', 10.0, ['w'])
     """
 
     label: str = "score"

@@ -47,14 +47,12 @@ class SnapshotWriter:
         so that the rest stay about evenly spaced. By default none is deleted.
 
     Examples:
-      >>> import tempfile
-      >>> params = {"w": jnp.ones(2)}
-      >>> state = oe.posthoc.track().init(params)
-      >>> with tempfile.TemporaryDirectory() as folder:
-      ...     with oe.posthoc.SnapshotWriter(folder) as writer:
-      ...         writer.save(state, params)
-      ...     oe.posthoc.load(folder).steps
-      [0]
+      >>> tx, params = oe.posthoc.track(), {"w": jnp.ones(2)}
+      >>> _, state = tx.update(None, tx.init(params), params)
+      >>> with oe.posthoc.SnapshotWriter("snapshots") as writer:
+      ...     writer.save(state, params)
+      >>> oe.posthoc.load("snapshots").steps
+      [1]
     """
 
     def __init__(
