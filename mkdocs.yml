@@ -41,26 +41,27 @@ validation:
 
 nav:
   - Home: index.md
-  - Start:
+  - Average while training:
       - guide.md
-      - follow.md
-      - existing.md
-      - labels.md
-      - evidence.md
-  - While training:
-      - decay.md
       - nnx.md
+      - saving.md
       - recipes.md
-      - checkpoints.md
       - sharding.md
-      - moving.md
       - porting.md
-  - After training:
+      - any-window.md
+  - Follow a run:
+      - follow.md
+  - Average a finished run:
+      - finished.md
       - search.md
-      - roles.md
       - trainers.md
-      - posthoc.md
       - large.md
+  - Label a model:
+      - labels.md
+  - Evidence:
+      - evidence.md
+      - precision.md
+      - performance.md
   - Notebooks:
       - colabs/1_quick_start.md
       - colabs/2_parameter_groups.md
@@ -71,7 +72,5 @@ nav:
       - command.md
       - formats.md
       - api.md
-      - precision.md
-      - performance.md
       - CHANGELOG.md
       - contributing.md

@@ -124,7 +124,7 @@ def check_hub(folder):
 
 
 def check_moving():
-    """The rows of docs/moving.md: each peer's second half, from its own first."""
+    """The rows of docs/porting.md: each peer's second half, from its own first."""
     model = torch.nn.Linear(3, 2)
     timm = record_peers.load("timm", "timm/utils/model_ema.py")
     a = timm.ModelEmaV3(model, use_warmup=True)
