@@ -45,11 +45,9 @@ def _selected(text: str, steps: Sequence[int]) -> list[int]:
             "--select takes steps, as 100,400,700, or a range, as 20000:30000 or "
             f"20000:30000:2000; got {text!r}."
         )
-    first, last, gap = (
-        int(found[1] or 0),
-        int(found[2] or steps[-1]),
-        int(found[3] or 0),
-    )
+    first = int(found[1] or 0)
+    last = int(found[2] or steps[-1])
+    gap = int(found[3] or 0)
     chosen: list[int] = []
     for step in reversed(steps):  # So that the newest is always among them.
         if first <= step <= last and (not chosen or chosen[-1] - step >= gap):

@@ -226,8 +226,6 @@ def help_text(command: str | None) -> str:
     rows = [
         entry(f"--{'no' * _DEFAULTS.get(x, False)}{x}", _HELP[x], 19) for x in own.flags
     ]
-    summary, example = (
-        textwrap.fill(own.summary, 88),
-        f"Example: optax-ema {own.example}",
-    )
+    summary = textwrap.fill(own.summary, 88)
+    example = f"Example: optax-ema {own.example}"
     return "\n\n".join([f"optax-ema {own.usage}", summary, example, "\n".join(rows)])

@@ -176,15 +176,11 @@ def solve(
             stretch = np.sqrt(variances[n]) * _triangle(stretch)
         known = np.vstack([passed_on, stretch])
         rows = np.zeros((len(known) + 3 * size, goal + 1))  # Zero rows keep R square.
-        rows[: len(known), this], rows[: len(known), goal] = (
-            known[:, :size],
-            known[:, size],
-        )
+        rows[: len(known), this] = known[:, :size]
+        rows[: len(known), goal] = known[:, size]
         ridge = rows[len(known) : len(known) + size]
-        ridge[:, this], ridge[:, following] = (
-            ridges[n] * own,
-            -ridges[n] * own * carries[n],
-        )
+        ridge[:, this] = ridges[n] * own
+        ridge[:, following] = -ridges[n] * own * carries[n]
         if n == 0:  # Here S is the sum of all coefficients, and so is 1.
             rows[:, goal] -= rows[:, size - 1]
             rows[:, size - 1] = 0

@@ -103,10 +103,8 @@ class Orbax(Checkpoint):
             ocdbt=index["use_ocdbt"],
             is_complete=bool(index.get("store_array_data_equal_to_fill_value")),
         )
-        texts, key_impls = (
-            self.read_json(f"{folder}_strings.json", dict),
-            self._key_impls(folder),
-        )
+        texts = self.read_json(f"{folder}_strings.json", dict)
+        key_impls = self._key_impls(folder)
         leaves = {}
         for row in index["tree_metadata"].values():
             path = tuple(

@@ -46,11 +46,9 @@ class Array(_leaves.Array):
 
     def read(self, box: Box) -> Pending:
         """Makes one request, for the bytes from the first element to the last."""
-        shape, dtype, strides = (
-            _regions.extent(box),
-            self._spec.dtype,
-            _strides(self._spec),
-        )
+        shape = _regions.extent(box)
+        dtype = self._spec.dtype
+        strides = _strides(self._spec)
         first = sum(start * x for (start, _), x in zip(box, strides, strict=True))
         size = sum((n - 1) * x for n, x in zip(shape, strides, strict=True))
         pending = self._file.read(self._offset + first, size + dtype.itemsize)
@@ -77,10 +75,8 @@ class Draft:
     """
 
     def __init__(self, path: epath.Path) -> None:
-        self._path, self._scratch = (
-            path,
-            Scratch() if _storage.is_remote(path) else None,
-        )
+        self._path = path
+        self._scratch = Scratch() if _storage.is_remote(path) else None
         self.local = self._scratch.path if self._scratch else path
         os.makedirs(self.local.parent, exist_ok=True)
 

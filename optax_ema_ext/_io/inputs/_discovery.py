@@ -126,9 +126,8 @@ def _finished(
             return "it is empty"
         if isinstance(checkpoint, Unsupported) and entry.is_dir:
             checkpoint = kind(entry)
-        with contextlib.suppress(
-            Unreadable, FileNotFoundError
-        ):  # It fails if it is used.
+        # It fails if it is used.
+        with contextlib.suppress(Unreadable, FileNotFoundError):
             return checkpoint.unfinished()
 
     causes = dict(zip(by_step, _concurrency.each(cause, by_step.values()), strict=True))

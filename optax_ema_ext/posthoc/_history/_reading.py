@@ -46,10 +46,8 @@ class Mean(Point):
 
     @once
     def found_roles(self) -> dict[Key, Role]:
-        weight, other = (
-            Role(Kind.WEIGHT, "the history averages it"),
-            Role(Kind.STATE, "the history copies it"),
-        )
+        weight = Role(Kind.WEIGHT, "the history averages it")
+        other = Role(Kind.STATE, "the history copies it")
         return {
             key: weight if key in self._dtypes else other
             for key in self.checkpoint.leaves

@@ -140,10 +140,8 @@ class Writer:
             self._commit(manifest)
         self.manifest = manifest
         self.tidy()
-        newest, self.newest_saved = (
-            max(manifest.steps, default=-1),
-            max(live, default=-1),
-        )
+        newest = max(manifest.steps, default=-1)
+        self.newest_saved = max(live, default=-1)
         new = [x for x in live if x > newest and x not in manifest.seen]
         new = [step for step in new if until is None or step <= until]
         if new and manifest.means and newest not in live:

@@ -51,10 +51,8 @@ class Record:
     """
 
     def __init__(self, location: Location, setup: dict[str, Any]) -> None:
-        self._path, self._setup = (
-            _storage.locate(location),
-            json.loads(json.dumps(setup)),
-        )
+        self._path = _storage.locate(location)
+        self._setup = json.loads(json.dumps(setup))
         entry = _storage.look_up(self._path)
         if entry and entry.is_dir:
             raise ValueError(f"The record {self._path} is a folder. Name a file.")

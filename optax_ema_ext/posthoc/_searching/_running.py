@@ -45,10 +45,8 @@ def _setup(
     points: Sequence[Point], inputs: Sequence[epath.Path], request: Request, **form: Any
 ) -> dict[str, Any]:
     """What a record's scores depend on."""
-    options, is_listed = (
-        points[-1].options,
-        inputs[0] in (x.checkpoint.path for x in points),
-    )
+    options = points[-1].options
+    is_listed = inputs[0] in (x.checkpoint.path for x in points)
     return {
         "run": str(inputs[0].parent if is_listed else inputs[0]),
         "--score": request.score,
@@ -169,11 +167,9 @@ class OverFiles:
             return _call(evaluate, path, request.score)  # pyright: ignore[reportArgumentType]
 
         self._live: Point | None = None  # A copy of the newest checkpoint.
-        self._inputs, self._pins, self._is_pinned = (
-            inputs,
-            contextlib.ExitStack(),
-            False,
-        )
+        self._inputs = inputs
+        self._pins = contextlib.ExitStack()
+        self._is_pinned = False
         self._needs_copy = form["drop_in"] and any(x.mean for x in points)
         is_command = isinstance(evaluate, str)
         score = Command(evaluate, request.score, jobs > 1) if is_command else call
@@ -181,11 +177,9 @@ class OverFiles:
         path = unused if output is None else _exporting.locate(output)
         self.written = Written(prepare, score, path, progress)
         self.trials = Trials(points, self.written, request.mode, request.budget, jobs)
-        self._request, self._has_output, self._overwrite = (
-            request,
-            bool(output),
-            overwrite,
-        )
+        self._request = request
+        self._has_output = bool(output)
+        self._overwrite = overwrite
         is_window = request.strategy not in (_strategies.soup, _strategies.interpolate)
         fit = (
             _fitting.fit(points, "last", 1) if is_window else _fitting.mean(points, "")

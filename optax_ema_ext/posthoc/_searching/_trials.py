@@ -88,11 +88,9 @@ class Trials:
                     f"`{name}` must be a whole number, at least 1; got {count!r}."
                 )
         self.points, self.mode, self.width = points, mode, width
-        self._scorer, self._budget, self._sign = (
-            scorer,
-            budget,
-            1 if mode == "min" else -1,
-        )
+        self._scorer = scorer
+        self._budget = budget
+        self._sign = 1 if mode == "min" else -1
         self.record: Record | None = None
         self.report: Callable[[str, float], object] | None = None
         self.agree: Callable[[float], float] = float

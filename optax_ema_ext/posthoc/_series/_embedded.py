@@ -93,10 +93,8 @@ def _read(point: Point) -> tuple[_tracker.Reading, Tracked] | None:
 
     if not (nodes := list(filter(is_under_root, _view.trackers(checkpoint.tree)))):
         return None
-    state, leaves = (
-        _tracker.read(jax.tree.map(with_counters, nodes)),
-        jax.tree.leaves(nodes),
-    )
+    state = _tracker.read(jax.tree.map(with_counters, nodes))
+    leaves = jax.tree.leaves(nodes)
     averages = {
         width: (checkpoint, _averages.follow(point, leaves, average.name)[1])
         for width, average in state.averages.items()

@@ -104,9 +104,7 @@ class Point(Selection):
         """The numbers among the trainer's metrics. Nested names are joined by "/"."""
         try:
             stored = {} if self.is_gone else self.checkpoint.metrics()
-        except (
-            FileNotFoundError
-        ):  # The trainer has deleted it since the run was opened.
+        except FileNotFoundError:  # The trainer has deleted it.
             return {}
         except Unreadable as error:
             _messages.warn(f"The metrics of step {self.step} are left out. {error}")

@@ -27,11 +27,9 @@ class _Item(_orbax.Orbax):
 
     def __init__(self, snapshot: epath.Path, record: Record, name: str) -> None:
         super().__init__(Entry(snapshot / name, is_dir=True))
-        self.path, self.checksum, self._record = (
-            snapshot,
-            record.checksums[name],
-            record,
-        )
+        self.path = snapshot
+        self.checksum = record.checksums[name]
+        self._record = record
 
     def _read_tree(self) -> Tree:
         arrays = [
