@@ -125,17 +125,6 @@ def info(paths: Sequence[str], options: FlagValues) -> None:
 
 
 def average(paths: Sequence[str], options: FlagValues) -> None:
-    targets = sum(options[name].value is not None for name in _flags.TARGETS)
-    is_chosen = len(paths) > 1 or options.select is not None or options.best is not None
-    if not options.output:
-        raise ValueError("average needs --output, the folder or file to write.")
-    if targets > 1 or not (targets or is_chosen):
-        raise ValueError(
-            "average needs one target: --last, --anneal, --weights, --ema, or one of "
-            "--sigma_rel and --decay. For a plain mean, --select or --best is enough."
-        )
-    if options.mode and options.best is None:
-        raise ValueError("average takes --mode only with --best and --metric.")
     team = _joining.join(options)
     run, fit = team.each(lambda: _fitted(paths, options))
     with _bar(is_shown=team.index == 0) as bar:
@@ -150,6 +139,17 @@ def average(paths: Sequence[str], options: FlagValues) -> None:
 def _fitted(
     paths: Sequence[str], options: FlagValues
 ) -> tuple[posthoc.Run, posthoc.Fit]:
+    targets = sum(options[name].value is not None for name in _flags.TARGETS)
+    is_chosen = len(paths) > 1 or options.select is not None or options.best is not None
+    if not options.output:
+        raise ValueError("average needs --output, the folder or file to write.")
+    if targets > 1 or not (targets or is_chosen):
+        raise ValueError(
+            "average needs one target: --last, --anneal, --weights, --ema, or one of "
+            "--sigma_rel and --decay. For a plain mean, --select or --best is enough."
+        )
+    if options.mode and options.best is None:
+        raise ValueError("average takes --mode only with --best and --metric.")
     run = _open(paths, options)
     fit = run.fit(
         options.sigma_rel,

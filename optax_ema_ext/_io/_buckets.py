@@ -36,15 +36,17 @@ RESOURCES = {
 }
 # TensorStore's provider for each place where s3fs may find credentials. Its default
 # provider tries them all, and logs an error for each that has none.
-_PROVIDERS = {
-    "env": {"type": "environment"},
+_PROFILES = {
     "shared-credentials-file": {"type": "profile", "config_file": os.devnull},
     "config-file": {"type": "profile", "credentials_file": os.devnull},
-    "container-role": {"type": "ecs"},
-    "iam-role": {"type": "imds"},
-    "anonymous": {"type": "anonymous"},
 }
-RESOURCES |= {f"aws_credentials#{name}": x for name, x in _PROVIDERS.items()}
+_PROVIDERS = {  # All stores share these, so that a role's token is fetched once.
+    "env": "environment",
+    "container-role": "ecs",
+    "iam-role": "imds",
+    "anonymous": "anonymous",
+}
+RESOURCES |= {f"aws_credentials#{k}": {"type": x} for k, x in _PROVIDERS.items()}
 _AMAZON = re.compile(r"https://s3(\.[\w-]+)?\.amazonaws\.com")
 
 
@@ -101,12 +103,19 @@ def _s3_settings(path: _Path) -> dict[str, Any]:
     with client(path) as files:
         from fsspec import asyn
 
-        meta, source, settings = files.s3.meta, "anonymous", {}
+        meta, source, profile = files.s3.meta, "anonymous", files.session.profile
         if not files.anon:
             found = asyn.sync(files.loop, files.session.get_credentials)
-            source = getattr(found, "method", None)
-    if source in _PROVIDERS:
-        settings["aws_credentials"] = f"aws_credentials#{source}"
+            source = getattr(found, "method", "")
+    if files.key:
+        raise OSError(
+            f"TensorStore cannot read {path} with a key from fsspec's settings. Set "
+            "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY in its place."
+        )
+    settings: dict[str, Any] = {"aws_credentials": f"aws_credentials#{source}"}
+    if source not in _PROVIDERS:
+        provider = _PROFILES.get(source, {"type": "default"})
+        settings["aws_credentials"] = provider | {"profile": profile or "default"}
     # At Amazon, TensorStore finds the bucket's region by itself.
     if not _AMAZON.fullmatch(endpoint := meta.endpoint_url.rstrip("/")):
         settings |= {"endpoint": endpoint, "aws_region": meta.region_name}

@@ -220,7 +220,7 @@ class Checkpoint(abc.ABC):
             if _STORAGE_TROUBLE.search(str(error)):
                 raise OSError(
                     f"Could not read {what} in {self.path}; check the storage and try "
-                    f"again. {str(error).split(' [')[0]}"
+                    f"again. {_storage.cause(error)}"
                 ) from error
             self._compare(self.entry.listed())
             if isinstance(error, Unreadable):

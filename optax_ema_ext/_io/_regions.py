@@ -74,7 +74,10 @@ def piece_shape(shape: Shape, chunk: Shape, results: int = 1) -> Shape:
     return tuple(piece)
 
 
-def nearest_divisor(number: int, wanted: int) -> int:
+def divisors(number: int) -> list[int]:
     low = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
-    divisors = [*low, *(number // n for n in low)]
-    return min(divisors, key=lambda n: abs(math.log(n / wanted)))
+    return [*low, *(number // n for n in low)]
+
+
+def nearest_divisor(number: int, wanted: int) -> int:
+    return min(divisors(number), key=lambda n: abs(math.log(n / wanted)))

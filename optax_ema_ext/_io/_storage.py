@@ -65,6 +65,11 @@ def new_context() -> ts.Context:
     )
 
 
+def cause(error: Exception) -> str:
+    """TensorStore's message, without the long details that it adds in brackets."""
+    return re.split(r" \[[\w ]+='", str(error))[0]
+
+
 def kvstore_spec(folder: epath.Path) -> dict[str, Any]:
     if is_remote(folder):
         return _buckets.kvstore_spec(folder)

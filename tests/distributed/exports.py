@@ -6,6 +6,7 @@ import json
 import os
 import pathlib
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -27,13 +28,17 @@ PORTS, STEPS = itertools.count(20000), (1, 2, 3)
 
 
 def arrays(step):
-    """Most of it is one leaf, whose 74 rows in a chunk do not divide into pieces."""
+    """The 74 rows in a chunk of "big" do not divide into pieces.
+
+    The chunks of "prime" have a prime length.
+    """
     start, rng = np.random.default_rng(0), np.random.default_rng(step)
 
     def near(*shape):
         return np.asarray(start.normal(size=shape) + rng.normal(size=shape) / 9, "f")
 
-    weights = {"big": near(592, 8), "b": near(7).astype(jnp.bfloat16), "s": near()}
+    weights = {"prime": near(3 * 131)}
+    weights |= {"big": near(592, 8), "b": near(7).astype(jnp.bfloat16), "s": near()}
     return {
         **{f"params.{name}": x for name, x in weights.items()},
         **{f"opt_state.mu.{name}": -x for name, x in weights.items()},
@@ -48,6 +53,7 @@ def orbax(chunks, **options):
         tree = stored.nested(arrays(step))
         size = 592 * 8 * 4 // chunks[step - 1]
         args = jax.tree.map(lambda _: ocp.SaveArgs(chunk_byte_size=size), tree)
+        args["params"]["prime"] = ocp.SaveArgs(chunk_byte_size=4 * 131)
         saver = ocp.Checkpointer(ocp.PyTreeCheckpointHandler(**options))
         saver.save(path, args=ocp.args.PyTreeSave(tree, args))
 
@@ -154,12 +160,15 @@ class Two(Case):
                     )
                 expected = loaded(P("alone", output.name), drop_in)
                 common.assert_same_bits(loaded(output, drop_in), expected)
-                if kind in ("orbax", "no_ocdbt"):
-                    np.testing.assert_allclose(read, sum(read) / self.COUNT, rtol=0.05)
+                if kind in ("orbax", "no_ocdbt"):  # The shares are within a chunk.
+                    self.assertLess(max(read) - min(read), len(STEPS) * 74 * 8 * 4)
 
         exact = np.mean([arrays(n)["params.big"] for n in STEPS], 0, dtype=float)
         found = stored.read("shared/orbaxFalse")["params.big"]
         np.testing.assert_array_equal(found, exact.astype("f"))
+        for name, chunks in {"big": [2, 8], "prime": [64]}.items():  # Within a piece.
+            text = P(f"shared/no_ocdbtFalse/params.{name}/.zarray").read_text()
+            self.assertEqual(json.loads(text)["chunks"], chunks)
         parts = [x.name for x in P("shared/orbaxFalse").glob("ocdbt.process_*")]
         self.assertLen(parts, self.COUNT)
 
@@ -295,6 +304,9 @@ class Command(Case):
         self.assert_fails(
             "HOST:PORT", run, "--last=2", "--distributed", "--coordinator=a"
         )
+        with socket.create_server(("127.0.0.1", 29400)):
+            flags = "--distributed", "--coordinator=127.0.0.1:29400", "--process_id=0"
+            self.assert_fails("cannot listen.* another port", run, "--last=2", *flags)
         line = "optax_ema_ext", "average", run, "--last=2", "--output=out"
         ((_, err, status),) = self.ends([[*line, "--distributed"]])
         self.assertRegex(err, r"\A.*--coordinator.*--num_processes.*--process_id.*\n\Z")

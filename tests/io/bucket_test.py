@@ -226,7 +226,10 @@ class S3Test(EitherBucket):
             P("keys").write_text(f"[lab]\n{keys}endpoint_url={self.server.url}\n")
             for name in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "ENDPOINT_URL_S3"):
                 del variables[f"AWS_{name}"]
-            variables |= {"AWS_SHARED_CREDENTIALS_FILE": "keys", "AWS_PROFILE": "lab"}
+            variables |= {
+                "AWS_SHARED_CREDENTIALS_FILE": "keys",
+                "AWS_DEFAULT_PROFILE": "lab",
+            }
         with (
             mock.patch.dict(os.environ, variables, clear=True),
             common.started("average", run, "--last=2", "--output=out") as child,

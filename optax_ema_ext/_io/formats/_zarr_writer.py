@@ -77,7 +77,7 @@ class Writer(Sink):
             and _stored_size(x) <= self._batch
         }
         self.wanted = [key for key in names if key not in self._copied]
-        self.chunks = {key: self._finer(sources[key]) for key in self.wanted}
+        self.chunks = {key: self.chunk_of(sources[key]) for key in self.wanted}
         copied = {key: x.stored_chunk for key, x in self._copied.items()}
         self.layout = self.chunks | copied
         opening = {key: self._create(key) for key in self.wanted}
@@ -93,17 +93,20 @@ class Writer(Sink):
         options = options if self._ocdbt else {}
         return _zarr.open_kvstore(folder, context, ocdbt=self._ocdbt, **options)
 
-    def _finer(self, source: Array) -> Shape:
-        """The template's chunk shape, or that of a piece if it is smaller."""
+    def chunk_of(self, source: Array) -> Shape:
+        """The template's chunk shape, or that of a piece if it is smaller.
+
+        Processes can divide an array only where both kinds of chunk end. So for a team
+        it divides the template's, unless that would make it tiny.
+        """
         shape, chunk = source.spec.shape, source.chunk
-        piece = _regions.piece_shape(shape, chunk)
-        return tuple(
-            # No chunk may span two of the template's, which two processes may get.
-            _regions.nearest_divisor(old, new)
-            if self._team.count > 1 and new < old < length
-            else min(old, new)
-            for length, old, new in zip(shape, chunk, piece, strict=True)
+        finer = tuple(map(min, chunk, _regions.piece_shape(shape, chunk)))
+        even = tuple(
+            max(n for n in _regions.divisors(old) if n <= new) if old < length else new
+            for length, old, new in zip(shape, chunk, finer, strict=True)
         )
+        is_fine = self._team.count > 1 and 32 * math.prod(even) >= math.prod(finer)
+        return even if is_fine else finer
 
     def _create(self, key: Key) -> Any:
         spec = self._contents.specs[key]
@@ -129,7 +132,7 @@ class Writer(Sink):
         except ValueError as error:  # TensorStore has no other type of error.
             raise OSError(
                 f"Could not write to {self._folder}; check its free space and its "
-                f"permissions. {str(error).split(' [')[0]}"
+                f"permissions. {_storage.cause(error)}"
             ) from error
 
     def _add(self, size: int, write: Callable[[ts.Transaction], Any]) -> None:
@@ -198,7 +201,8 @@ class Writer(Sink):
         except (EOFError, ValueError) as error:
             raise OSError(
                 f"Process 0 does not see all that the others wrote to {self._folder}. "
-                "Write to a bucket, or to a file system that they all share."
+                "Look for an error in their logs, and check that they share the "
+                "storage."
             ) from error
 
 

@@ -69,6 +69,13 @@ class _Shards(_leaves.Array):
         return lambda: self.parts[shard][_regions.slices(box, shard)]
 
 
+class _Item(_orbax_writer.Plain):
+    def chunk_of(self, source: _leaves.Array) -> Shape:
+        """It divides a shard, since the next shard may be another process's."""
+        piece = _regions.piece_shape(source.spec.shape, source.chunk)
+        return tuple(map(_regions.nearest_divisor, source.chunk, piece))
+
+
 class ToS3:
     """Orbax cannot write to s3://, so the sinks of an export write the items."""
 
@@ -79,11 +86,11 @@ class ToS3:
         self._path, self._team = path, team
         self._items = {k: [_Shards(x, team) for x in own] for k, own in items.items()}
 
-    def _upload(self, name: str, arrays: Sequence[_Shards]) -> _orbax_writer.Plain:
+    def _upload(self, name: str, arrays: Sequence[_Shards]) -> _Item:
         tree = [Stored((str(n),), array) for n, array in enumerate(arrays)]
         specs = {leaf.key: leaf.array.spec for leaf in tree}
         contents = Contents(tree, specs, (), {}, _MEMORY, team=self._team)
-        sink = _orbax_writer.Plain(self._path / name, contents, {"use_ocdbt": True}, {})
+        sink = _Item(self._path / name, contents, {"use_ocdbt": True}, {})
         for key, array in zip(specs, arrays, strict=True):
             for shard in array.parts:
                 for box in _regions.tiles(shard, sink.chunks[key]):

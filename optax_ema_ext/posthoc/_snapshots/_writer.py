@@ -141,7 +141,7 @@ class SnapshotWriter:
                 self._keeper.abandon(record.name)
         return OSError(
             f"The snapshot of step {record.step} could not be written to "
-            f"{self._folder}; check its disk. The earlier ones are safe. {error}"
+            f"{self._folder}; check its storage. The earlier ones are safe. {error}"
         )
 
     def _wait(self) -> None:
@@ -169,5 +169,5 @@ def _require_writable(folder: epath.Path) -> None:
         _storage.remove(probe)
     except OSError as error:
         raise type(error)(
-            f"Cannot write snapshots to {folder}: {error}. Choose another folder."
+            f"Cannot write snapshots to {folder}, so choose another folder. {error}"
         ) from error
