@@ -196,6 +196,10 @@ def parse(argv: Sequence[str]) -> tuple[str, list[str], flags.FlagValues]:
             raise flags.Error(
                 f"{command} does not take --{name}; see {command} --help."
             )
+        if any(
+            x.startswith(f"--{name}=--") for x in spelled(name, options[name].value)
+        ):
+            raise flags.Error(f"--{name} needs a value, as --{name}=VALUE.")
         if name in PEERS and not options.distributed:
             raise flags.Error(f"--{name} goes with --distributed. Add that flag.")
     return command, paths, options

@@ -69,6 +69,7 @@ class CliTest(common.TestCase):
     @parameterized.parameters(
         ("", "Expected 'info FOLDER'"),
         ("inf run", "Expected 'info FOLDER'"),
+        ("search run --record --output=out", "--record needs a value"),
         ("info az://bucket/run", "az:// is not supported.*gs:// or s3://"),
         ("average run --last=1 --output=hf://a/b", "hf:// is not supported"),
         ("average run --last=1 --output=out --dtype=f4,,", "`dtype` must be one of"),
