@@ -1,13 +1,10 @@
-"""What following a run costs, and how much of the gain its history keeps.
+"""What following a run costs.
 
-    python -m benchmarks.follow [cost] [growth] [gain]    # gain redraws
-    docs/follow.png.
+    python -m benchmarks.follow [cost] [growth] [curve]
 
-Each part plays a trainer that keeps three checkpoints.
+Each part plays a trainer that keeps three checkpoints. `curve` redraws docs/follow.png.
 """
 
-import json
-import os
 import pathlib
 import shutil
 import statistics
@@ -20,17 +17,7 @@ from safetensors import numpy as safetensors
 import optax_ema_ext as oe
 from benchmarks import checkpoints, evidence, measuring, training
 
-KEPT = 3
 PLOT = pathlib.Path(__file__).parent.parent / "docs/follow.png"
-
-
-def save(source, run, step):
-    """Copies a checkpoint into the run as this step, and deletes the oldest."""
-    run.mkdir(exist_ok=True)
-    copy = shutil.copytree if source.is_dir() else shutil.copy
-    copy(source, run / f"{step}{source.suffix}")
-    for old in sorted(run.iterdir(), key=lambda x: int(x.stem))[:-KEPT]:
-        (shutil.rmtree if old.is_dir() else os.remove)(old)
 
 
 def cost(folder):
@@ -48,7 +35,7 @@ def cost(folder):
             oe.posthoc.update_history(run, history)
 
         for step in range(1, 14):
-            save(sources[step % len(sources)], run, step)
+            training.keep(sources[step % len(sources)], run, step)
             seconds = measuring.call(take_in)[0]
             if step > 8:
                 pairs.append((seconds, measuring.call(export)[0]))
@@ -66,7 +53,7 @@ def growth(folder):
     for step in range(1, 1001):
         noise = np.float32(rng.normal(0, 0.01))
         safetensors.save_file({k: x + noise for k, x in base.items()}, source)
-        save(source, run, step)
+        training.keep(source, run, step)
         times.append(measuring.call(lambda: oe.posthoc.update_history(run, history))[0])
         if step in (100, 1000):
             disk = sum(x.stat().st_size for x in history.rglob("*") if x.is_file())
@@ -77,43 +64,28 @@ def growth(folder):
             )
 
 
-def share(folder, task, rate, seed):
-    """The part of the gain in validation loss that each kind of search gets."""
-    validation, like = training.loss(task, "validation")
-    whole = evidence.opened(task, "constant", rate, seed)
-    source = training.run(task, "constant", rate, seed) / "plain"
+def curve(folder):
+    validation, like = training.loss("language", "validation")
+    source = (
+        training.run("language", "constant", evidence.best_rate("language"), 0)
+        / "plain"
+    )
     run, history = folder / "run", folder / "history"
 
     def evaluate(path):
         loaded = oe.posthoc.load(path).reconstruct(last=1, like=like)
         return {"validation loss": validation(loaded)}
 
-    for step in whole.steps:
-        save(source / f"{step}.safetensors", run, step)
-        options = {}
-        if (task, seed) == ("language", 0) and step % 400 == 0:
-            options = {"evaluate": evaluate, "score": "validation loss", "plot": PLOT}
+    scoring = {"evaluate": evaluate, "score": "validation loss", "plot": PLOT}
+    for step in oe.posthoc.load(source).steps:
+        training.keep(source / f"{step}.safetensors", run, step)
+        options = {} if step % 400 else scoring
         oe.posthoc.follow(run, history, once=True, report=id, **options)
-    runs = whole, oe.posthoc.load(run, history=history), oe.posthoc.load(run)
-    found = [x.search(validation, like=like) for x in runs]
-    every, ours, kept = (x.scores["last=1"] - x.score for x in found)
-    print(
-        f"{task}, seed {seed}: {ours / every:.1%} with the history ({found[1].name}), "
-        f"and {kept / every:.1%} with {KEPT} checkpoints alone",
-        flush=True,
-    )
-    shutil.rmtree(run), shutil.rmtree(history)
-
-
-def gain(folder):
-    for task, results in json.loads(evidence.RESULTS.read_text()).items():
-        for seed in evidence.SEEDS:
-            share(folder, task, results["rates"]["search 64"], seed)
 
 
 def main(arguments):
     logging.set_verbosity(logging.ERROR)
-    parts = {"cost": cost, "growth": growth, "gain": gain}
+    parts = {"cost": cost, "growth": growth, "curve": curve}
     for name in arguments[1:] or parts:
         with tempfile.TemporaryDirectory() as folder:
             parts[name](pathlib.Path(folder))

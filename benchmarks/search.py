@@ -5,7 +5,6 @@
 The runs are those of benchmarks/evidence.py, at the rates that it found best.
 """
 
-import json
 import pathlib
 import shlex
 import sys
@@ -56,8 +55,8 @@ def jobs(folder):
 
 def main(_):
     logging.set_verbosity(logging.ERROR)
-    for task, results in json.loads(evidence.RESULTS.read_text()).items():
-        rate = results["rates"]["search 64"]
+    for task in evidence.TASKS:
+        rate = evidence.best_rate(task)
         for seed in evidence.SEEDS:
             against_every_window(task, rate, seed)
     jobs(training.run(task, "constant", rate, 0) / "plain")

@@ -4,6 +4,7 @@ A run that is already there is not trained again, so benchmarks can share it.
 """
 
 import functools
+import os
 import pathlib
 import shutil
 
@@ -19,6 +20,8 @@ from benchmarks import tasks
 STEPS, WARM_UP, CHECKPOINTS, SNAPSHOTS = 6400, 100, 64, 16
 COOLDOWN_ENDS = (1600, 3200, 4800, 6400)
 COOLDOWN_SHARE = 0.2  # The part of a run up to its end that a cooldown repeats.
+SHORT_COOLDOWNS = 100, 300  # Steps. They end where the run does.
+KEPT = 3  # The checkpoints that a trainer keeps when it has a follower.
 RUNS = pathlib.Path(__file__).resolve().parent.parent / "out/runs"
 
 
@@ -28,16 +31,17 @@ def task(name):
 
 
 def _schedule(shape, peak):
-    if shape == "cosine":
-        return optax.warmup_cosine_decay_schedule(0, peak, WARM_UP, STEPS)
+    if shape.startswith("cosine"):
+        end = {"cosine": 0, "cosine10": peak / 10}[shape]
+        return optax.warmup_cosine_decay_schedule(0, peak, WARM_UP, STEPS, end)
     rest = optax.linear_schedule(peak, peak * (shape == "constant"), STEPS - WARM_UP)
     warm_up = optax.linear_schedule(0, peak, WARM_UP)
     return optax.join_schedules([warm_up, rest], [WARM_UP])
 
 
-def _cooldown(peak, end):
-    length = round(COOLDOWN_SHARE * end)
-    return end - length, optax.linear_schedule(peak, 0, length, end - length)
+def _branch(end):
+    """The step at which the long cooldown to `end` leaves the constant run."""
+    return end - round(COOLDOWN_SHARE * end)
 
 
 def _trainer(name, seed, schedule):
@@ -66,6 +70,7 @@ def _save(params, path):
 
 def _train(folder, name, shape, peak, seed):
     carry, update = _trainer(name, seed, _schedule(shape, peak))
+    forks = {*map(_branch, COOLDOWN_ENDS), *(STEPS - n for n in SHORT_COOLDOWNS)}
     with (
         oe.posthoc.SnapshotWriter(folder / "tracked") as writer,
         ocp.CheckpointManager(folder / "branches") as branches,
@@ -76,9 +81,7 @@ def _train(folder, name, shape, peak, seed):
                 _save(carry[1], folder / f"plain/{step}.safetensors")
             if shape == "constant" and step % (STEPS // SNAPSHOTS) == 0:
                 writer.save(*carry)
-            if shape == "constant" and any(
-                step == _cooldown(peak, end)[0] for end in COOLDOWN_ENDS
-            ):
+            if shape == "constant" and step in forks:
                 branches.save(step, args=ocp.args.StandardSave(carry))
 
 
@@ -92,18 +95,36 @@ def run(name, shape, peak, seed):
     return folder
 
 
-def cooled(name, peak, seed, end):
-    """A checkpoint that left the constant run for a linear decay to zero at `end`."""
-    folder = run(name, "constant", peak, seed)
-    if not (path := folder / f"cooled-to-{end}.safetensors").exists():
-        start, schedule = _cooldown(peak, end)
+def cooled(name, peak, seed, end, *, length=None, rate=None, average=None):
+    """A checkpoint that left the constant run for a linear decay to zero at `end`.
+
+    The decay starts at `rate`, or else at the peak. `average` is a function that gives
+    the weights to start from. The optimizer's state stays, as in a drop-in output.
+    """
+    folder, rate = run(name, "constant", peak, seed), rate or peak
+    start = end - length if length else _branch(end)
+    kind = "average" if average else "live"
+    path = folder / f"cooled/{kind}-{rate:g}-{start}-{end}.safetensors"
+    if not path.exists():
+        schedule = optax.linear_schedule(rate, 0, end - start, start)
         carry, update = _trainer(name, seed, schedule)
         with ocp.CheckpointManager(folder / "branches") as branches:
             carry = branches.restore(start, args=ocp.args.StandardRestore(carry))
+        if average:
+            carry = carry[0], average()
         for step in range(start + 1, end + 1):
             carry = update(*carry, step)
         _save(carry[1], path)
     return path
+
+
+def keep(source, run, step):
+    """Copies a checkpoint into the run as this step, and deletes the oldest."""
+    run.mkdir(exist_ok=True)
+    copy = shutil.copytree if source.is_dir() else shutil.copy
+    copy(source, run / f"{step}{source.suffix}")
+    for old in sorted(run.iterdir(), key=lambda x: int(x.stem))[:-KEPT]:
+        (shutil.rmtree if old.is_dir() else os.remove)(old)
 
 
 @functools.cache

@@ -8,23 +8,28 @@ import numpy as np
 
 HERE = pathlib.Path(__file__).parent
 TITLES = {"language": "Byte-level transformer", "flow": "Flow matching on MNIST"}
+LIVE, AVERAGE = "0.45", "tab:blue"
 METHODS = {
-    "live": ("Constant rate, no average", "0.45"),
-    "search 16": ("Search over 16 checkpoints", "tab:blue"),
-    "search 64": ("Search over 64 checkpoints", "tab:blue"),
-    "tracked": ("Search with the tracker", "tab:blue"),
-    "decay": ("Tuned decay", "tab:orange"),
-    "decay, searched": ("Tuned decay, then a search", "tab:orange"),
+    "live": ("Constant rate", LIVE),
+    "search 64": ("Constant rate, searched", AVERAGE),
+    "history": ("The same from 3 checkpoints and a history", AVERAGE),
+    "tracked": ("The same with the tracker", AVERAGE),
+    "100 from live": ("2% cooldown from the live weights", LIVE),
+    "100 from average": ("2% cooldown from the average", AVERAGE),
+    "cosine10": ("Cosine to 10%", LIVE),
+    "cosine10, searched": ("Cosine to 10%, searched", AVERAGE),
+    "linear": ("Linear to zero", LIVE),
+    "linear, searched": ("Linear to zero, searched", AVERAGE),
 }
 
 
 def losses(result, method):
-    return [seed[method]["loss"] for seed in result["seeds"]]
+    return [seed["loss"] for seed in result["methods"][method]["seeds"]]
 
 
 def draw(results):
     figure, panels = plt.subplots(
-        1, 2, figsize=(9, 3.2), sharey=True, layout="constrained"
+        1, 2, figsize=(9.5, 4.8), sharey=True, layout="constrained"
     )
     for panel, (task, title) in zip(panels, TITLES.items(), strict=True):
         for row, (method, (_, color)) in enumerate(METHODS.items()):
@@ -43,18 +48,16 @@ def draw(results):
 
 
 def summarise(result):
-    live, decay = (np.mean(losses(result, x)) for x in ("live", "decay"))
-    for method in METHODS:
-        own = losses(result, method)
-        share = (live - np.mean(own)) / (live - decay)
-        spread = abs(own - np.mean(own)).max()
+    live, decay = (np.mean(losses(result, x)) for x in ("live", "linear"))
+    for method, found in result["methods"].items():
+        own = np.array(losses(result, method))
+        share = (live - own.mean()) / (live - decay)
+        choices = [seed["choice"] for seed in found["seeds"]]
         print(
-            f"  {method:<16}{np.mean(own):.4f} +-{spread:.4f}{share:6.0%} of the gain"
+            f"  {method:<20}{own.mean():.4f}{share:6.0%}", own, found["rates"], *choices
         )
-    for end, row in result["seeds"][0]["cooldowns"].items():
-        means = {
-            k: np.mean([x["cooldowns"][end][k] for x in result["seeds"]]) for k in row
-        }
+    for end, row in result["cooldowns"][0].items():
+        means = {k: np.mean([x[end][k] for x in result["cooldowns"]]) for k in row}
         print(f"  at step {end}:", *(f"{k} {x:.4f}" for k, x in means.items()))
 
 
@@ -62,5 +65,5 @@ if __name__ == "__main__":
     results = json.loads((HERE / "evidence.json").read_text())
     draw(results)
     for task, title in TITLES.items():
-        print(title, results[task]["rates"])
+        print(title)
         summarise(results[task])
