@@ -10,15 +10,20 @@ Examples in this package assume:
 import importlib
 from typing import TYPE_CHECKING
 
+from optax_ema_ext._version import __version__ as __version__
+
 if TYPE_CHECKING:
     from optax_ema_ext import compat, posthoc, schedules
     from optax_ema_ext._access._changing import reset_ema, set_ema, swap_ema
     from optax_ema_ext._access._metrics import ema_metrics
     from optax_ema_ext._access._placement import PlacementWarning
     from optax_ema_ext._access._reading import EmaInfo, ema_info, get_ema
-    from optax_ema_ext._loading import load_ema
-    from optax_ema_ext._nnx import ModelEMA, assign_ema, recompute_batch_stats, use_ema
+    from optax_ema_ext._loading import load_ema, load_weights
+    from optax_ema_ext._nnx._batch_stats import recompute_batch_stats
+    from optax_ema_ext._nnx._in_place import assign_ema, use_ema
+    from optax_ema_ext._nnx._model_ema import ModelEMA
     from optax_ema_ext._state import EmaState
+    from optax_ema_ext._stateless import update_ema
     from optax_ema_ext._transforms import (
         dynamic_ema,
         ema_params,
@@ -37,29 +42,39 @@ if TYPE_CHECKING:
     from optax_ema_ext._tree._layers import muon_dimensions
     from optax_ema_ext._tree._messages import UnfilledWarning
 else:
-    # Names are loaded on first use: the command needs no JAX, and training no file
-    # code.
-    _MODULES = [
-        "_state",
-        "_transforms",
-        "_tree._labels",
-        "_tree._layers",
-        "_tree._depths",
-        "_tree._messages",
-        "_access._changing",
-        "_access._metrics",
-        "_access._placement",
-        "_access._reading",
-        "_nnx",
-        "_loading",
-    ]
+    # Names are loaded on first use: the command needs no JAX, and training needs
+    # neither Flax nor file code.
+    _NAMES = {
+        "_access._changing": ("reset_ema", "set_ema", "swap_ema"),
+        "_access._metrics": ("ema_metrics",),
+        "_access._placement": ("PlacementWarning",),
+        "_access._reading": ("EmaInfo", "ema_info", "get_ema"),
+        "_loading": ("load_ema", "load_weights"),
+        "_nnx._batch_stats": ("recompute_batch_stats",),
+        "_nnx._in_place": ("assign_ema", "use_ema"),
+        "_nnx._model_ema": ("ModelEMA",),
+        "_state": ("EmaState",),
+        "_stateless": ("update_ema",),
+        "_transforms": ("dynamic_ema", "ema_params", "masked_ema", "power_ema", "swa"),
+        "_tree._depths": ("layerwise_decay",),
+        "_tree._labels": (
+            "label_fn",
+            "label_table",
+            "label_tree",
+            "mask_tree",
+            "wrt_filter",
+        ),
+        "_tree._layers": ("muon_dimensions",),
+        "_tree._messages": ("UnfilledWarning",),
+    }
 
     def __getattr__(name: str) -> object:
         if name in ("compat", "posthoc", "schedules"):
             return importlib.import_module(f"{__name__}.{name}")
-        for module in _MODULES if name in __all__ else ():
-            if name in (found := vars(importlib.import_module(f"{__name__}.{module}"))):
-                return globals().setdefault(name, found[name])
+        for module, names in _NAMES.items():
+            if name in names:
+                value = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+                return globals().setdefault(name, value)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:
@@ -84,6 +99,7 @@ __all__ = [
     "label_tree",
     "layerwise_decay",
     "load_ema",
+    "load_weights",
     "mask_tree",
     "masked_ema",
     "muon_dimensions",
@@ -95,6 +111,7 @@ __all__ = [
     "set_ema",
     "swa",
     "swap_ema",
+    "update_ema",
     "use_ema",
     "wrt_filter",
 ]

@@ -1,6 +1,6 @@
-"""The average in a training checkpoint on disk."""
+"""Weights from a checkpoint on disk: an averager's, or those in any field."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from optax_ema_ext._io import _names, _storage
@@ -10,12 +10,58 @@ from optax_ema_ext._io._storage import Location
 from optax_ema_ext._io.engine import _executor, _plan
 from optax_ema_ext._io.inputs import _averages, _discovery
 from optax_ema_ext._io.inputs._roles import Kind
-from optax_ema_ext._io.inputs._selection import Options, Selection
+from optax_ema_ext._io.inputs._selection import Options, RoleError, Selection
 from optax_ema_ext._io.outputs import _like
 from optax_ema_ext._tree import _keys, _messages, _overlay, _paths
 from optax_ema_ext._tree._keys import Key, Tree
 from optax_ema_ext._tree._matching import Rename
+from optax_ema_ext.posthoc import _run
 from optax_ema_ext.posthoc._series import _embedded
+
+
+def load_weights(
+    path: Location,
+    like: Tree = None,
+    *,
+    root: str | None = None,
+    step: int | None = None,
+    rename: Rename = None,
+) -> Tree:
+    """Returns the weights in a checkpoint, such as an average in a field of its own.
+
+    It reads only the arrays that it returns, and needs neither the optimizer nor the
+    run's devices. For an average that is inside the optimizer's state, see `load_ema`.
+
+    Args:
+      path: A checkpoint in any format that `posthoc.load` reads, an output of this
+        library, or a run's folder.
+      like: A pytree or an NNX Module, real or abstract. It gives the result its
+        structure, dtypes and sharding, and any leaf that the checkpoint lacks.
+      root: The subtree to read, such as "ema_params". By default it is everything but
+        the optimizer's state.
+      step: The step to read from a run's folder, as `optax-ema info` lists them. By
+        default it is the latest.
+      rename: Maps the stored paths to those of `like`, as in `set_ema`.
+
+    Returns:
+      A copy of `like`; without it, nested dicts of NumPy arrays.
+
+    Warns:
+      UnfilledWarning: If the checkpoint has no value for a weight of `like`.
+
+    Examples:
+      >>> oe.load_weights("ckpts", {"w": jnp.zeros(1)}, step=300)
+      {'w': Array([300.], dtype=float32)}
+    """
+
+    def read(include: Sequence[str]) -> Tree:
+        run = _run.load(path, root=root, include=include)
+        return run.reconstruct(last=1, step=step, like=like, rename=rename)
+
+    try:
+        return read(include=())
+    except RoleError as error:  # One checkpoint is read whatever its leaves' roles.
+        return read(include=error.subtrees)
 
 
 def load_ema(

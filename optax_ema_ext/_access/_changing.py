@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import optax
-from flax import nnx
 
 from optax_ema_ext._access import _placement, _view
 from optax_ema_ext._averaging import _checks, _counters
@@ -50,7 +49,7 @@ def swap_ema(
       >>> float(params)
       1.0
     """
-    if isinstance(opt_state, nnx.Optimizer) or isinstance(params, nnx.Module):
+    if _graphs.is_optimizer(opt_state) or _graphs.is_module(params):
         raise TypeError(
             "swap_ema takes plain pytrees. For NNX objects, write "
             "`with oe.use_ema(optimizer, model): ...`."
@@ -116,7 +115,8 @@ def set_ema(
         state with an averager, whose counters are then copied too.
       step: The number of updates that the average has seen. Pass it only if `source`
         is weights. Any decay schedule continues from there, and `debias` applies no
-        further correction.
+        further correction. For a state that is stacked, as over seeds, it is one
+        number, or an array with one for each.
       rename: A function that maps a "/"-joined path in `source` to its path in
         `opt_state`, or to None to drop the leaf. Or a dict, whose entries apply to
         whole subtrees: `{"embed": "backbone", "head": None}`.
@@ -161,7 +161,7 @@ def set_ema(
         places = match(values)
         counters = _carried(old.parts, average.parts, places)
     else:
-        counters = [_imported(step)] * len(average.parts)
+        counters = [_imported(step, average.stack_shape)] * len(average.parts)
         values = _weights(source)
         trained, layout = _trained(opt_state, average, source), _layout(average) or {}
         places = match(
@@ -186,14 +186,14 @@ def _weights(source: Tree) -> dict[Key, Any]:
     return {key: value for key, value in values.items() if _arrays.is_weight(value)}
 
 
-def _imported(step: Any) -> dict[str, Any]:
+def _imported(step: Any, stack_shape: tuple[int, ...]) -> dict[str, Any]:
     if step is None:
         raise ValueError(
             "`source` is a tree of weights, so pass step=, the number of updates that "
             "they have seen. Otherwise a decay warm-up would restart and erase them."
         )
-    step = step[...] if isinstance(step, nnx.Variable) else step
-    _checks.integer("step", step, 0)
+    step = _graphs.value_of(step)
+    _checks.integer("step", step, 0, shape=stack_shape)
     return _counters.complete_at(step)
 
 
@@ -219,17 +219,15 @@ def _layout(average: _view.Average) -> dict[Key, Leaf] | None:
 
 def _trained(opt_state: Any, average: _view.Average, params: Tree) -> dict[Key, Any]:
     """The leaves of `params`, without NNX Variables that the averager never sees."""
+    if not _graphs.is_optimizer(opt_state):
+        return _overlay.values_like(params, (_layout(average) or {}).values())
+    is_seen = _selectors.variable_filter(opt_state.wrt)
     leaves = _paths.leaves(_overlay.state(params))
-    if isinstance(opt_state, nnx.Optimizer):
-        is_seen = _selectors.variable_filter(opt_state.wrt)
-    else:
-        kinds = {type(leaf.node) for leaf in (_layout(average) or {}).values()}
-        is_seen = _selectors.variable_filter(lambda _, node: type(node) in kinds)
     return {leaf.key: leaf.value for leaf in leaves if is_seen(leaf)}
 
 
 def _store(opt_state: Any, new: Tree) -> Any:
-    if isinstance(opt_state, nnx.Optimizer):
-        nnx.update(opt_state.opt_state, _graphs.state(new))
+    if _graphs.is_optimizer(opt_state):
+        _graphs.update(opt_state.opt_state, _graphs.state(new))
         return opt_state
     return new

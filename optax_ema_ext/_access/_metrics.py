@@ -1,5 +1,6 @@
 """Numbers to log about each average."""
 
+import functools
 from typing import Any
 
 import jax
@@ -23,7 +24,8 @@ def ema_metrics(opt_state: Any, params: Tree) -> dict[str, jax.Array]:
       Four entries for each average, including those of `posthoc.track`.
       `"<name>/step"` and `"<name>/decay"` are as in `ema_info`. `"<name>/distance"`
       is `norm(average - live) / norm(live)`, over the averaged leaves.
-      `"<name>/nonfinite"` counts the average's NaN and infinite elements.
+      `"<name>/nonfinite"` counts the average's NaN and infinite elements. For a state
+      that vmap or pmap has stacked, as over seeds, each entry has those leading axes.
 
     Examples:
       >>> state = oe.ema_params().init(jnp.full(3, 1.5))
@@ -39,7 +41,8 @@ def ema_metrics(opt_state: Any, params: Tree) -> dict[str, jax.Array]:
         _placement.warn(average)
         gap, size, nonfinite = 0.0, 0.0, jnp.uint32(0)
         arrays = average.arrays(live)
-        rows = _memory.one_by_one(_measure, arrays.values(), map(live.get, arrays))
+        measure = functools.partial(_measure, stack_axes=len(average.stack_shape))
+        rows = _memory.one_by_one(measure, arrays.values(), map(live.get, arrays))
         for own_gap, own_size, count in rows:
             gap, size = gap + own_gap, size + own_size
             nonfinite += jnp.minimum(count, ~nonfinite)  # It stops at 2**32 - 1.
@@ -53,13 +56,17 @@ def ema_metrics(opt_state: Any, params: Tree) -> dict[str, jax.Array]:
     return metrics
 
 
-@jax.jit
-def _measure(average: jax.Array, live: jax.Array) -> tuple[jax.Array, ...]:
+@functools.partial(jax.jit, static_argnames="stack_axes")
+def _measure(
+    average: jax.Array, live: jax.Array, stack_axes: int
+) -> tuple[jax.Array, ...]:
     """The squared distance, the squared norm of `live`, and the non-finite count."""
     average = _memory.move(average, host=False)
     wide = jnp.promote_types(average.dtype, jnp.float32)
     a, p = average.astype(wide), _memory.sharded_as(live, average).astype(wide)
     a, p = jax.lax.stop_gradient((a, p))
     counts = ~((a == p) & jnp.isinf(p))  # Skips the -inf of an attention mask.
-    gap, size = (jnp.sum(abs(x) ** 2, where=counts) for x in (a - p, p))
-    return gap, size, jnp.sum(~jnp.isfinite(a), dtype=jnp.uint32)
+    axes = tuple(range(stack_axes, average.ndim))
+    gap = jnp.sum(abs(a - p) ** 2, axes, where=counts)
+    size = jnp.sum(abs(p) ** 2, axes, where=counts)
+    return gap, size, jnp.sum(~jnp.isfinite(a), axes, dtype=jnp.uint32)

@@ -5,10 +5,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
-import optax
 
 from optax_ema_ext._access import _view
-from optax_ema_ext._tree import _keys, _messages, _paths
+from optax_ema_ext._tree import _keys, _messages, _paths, _releases
 from optax_ema_ext._tree._keys import Tree
 
 
@@ -49,7 +48,7 @@ def _kind(node: Any, kinds: dict[str, set[str]]) -> str | None:
 
 def _skipper(node: Any) -> str | None:
     # conditionally_transform has the same fields, and is harmless.
-    if isinstance(node, optax.ConditionallyMaskState):
+    if _releases.is_optax_state(node, "ConditionallyMaskState"):
         return "optax.conditionally_mask"
     if _is_sam(node) and _view.fields(node).get("cache") is not None:
         return _SAM  # In opaque mode it has no cache, and takes only real steps.
@@ -118,9 +117,8 @@ def _faults(node: Tree, group: Sequence[_view.Averager]) -> Iterator[str]:
             )
         if _is_sam(node) and part is _view.fields(node)["adv_state"]:
             yield f"is in the adversary of {_SAM}. Put it after the outer optimizer."
-        if isinstance(node, optax.ConditionallyTransformState) and not only_averages(
-            part
-        ):
+        is_conditional = _releases.is_optax_state(node, "ConditionallyTransformState")
+        if is_conditional and not only_averages(part):
             yield (
                 "shares optax.conditionally_transform with an optimizer, so it misses "
                 "the updates that bypass them. Put it after conditionally_transform."

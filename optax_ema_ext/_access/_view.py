@@ -11,16 +11,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
+import numpy as np
 
 from optax_ema_ext import _state
 from optax_ema_ext._tree import (
     _arrays,
     _boxes,
+    _graphs,
     _keys,
     _memory,
     _messages,
     _paths,
+    _releases,
     _requirements,
 )
 from optax_ema_ext._tree._keys import Key, Tree
@@ -32,7 +34,7 @@ def fields(node: Any) -> Mapping[Any, Any]:
     if isinstance(node, tuple) and hasattr(node, "_fields"):
         return node._asdict()  # pyright: ignore[reportAttributeAccessIssue]
     # An nnx.Dict is a Mapping too, but in Flax 0.12.0 a missing key breaks its `get`.
-    if isinstance(node, Mapping) and not isinstance(node, nnx.Module):
+    if isinstance(node, Mapping) and not _graphs.is_module(node):
         return node
     return {}
 
@@ -51,8 +53,13 @@ def trackers(opt_state: Any) -> list[Any]:
     return list(filter(is_tracker, jax.tree.leaves(unwrap(opt_state), is_tracker)))
 
 
+def _held(opt_state: Any) -> Tree:
+    return opt_state.opt_state if _graphs.is_optimizer(opt_state) else opt_state
+
+
 def unwrap(opt_state: Any) -> Tree:
-    return opt_state.opt_state if isinstance(opt_state, nnx.Optimizer) else opt_state
+    """The state as a pytree, outside any `nnx.Optimizer`."""
+    return _releases.as_pytree(_held(opt_state))
 
 
 class Averager:
@@ -118,9 +125,12 @@ class Averager:
         def visit(path: tuple[Any, ...], node: Any) -> Any:
             if node is self._tree:
                 return _paths.map_leaves(copy, node)
-            return _memory.copy_like(counters[_paths.plain(path[0])], node)  # pyright: ignore[reportArgumentType]
+            counter = counters[str(_paths.plain(path[0]))]
+            if np.shape(counter) != node.shape:  # The state is stacked, as over seeds.
+                counter = jnp.broadcast_to(counter, node.shape)
+            return _memory.copy_like(counter, node)
 
-        return jax.tree.map_with_path(
+        return jax.tree_util.tree_map_with_path(
             visit, self.unswapped, is_leaf=lambda node: node is self._tree
         )
 
@@ -175,7 +185,9 @@ class Average:
     """
 
     def __init__(self, opt_state: Any, name: str | None) -> None:
-        self.opt_state, found = unwrap(opt_state), averagers(opt_state)
+        self._held = _held(opt_state)
+        self.opt_state = unwrap(opt_state)
+        found = averagers(self.opt_state)
         if not found:
             raise ValueError(
                 f"Found no averager in this {type(opt_state).__name__}. Pass the "
@@ -206,6 +218,11 @@ class Average:
                 "arrays are averaged, not Python numbers."
             )
 
+    @property
+    def stack_shape(self) -> tuple[int, ...]:
+        """The leading axes that vmap or pmap gave every array of the state."""
+        return self.parts[0].scalar("ema_step").shape
+
     def stored(self) -> dict[Key, Any]:
         """The averages, by their paths in the state."""
         return {k: v for part in self.parts for k, v in part.stored().items()}
@@ -220,10 +237,7 @@ class Average:
         tree = _paths.map_leaves(
             lambda leaf: None if _arrays.is_gap(leaf.value) else leaf.value, tree
         )
-        if isinstance(tree, nnx.State):  # nnx.update would write a None into the model.
-            flat = nnx.to_flat_state(tree)
-            return nnx.from_flat_state([item for item in flat if item[1] is not None])
-        return tree
+        return _graphs.without_none(tree) if _graphs.is_state(tree) else tree
 
     def replace(self, fn: Callable[[Averager], Any]) -> Tree:
         """A copy of the optimizer's state with `fn(part)` in place of each part."""
@@ -233,7 +247,8 @@ class Average:
                 return fn(averager)
             return node
 
-        return jax.tree.map(visit, self.opt_state, is_leaf=is_averager)
+        new = jax.tree.map(visit, self.opt_state, is_leaf=is_averager)
+        return _releases.undo_as_pytree(new, self._held)
 
 
 def _union(a: Tree, b: Tree) -> Tree:

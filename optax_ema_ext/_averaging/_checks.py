@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import reprlib
 from typing import Any
 
 import jax
@@ -19,7 +20,7 @@ def number(
     allowed = f"{opening}{low:g}, {high:g}{closing}"
     is_array = _arrays.is_array(value)
     if not (value.shape == () if is_array else isinstance(value, numbers.Real)):
-        raise TypeError(f"`{name}` must be a number in {allowed}; got {value!r}.")
+        raise TypeError(f"`{name}` must be a number in {allowed}; got {_shown(value)}.")
     if is_array and jnp.issubdtype(value.dtype, jnp.floating) and value.itemsize < 4:
         raise ValueError(
             f"`{name}` arrived as {value.dtype}, which is too coarse: bfloat16 rounds "
@@ -33,16 +34,27 @@ def number(
         raise ValueError(f"`{name}` must be in {allowed}; got {value}.")
 
 
-def integer(name: str, value: Any, low: int) -> None:
-    """Requires an integer from `low` up to the largest int32."""
-    rule = f"`{name}` must be an integer in [{low}, 2**31); got {value!r}."
+def integer(name: str, value: Any, low: int, shape: tuple[int, ...] = ()) -> None:
+    """Requires an integer from `low` up to the largest int32, or a `shape` of them."""
+    rule = f"`{name}` must be an integer in [{low}, 2**31)"
     if _arrays.is_array(value):
-        if value.shape or not jnp.issubdtype(value.dtype, jnp.integer):
-            raise TypeError(rule)
+        is_integer = jnp.issubdtype(value.dtype, jnp.integer)
+        if value.shape not in ((), shape) or not is_integer:
+            raise TypeError(f"{rule}; got {_shown(value)}.")
     elif isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(rule)
-    if not _arrays.is_traced(value) and not low <= int(value) < 2**31:
-        raise ValueError(rule)
+        raise TypeError(f"{rule}; got {_shown(value)}.")
+    if _arrays.is_traced(value):
+        return
+    for element in np.asarray(value).ravel().tolist():
+        if not low <= element < 2**31:
+            raise ValueError(f"{rule}; got {element}.")
+
+
+def _shown(value: Any) -> str:
+    """A value in one line. The text of an array may have many."""
+    if _arrays.is_array(value):
+        return f"an array of {value.dtype} with the shape {value.shape}"
+    return " ".join(reprlib.repr(value).split())
 
 
 def storage(argument: str, dtype: Any) -> None:

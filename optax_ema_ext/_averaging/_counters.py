@@ -11,12 +11,17 @@ Before `first` the rate is 1, a copy; between samples it is 0. Products are kept
 sums of logs, since float32 cannot tell a decay near 1 from its neighbours.
 """
 
+from collections.abc import Iterable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import DTypeLike
 
 from optax_ema_ext._averaging import _decay
 from optax_ema_ext._state import EmaState
+from optax_ema_ext._tree import _arrays
 
 LOG_ZERO = -100.0  # Stands for log(0), and keeps the sums finite.
 # The `ema_pending` that set_ema writes, since the decays since the last sample are not
@@ -35,6 +40,32 @@ def complete_at(step: int | jax.Array) -> dict[str, jax.Array]:
     }
 
 
+def dtype_for(averages: Iterable[Any]) -> DTypeLike:
+    """The dtype of the sums: float64 if an average is that wide, and else float32."""
+    is_wide = any(jnp.finfo(x.dtype).bits == 64 for x in averages)
+    return jax.dtypes.canonicalize_dtype(jnp.float64 if is_wide else jnp.float32)
+
+
+def _position(step: jax.Array, start_step: int) -> tuple[jax.Array, ...]:
+    """The first averaged update, whether `step` has reached it, and the steps since."""
+    first = jnp.maximum(jnp.asarray(start_step, jnp.uint32), 1)
+    started = step >= first
+    return first, started, jnp.where(started, step - first, 0)
+
+
+def _decay_at(
+    count: jax.Array,
+    started: jax.Array,
+    decay: optax.ScalarOrSchedule,
+    dtype: DTypeLike,
+) -> tuple[jax.Array, jax.Array]:
+    """1 - d and log d, for one update."""
+    rate = _decay.rate_at(decay, jnp.minimum(count, 2**31 - 2).astype(jnp.int32))
+    rate = jnp.where(started, rate, 1).astype(dtype)
+    with jax.debug_infs(False):  # log(0)
+        return rate, jnp.maximum(jnp.log1p(-rate), LOG_ZERO)
+
+
 def advance(
     state: EmaState,
     decay: optax.ScalarOrSchedule,
@@ -46,9 +77,7 @@ def advance(
     # On overflow the counter wraps to 2**31, not 0, so that it stays past `start_step`.
     step = jnp.asarray(state.ema_step) + 1
     step = jnp.where(step == 0, jnp.uint32(2**31), step)
-    first = jnp.maximum(jnp.asarray(start_step, jnp.uint32), 1)
-    started = step >= first
-    count = jnp.where(started, step - first, 0)
+    first, started, count = _position(step, start_step)
     sample, phase = jnp.divmod(count + 1, jnp.asarray(every, jnp.uint32))
     due = started & (phase == 0)
 
@@ -60,10 +89,7 @@ def advance(
     )
 
     # 1 - d_n, then log D and 1 - D. For a single decay, 1 - d_n is used directly.
-    step_rate = _decay.rate_at(decay, jnp.minimum(count, 2**31 - 2).astype(jnp.int32))
-    step_rate = jnp.where(started, step_rate, 1).astype(state.ema_total.dtype)
-    with jax.debug_infs(False):  # log(0)
-        log_decay = jnp.maximum(jnp.log1p(-step_rate), LOG_ZERO)
+    step_rate, log_decay = _decay_at(count, started, decay, state.ema_total.dtype)
     missed = (count % jnp.asarray(every, jnp.uint32)).astype(log_decay.dtype)
     earlier = jnp.where(pending == UNKNOWN, missed * log_decay, pending)
     pending = earlier + log_decay
@@ -89,3 +115,49 @@ def advance(
         ema_total_error=total_error,
     )
     return state, rate, sample
+
+
+def without_state(
+    step: int | jax.Array,
+    decay: optax.ScalarOrSchedule,
+    start_step: int,
+    every: int,
+    dtype: DTypeLike,
+) -> tuple[jax.Array, jax.Array]:
+    """The rate and the sample number that `advance` gives at `step`, without debias."""
+    is_counted = jnp.asarray(step) > 0  # Any other step is a copy.
+    step = jnp.where(is_counted, jnp.asarray(step), 1).astype(jnp.uint32)
+    zero = jnp.zeros([], dtype)
+    pending = _pending_at(step, decay, start_step, every, zero)
+    before = EmaState(step - 1, zero, pending, zero, zero, ema_average={})
+    _, rate, sample = advance(before, decay, False, start_step, every)
+    return jnp.where(is_counted, rate, 1), sample
+
+
+def _pending_at(
+    step: jax.Array,
+    decay: optax.ScalarOrSchedule,
+    start_step: int,
+    every: int,
+    zero: jax.Array,
+) -> jax.Array:
+    """If `step` takes a sample, the sum of the log decays since the last one.
+
+    It adds them in the order that `advance` does, so that the bits are the same.
+    """
+    if not _arrays.is_traced(every) and every == 1:
+        return zero
+    _, started, count = _position(step, start_step)
+    phase = count % jnp.asarray(every, jnp.uint32)
+    is_due = phase + 1 == jnp.asarray(every, jnp.uint32)
+    skipped = jnp.where(is_due, phase, 0)
+
+    def add(earlier: jax.Array, total: jax.Array) -> jax.Array:
+        return total + _decay_at(earlier, started, decay, zero.dtype)[1]
+
+    if _arrays.is_traced(skipped):
+        return jax.lax.fori_loop(count - skipped, count, add, zero)
+    total = zero  # Outside jit, fori_loop would compile again on every call.
+    for earlier in range(int(count - skipped), int(count)):
+        total = add(jnp.uint32(earlier), total)
+    return total

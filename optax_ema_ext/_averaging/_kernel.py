@@ -18,6 +18,7 @@ from optax_ema_ext._tree import (
     _memory,
     _messages,
     _paths,
+    _releases,
     _requirements,
     _selectors,
 )
@@ -38,16 +39,11 @@ def averager(
     zero_start: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """See `ema_params`. `zero_start` starts from zeros, as some libraries do."""
-    if not callable(decay):
-        _checks.number("decay", decay, 0, 1)
-    _checks.integer("start_step", start_step, 0)
-    _checks.integer("every", every, 1)
+    check_options(decay, start_step, every)
     _checks.storage("accumulator_dtype", accumulator_dtype)
     if not isinstance(name, str) or not name:
         raise ValueError(f"`name` must be a non-empty string; got {name!r}.")
     slot = _state.NAME_PREFIX + name
-    sparse = _arrays.is_traced(every) or int(every) > 1
-    may_hold = not (isinstance(decay, float) and decay < 1)
 
     def init(params: optax.Params) -> EmaState:
         if offload:
@@ -65,8 +61,8 @@ def averager(
             return _memory.move(average, host=offload)
 
         tree = _paths.map_leaves(start, params)
-        wide = any(jnp.finfo(x.dtype).bits == 64 for x in jax.tree.leaves(tree))
-        sums = [jnp.zeros([], jnp.float64 if wide else jnp.float32) for _ in range(4)]
+        dtype = _counters.dtype_for(jax.tree.leaves(tree))
+        sums = [jnp.zeros([], dtype) for _ in range(4)]
         return EmaState(jnp.zeros([], jnp.uint32), *sums, ema_average={slot: tree})
 
     def update(
@@ -77,13 +73,37 @@ def averager(
         averages, values = _pair(tree, params, updates, mask)
         state, rate, number = _counters.advance(state, decay, debias, start_step, every)
         arrays = list(averages.values())
-        host = _goes_to_host(arrays, offload)
-        blended = _blend_all(arrays, values, rate, number, sparse, may_hold, host)
+        blended = blend_all(
+            arrays,
+            values,
+            rate,
+            number,
+            sparse=is_sparse(every),
+            may_hold=may_hold(decay),
+            on_host=(_goes_to_host(arrays, offload),) * len(arrays),
+        )
         new = dict(zip(averages, blended, strict=True))
         tree = _paths.map_leaves(lambda leaf: new.get(leaf.key, leaf.value), tree)
         return updates, state._replace(ema_average={slot: tree})
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def check_options(decay: optax.ScalarOrSchedule, start_step: int, every: int) -> None:
+    if not callable(decay):
+        _checks.number("decay", decay, 0, 1)
+    _checks.integer("start_step", start_step, 0)
+    _checks.integer("every", every, 1)
+
+
+def is_sparse(every: int) -> bool:
+    """Whether some updates may take no sample."""
+    return _arrays.is_traced(every) or int(every) > 1
+
+
+def may_hold(decay: optax.ScalarOrSchedule) -> bool:
+    """Whether the decay may be 1, which leaves the average as it is."""
+    return not (isinstance(decay, float) and decay < 1)
 
 
 def _goes_to_host(averages: list[jax.Array], offload: bool) -> bool:
@@ -104,39 +124,43 @@ def _goes_to_host(averages: list[jax.Array], offload: bool) -> bool:
     return not offload
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6))
-def _blend_all(
+@functools.partial(jax.jit, static_argnames=("sparse", "may_hold", "on_host"))
+def blend_all(
     averages: list[jax.Array],
     values: list[jax.Array],
     rate: jax.Array,
     number: jax.Array,
+    *,
     sparse: bool,
     may_hold: bool,
-    offload: bool,
+    on_host: tuple[bool, ...],
 ) -> list[jax.Array]:
-    sample, values = _blend.sample_for(rate, number), _as_stored(values)
+    """The new averages. `on_host` says which of them go to host memory."""
+    sample = _blend.sample_for(rate, number)
+    values = _as_stored(values)
 
     def blend(averages: list[jax.Array]) -> list[jax.Array]:
         results = []
-        for average, value in zip(averages, values, strict=True):
-            if offload and results:
+        for average, value, host in zip(averages, values, on_host, strict=True):
+            if host and results:
                 # Without the barrier, XLA copies all leaves to the device at once.
-                results[-1], average = lax.optimization_barrier((results[-1], average))
+                results[-1], average = _releases.barrier((results[-1], average))
             average = _memory.move(average, host=False)
             new = _blend.blend(average, _memory.sharded_as(value, average), sample)
             if may_hold and not sparse:  # At rate 0, even a NaN weight changes nothing.
                 new = jnp.where(sample.rate == 0, average, new)
-            results.append(_memory.move(new, host=offload))
+            results.append(_memory.move(new, host=host))
         return results
 
     def hold(averages: list[jax.Array]) -> list[jax.Array]:
-        return [_memory.move(average, host=offload) for average in averages]
+        pairs = zip(averages, on_host, strict=True)
+        return [_memory.move(average, host=host) for average, host in pairs]
 
     if not sparse:
         return blend(averages)
     # The two forms give the same result. On the wrong platform, each makes XLA copy the
     # averages, which is slower.
-    return lax.platform_dependent(
+    return _releases.per_platform(
         averages,
         cpu=lambda x: lax.cond(sample.rate != 0, lambda: blend(x), lambda: hold(x)),
         default=lambda x: lax.cond(sample.rate == 0, hold, blend, x),
@@ -151,16 +175,14 @@ def _as_stored(values: list[jax.Array]) -> list[jax.Array]:
 
     def fenced(values: list[jax.Array], spare: str | None) -> list[jax.Array]:
         return [
-            x
-            if x.itemsize >= 4 or x.dtype.name == spare
-            else lax.optimization_barrier(x)
+            x if x.itemsize >= 4 or x.dtype.name == spare else _releases.barrier(x)
             for x in values
         ]
 
     if all(x.itemsize >= 4 for x in values):
         return values
     # A barrier splits a GPU's kernel in two, so there `blend` rounds bfloat16 itself.
-    return lax.platform_dependent(
+    return _releases.per_platform(
         values, cpu=lambda x: fenced(x, None), default=lambda x: fenced(x, "bfloat16")
     )
 

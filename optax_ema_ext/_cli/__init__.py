@@ -42,7 +42,15 @@ def _main(argv: Sequence[str]) -> int:
     except flags.Error as error:
         _report(error)
         return 2
-    from optax_ema_ext._cli import _commands  # Help and bad flags need not wait for it.
+    try:
+        # Help and bad flags need not wait for these.
+        from optax_ema_ext._cli import _commands
+        from optax_ema_ext._io import _installation
+
+        _installation.check_writing()
+    except ImportError as error:
+        _report(error)
+        return 1
 
     gc.freeze()  # Or Python spends time at exit on what the imports made.
     logging.disable(logging.CRITICAL)  # gcsfs logs each error, with a traceback.

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 from absl.flags import FlagValues
-from rich import console, progress
 
 from optax_ema_ext import posthoc
 from optax_ema_ext._cli import _flags, _joining
@@ -17,6 +16,8 @@ from optax_ema_ext._cli import _flags, _joining
 @contextlib.contextmanager
 def _bar(is_shown: bool = True) -> Iterator[Callable[[int, int], object]]:
     """A progress bar on a terminal. It shows only while something is being read."""
+    from rich import console, progress  # By now, a missing extra has been reported.
+
     stderr = console.Console(stderr=True)
     columns = *progress.Progress.get_default_columns(), progress.DownloadColumn()
     is_shown = is_shown and stderr.is_terminal

@@ -8,6 +8,7 @@ import warnings
 
 from absl.flags import FlagValues
 
+from optax_ema_ext._io import _installation
 from optax_ema_ext._io._team import Team
 
 _HEARTBEAT = 60  # The seconds after which a silent process counts as dead.
@@ -39,6 +40,7 @@ def join(options: FlagValues) -> Team:
     """The processes that run this command. It returns once all have started."""
     if not options.distributed:
         return Team()
+    _installation.check_joining()
     address = options.coordinator
     if address is not None:
         _check(address, is_first=options.process_id == 0)

@@ -4,3 +4,7 @@
 `outputs` takes the results. The modules beside those folders are what they share. Only
 a result in a user's tree, or an agreement between processes, imports JAX.
 """
+
+from optax_ema_ext._io import _installation
+
+_installation.check_reading()

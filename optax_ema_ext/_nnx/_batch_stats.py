@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from optax_ema_ext._tree import _graphs, _messages
+from optax_ema_ext._tree import _graphs, _messages, _releases
 
 
 class _Pooling(nnx.BatchNorm):
@@ -25,9 +25,9 @@ class _Pooling(nnx.BatchNorm):
         count, batch_mean, batch_var = self._moments(x, mask)
         share, shift = count / (seen + count), batch_mean - mean
         pooled_var = var + share * (batch_var - var + (1 - share) * shift**2)
-        self.mean[...] = jnp.where(count > 0, mean + share * shift, mean)
-        self.var[...] = jnp.where(count > 0, pooled_var, var)
-        self.seen[...] = seen + count
+        _releases.assign(self.mean, jnp.where(count > 0, mean + share * shift, mean))
+        _releases.assign(self.var, jnp.where(count > 0, pooled_var, var))
+        _releases.assign(self.seen, seen + count)
         return y
 
     def _moments(self, x: Any, mask: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -83,7 +83,8 @@ def recompute_batch_stats(
     """
     if not isinstance(model, nnx.Module):
         raise TypeError(f"`model` must be an NNX Module; got a {type(model).__name__}.")
-    twin = _graphs.clone(model)
+    with _releases.graph_mode():
+        twin = nnx.clone(model)
     layers = list(zip(_batch_norms(model), _batch_norms(twin), strict=True))
     if not layers:
         if jax.tree.leaves(_graphs.state(model, nnx.BatchStat)):
@@ -96,10 +97,9 @@ def recompute_batch_stats(
         # gave its Modules __slots__.
         object.__setattr__(layer, "__class__", _pooling_class(type(layer)))
         layer.use_fast_variance = False
-        layer.mean, layer.var, layer.seen = (
-            jax.tree.map(lambda x: jnp.zeros_like(x, float), layer.mean)
-            for _ in range(3)
-        )
+        zeros = jnp.zeros_like(layer.mean[...], float)
+        for name in ("mean", "var", "seen"):
+            setattr(layer, name, layer.mean.replace(zeros.copy()))
     empty = True
     for batch in batches:
         empty = False
@@ -116,4 +116,4 @@ def recompute_batch_stats(
     for layer, pooled in layers:
         for old, new in ((layer.mean, pooled.mean), (layer.var, pooled.var)):
             value = new[...].astype(old.dtype)
-            old[...] = jnp.where(pooled.seen[...] > 0, value, old[...])
+            _releases.assign(old, jnp.where(pooled.seen[...] > 0, value, old[...]))

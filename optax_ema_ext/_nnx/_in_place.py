@@ -98,7 +98,7 @@ def use_ema(
             f"{type(optimizer).__name__}. For other states, use get_ema or assign_ema."
         )
     saved = jax.tree.map(lambda x: x, _graphs.state(model, nnx.Not(nnx.RngState)))
-    if any(map(_arrays.is_traced, jax.tree.leaves((saved, optimizer.step)))):
+    if any(map(_arrays.is_traced, jax.tree.leaves((saved, optimizer.step[...])))):
         raise ValueError("use_ema works only outside jit. Under jit, call get_ema.")
     _placement.warn(average)
     opt_state, step = optimizer.opt_state, np.array(optimizer.step[...])

@@ -8,8 +8,8 @@ import optax
 from flax import nnx
 
 from optax_ema_ext import _transforms
-from optax_ema_ext._access import _placement
-from optax_ema_ext._tree import _graphs, _paths
+from optax_ema_ext._access import _placement, _view
+from optax_ema_ext._tree import _graphs, _paths, _releases
 from optax_ema_ext._tree._keys import Tree
 
 
@@ -44,8 +44,12 @@ class ModelEMA(nnx.Optimizer):
         tx = _transforms.ema_params() if tx is None else tx
         if not (hasattr(tx, "init") and hasattr(tx, "update")):
             raise TypeError(f"`tx` must be like oe.ema_params(0.999); got {tx!r}.")
-        _graphs.in_graph_mode(super().__init__)(model, tx, wrt=wrt)
-        if not _placement.only_averages(self.opt_state, stateless_groups=True):
+        with _releases.graph_mode():
+            super().__init__(model, tx, wrt=wrt)
+        # Before Flax 0.11 an optimizer holds its model, and a checkpoint would too.
+        vars(self).pop("model", None)
+        state = _view.unwrap(self)
+        if not _placement.only_averages(state, stateless_groups=True):
             raise ValueError(
                 "A ModelEMA's `tx` must hold averagers, such as oe.ema_params(0.999), "
                 "and no optimizer. (optax.ema smooths updates, not weights.)"
@@ -53,9 +57,13 @@ class ModelEMA(nnx.Optimizer):
 
     def update(self, model: nnx.Module) -> None:  # pyright: ignore[reportIncompatibleMethodOverride]
         """Adds the model's current values to the average. Call it once per step."""
-        state, values = _unbox((self.opt_state, _graphs.state(model, self.wrt)))
-        nnx.update(self.opt_state, _graphs.state(_observe(self.tx, state, values)))
-        self.step[...] += 1
+        state = _unbox(_view.unwrap(self))
+        values = _unbox(_graphs.state(model, self.wrt))
+        new_values = jax.tree.leaves(_observe(self.tx, state, values))
+        variables = jax.tree.leaves(self.opt_state, is_leaf=_graphs.is_variable)
+        for variable, value in zip(variables, new_values, strict=True):
+            _releases.assign(variable, value)
+        _releases.assign(self.step, self.step[...] + 1)
 
 
 def _unbox(tree: Tree) -> Tree:

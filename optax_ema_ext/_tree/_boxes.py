@@ -3,22 +3,28 @@
 A box adds nothing to a path, so a weight has the same path boxed or bare.
 """
 
+import sys
 from collections.abc import Mapping
+from typing import Any
 
 import jax
-from flax import linen, nnx
 
-from optax_ema_ext._tree import _keys
+from optax_ema_ext._tree import _graphs, _keys, _releases
 
 
 def is_box(node: object) -> bool:
-    if not isinstance(node, (nnx.Variable, linen.meta.AxisMetadata)):
+    # A program that has not imported linen has none of its boxes.
+    linen_box = getattr(sys.modules.get("flax.core.meta"), "AxisMetadata", ())
+    is_nnx_box = _graphs.is_variable(node) or _releases.is_stand_in(node)
+    if not (is_nnx_box or isinstance(node, linen_box)):
         return False
     return not jax.tree_util.all_leaves([node])  # A hijax Variable is a pytree leaf.
 
 
-def is_variable(node: object) -> bool:
-    return isinstance(node, nnx.Variable)
+def variable_of(box: object) -> Any:
+    """The NNX Variable that this box is, or None if it is linen's."""
+    variable = _releases.as_variable(box)
+    return variable if _graphs.is_variable(variable) else None
 
 
 def is_optimizer_box(node: object, *, sample: object) -> bool:
@@ -29,4 +35,7 @@ def is_optimizer_box(node: object, *, sample: object) -> bool:
     """
     if isinstance(sample, Mapping) and isinstance(node, Mapping):
         return node.keys() == {_keys.BOX} and jax.tree_util.all_leaves(node.values())
-    return isinstance(node, nnx.OptState)
+    variable = variable_of(node)
+    if variable is None:
+        return False
+    return isinstance(variable, _releases.loaded_nnx().optimizer.OptState)

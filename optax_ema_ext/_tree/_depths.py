@@ -8,9 +8,17 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax import nnx
 
-from optax_ema_ext._tree import _arrays, _keys, _labels, _layers, _messages, _paths
+from optax_ema_ext._tree import (
+    _arrays,
+    _graphs,
+    _keys,
+    _labels,
+    _layers,
+    _messages,
+    _paths,
+)
+from optax_ema_ext._tree._graphs import PARAM, Filter
 from optax_ema_ext._tree._keys import Key, Tree
 from optax_ema_ext._tree._paths import Leaf
 from optax_ema_ext._tree._selectors import Selector
@@ -104,7 +112,7 @@ def _distances(
     model: Tree, found: _labels.Params, layers: Selector, axis: int | None
 ) -> tuple[dict[Key, Any], int]:
     """L - i for each leaf in a layer, as an array for a stack; and L."""
-    known = _layers.matrices(model) if isinstance(model, nnx.Module) else {}
+    known = _layers.matrices(model) if _graphs.is_module(model) else {}
     arrays = [leaf for leaf in found.leaves if _arrays.is_array(leaf.value)]
     parts, groups = layers if isinstance(layers, tuple | list) else [layers], []
     for part in parts:
@@ -136,7 +144,7 @@ def layerwise_decay(
     layers: Selector,
     before: Selector = None,
     axis: int | None = None,
-    wrt: nnx.filterlib.Filter = nnx.Param,
+    wrt: Filter = PARAM,
 ) -> optax.GradientTransformation:
     """Scales each layer's updates by its depth. Chain it after the optimizer.
 
@@ -164,7 +172,7 @@ def layerwise_decay(
     """
     if not isinstance(factor, numbers.Real) or not 0 < factor <= 1:
         raise ValueError(f"`factor` must be above 0, and at most 1; got {factor!r}.")
-    found = _labels.Params(model, nnx.Any(nnx.Param, wrt))
+    found = _labels.Params(model, (PARAM, wrt))
     distances, depth = _distances(model, found, layers, axis)
     early = [] if before is None else found.select_each(before)
     if both := [key for key in early if key in distances]:

@@ -1,33 +1,111 @@
-"""NNX's graph functions, in the mode that allows tied weights whatever the default."""
+"""NNX's types and graph functions, for programs that may not have imported Flax.
 
-import contextlib
-import functools
-from collections.abc import Callable, Hashable
-from typing import ParamSpec, TypeVar
+The graph functions run in the mode that allows tied weights, whatever the default.
+"""
 
-from flax import nnx
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
-_P = ParamSpec("_P")
-_T = TypeVar("_T")
-# Flax 0.12.0 has no other mode.
-_set_mode = getattr(nnx, "set_graph_mode", contextlib.nullcontext)
+from optax_ema_ext._tree import _releases
+from optax_ema_ext._tree._keys import Path, Tree
 
+if TYPE_CHECKING:
+    from flax import nnx
 
-def in_graph_mode(fn: Callable[_P, _T]) -> Callable[_P, _T]:
-    @functools.wraps(fn)
-    def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:
-        with _set_mode(True):
-            return fn(*args, **kwargs)
-
-    return call
+Filter: TypeAlias = Any  # An NNX filter.
 
 
-state = in_graph_mode(nnx.state)
-split = in_graph_mode(nnx.split)
-clone = in_graph_mode(nnx.clone)
+class _ParamFilter:
+    """The filter `nnx.Param`, as a default that needs no Flax until it is used."""
+
+    def __call__(self, path: Path, node: Any) -> bool:
+        nnx = _releases.loaded_nnx()
+        return nnx.OfType(nnx.Param)(path, node)
+
+    def __repr__(self) -> str:
+        return "nnx.Param"
 
 
-@in_graph_mode
-def nodes(module: nnx.Module) -> list[tuple[tuple[Hashable, ...], object]]:
-    """Each node once, with the path under which a State has it."""
-    return list(nnx.iter_graph(module))
+PARAM = _ParamFilter()
+
+
+def _nnx_type(name: str) -> Any:
+    """NNX's type of this name. Without NNX it is `()`, which has no instance."""
+    return getattr(_releases.loaded_nnx(), name, ())
+
+
+def is_module(node: object) -> "TypeGuard[nnx.Module]":
+    return isinstance(node, _nnx_type("Module"))
+
+
+def is_optimizer(node: object) -> "TypeGuard[nnx.Optimizer]":
+    return isinstance(node, _nnx_type("Optimizer"))
+
+
+def is_state(node: object) -> bool:
+    return isinstance(node, _nnx_type("State"))
+
+
+def is_variable(node: object) -> bool:
+    return isinstance(node, _nnx_type("Variable"))
+
+
+def is_param(node: object) -> bool:
+    return isinstance(node, _nnx_type("Param"))
+
+
+def is_module_type(kind: object) -> bool:
+    return isinstance(kind, type) and issubclass(kind, _nnx_type("Module"))
+
+
+def is_variable_type(kind: object) -> bool:
+    return isinstance(kind, type) and issubclass(kind, _nnx_type("Variable"))
+
+
+def value_of(node: Any) -> Any:
+    """A Variable's array, or else `node`."""
+    return node[...] if is_variable(node) else node
+
+
+def predicate(wrt: Filter) -> Any:
+    """A filter as a function `(path, Variable) -> bool`."""
+    return _releases.loaded_nnx().filterlib.to_predicate(wrt)
+
+
+def state(node: Any, wrt: Filter = ...) -> Tree:
+    with _releases.graph_mode():
+        return _releases.loaded_nnx().state(node, wrt)
+
+
+def with_state(module: "nnx.Module", variables: Tree) -> Any:
+    """A new Module like this one, which holds `variables`."""
+    nnx = _releases.loaded_nnx()
+    with _releases.graph_mode():
+        graph, _ = nnx.split(module)
+    return nnx.merge(graph, variables)
+
+
+def update(node: Any, variables: Tree) -> None:
+    _releases.loaded_nnx().update(node, variables)
+
+
+def nodes(module: "nnx.Module") -> list[tuple[Path, object]]:
+    """Each Module and Variable once, with the path under which a State has it."""
+    with _releases.graph_mode():
+        visited = list(_releases.loaded_nnx().iter_graph(module))
+    first_visits = {}
+    for path, node in visited:
+        if is_module(node) or is_variable(node):
+            first_visits.setdefault(id(node), (path, node))
+    return list(first_visits.values())
+
+
+def without_none(variables: Tree) -> Tree:
+    """A State without the None that nnx.update would write into a model."""
+
+    def prune(node: Any) -> Any:
+        if not is_state(node):
+            return node
+        children = {name: prune(child) for name, child in node.items()}
+        return {k: x for k, x in children.items() if x is not None} or None
+
+    return type(variables)(prune(variables) or {})

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
-from flax import nnx
 
 from optax_ema_ext._tree import (
     _arrays,
@@ -19,8 +18,10 @@ from optax_ema_ext._tree import (
     _keys,
     _messages,
     _paths,
+    _releases,
     _selectors,
 )
+from optax_ema_ext._tree._graphs import PARAM, Filter
 from optax_ema_ext._tree._keys import Key, Path, Tree
 from optax_ema_ext._tree._paths import Leaf
 from optax_ema_ext._tree._selectors import Selector
@@ -31,8 +32,8 @@ Rules = Mapping[Selector, Any]
 class Params:
     """The leaves that take a label."""
 
-    def __init__(self, params: Tree, wrt: nnx.filterlib.Filter) -> None:
-        is_module = isinstance(params, nnx.Module)
+    def __init__(self, params: Tree, wrt: Filter) -> None:
+        is_module = _graphs.is_module(params)
         self.tree = _graphs.state(params, wrt) if is_module else params
         self.leaves = [
             leaf
@@ -44,21 +45,23 @@ class Params:
             raise ValueError(
                 f"Nothing to label: {cause if is_module else '`params` has no leaves'}."
             )
-        ties = nnx.find_duplicates(params) if is_module else []
+        ties = _releases.ties(params) if is_module else []
         self._index = _index.Index(self.leaves, ties, self._instances)
         self._params = params
 
     def _instances(self, kind: type) -> list[Path]:
         """The paths of the Modules of this type."""
-        if isinstance(self._params, nnx.Module):
+        if _graphs.is_module(self._params):
             nodes = _graphs.nodes(self._params)
             return [path for path, x in nodes if isinstance(x, kind)]
-        if isinstance(self._params, nnx.State):
+        if _graphs.is_state(self._params):
             raise TypeError(
                 f"A State has no layer types, so {kind.__name__} cannot select from "
                 "it. Pass the model itself."
             )
-        nodes = jax.tree.leaves_with_path(self._params, lambda x: isinstance(x, kind))
+        nodes = jax.tree_util.tree_leaves_with_path(
+            self._params, lambda x: isinstance(x, kind)
+        )
         return [tuple(map(_paths.plain, k)) for k, x in nodes if isinstance(x, kind)]
 
     def nodes(self, selector: Selector) -> set[Key]:
@@ -169,7 +172,7 @@ def label_tree(
     rules: Rules | None = None,
     *,
     default: Any = None,
-    wrt: nnx.filterlib.Filter = nnx.Param,
+    wrt: Filter = PARAM,
 ) -> Tree:
     """Builds the labels that `optax.multi_transform` needs for `params`.
 
@@ -205,7 +208,7 @@ def label_fn(
     rules: Rules | None = None,
     *,
     default: Any = None,
-    wrt: nnx.filterlib.Filter = nnx.Param,
+    wrt: Filter = PARAM,
 ) -> Callable[[Tree], Tree]:
     """Like `label_tree`, but returns a function that labels a tree by path.
 
@@ -226,7 +229,7 @@ def mask_tree(
     selector: Selector = "**",
     *,
     exclude: Selector = None,
-    wrt: nnx.filterlib.Filter = nnx.Param,
+    wrt: Filter = PARAM,
 ) -> Tree:
     """Builds a tree of bools, for `optax.masked` or any `mask` argument.
 
@@ -283,7 +286,7 @@ def wrt_filter(
     selector: Selector = "**",
     *,
     exclude: Selector = None,
-    wrt: nnx.filterlib.Filter = nnx.Param,
+    wrt: Filter = PARAM,
 ) -> Callable[[Path, Any], bool]:
     """Builds an NNX filter of the weights to train, from the arguments of `mask_tree`.
 
@@ -304,9 +307,7 @@ def wrt_filter(
     return _PathFilter(_without(found.select_each(selector), excluded, exclude))
 
 
-def label_table(
-    params: Tree, labels: Tree, *, wrt: nnx.filterlib.Filter = nnx.Param
-) -> str:
+def label_table(params: Tree, labels: Tree, *, wrt: Filter = PARAM) -> str:
     """Lists each array's path, shape and label, then the totals for each label.
 
     Args:

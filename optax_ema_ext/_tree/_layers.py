@@ -2,15 +2,18 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import optax
-from flax import nnx
 
-from optax_ema_ext._tree import _graphs, _labels, _messages
+from optax_ema_ext._tree import _graphs, _labels, _messages, _releases
+from optax_ema_ext._tree._graphs import PARAM, Filter
 from optax_ema_ext._tree._keys import Key, Tree
 from optax_ema_ext._tree._selectors import Selector
+
+if TYPE_CHECKING:
+    from flax import nnx
 
 Shape = tuple[int, ...]
 
@@ -33,6 +36,8 @@ class Matrix(NamedTuple):
 
 def _layouts(layer: Any) -> Iterator[dict[str, _Layout]]:
     """Each layout that a layer's matrices may have, by their attributes."""
+    from flax import nnx
+
     if isinstance(layer, nnx.Linear):
         yield {"kernel": _Layout((), (layer.in_features,), (layer.out_features,))}
     elif isinstance(layer, nnx.LinearGeneral):
@@ -71,8 +76,10 @@ def _matrices_of(layer: Any) -> dict[str, Matrix]:
     return min(fits, key=lambda fit: fit[0])[1] if fits else {}
 
 
-def matrices(model: nnx.Module) -> dict[Key, Matrix | None]:
+def matrices(model: "nnx.Module") -> dict[Key, Matrix | None]:
     """The weights of the layers that are known. Those that are no matrix have None."""
+    from flax import nnx
+
     nodes = _graphs.nodes(model)
     found: dict[int, Matrix | None] = {}
     for _, layer in nodes:
@@ -92,10 +99,10 @@ def matrices(model: nnx.Module) -> dict[Key, Matrix | None]:
 
 
 def muon_dimensions(
-    model: nnx.Module,
+    model: "nnx.Module",
     *,
     exclude: Selector = None,
-    wrt: nnx.filterlib.Filter = nnx.Param,
+    wrt: Filter = PARAM,
 ) -> Tree:
     """Builds the `muon_weight_dimension_numbers` of `optax.contrib.muon`.
 
@@ -120,14 +127,15 @@ def muon_dimensions(
       >>> oe.muon_dimensions(model)["out"]["kernel"]
       MuonDimensionNumbers(reduction_axis=(0, 1), output_axis=(2,))
     """
-    if not isinstance(model, nnx.Module):
+    _releases.require_muon_axes()
+    if not _graphs.is_module(model):
         raise TypeError(
             f"muon_dimensions needs an NNX Module, since a {type(model).__name__} does "
             "not have NNX's layer types. For other trees, use label_tree with rules."
         )
     found, known = _labels.Params(model, wrt), matrices(model)
     if exclude is not None:  # It may name a weight that `wrt` has frozen.
-        whole = _labels.Params(model, nnx.Any(nnx.Param, wrt))
+        whole = _labels.Params(model, (PARAM, wrt))
         known |= dict.fromkeys(whole.select_each(exclude))
     numbers = {
         leaf.key: (x := known.get(leaf.key))

@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ema_ext._tree import _arrays
+from optax_ema_ext._tree import _arrays, _releases
 
 
 def on_host(array: Any) -> bool:
+    if not _releases.HAS_MEMORY_SPACES:
+        return False
     return jax.typeof(array).memory_space == jax.memory.Space.Host
 
 
@@ -25,10 +27,23 @@ def move(array: Any, *, host: bool) -> jax.Array:
 
 def sharded_as(array: jax.Array, like: jax.Array) -> jax.Array:
     """`array`, sharded over Explicit axes as `like` is. XLA handles Auto axes."""
-    own, wanted = jax.typeof(array).sharding, jax.typeof(like).sharding
-    if own.spec == wanted.spec:
+    if not _releases.HAS_EXPLICIT_AXES:
+        return array
+    wanted = jax.typeof(like).sharding
+    if jax.typeof(array).sharding.spec == wanted.spec:
         return array
     return jax.sharding.reshard(array, wanted.spec if wanted.mesh.empty else wanted)
+
+
+def beside(array: Any, like: Any) -> Any:
+    """Outside jit, puts `array` on the devices that `like` is committed to."""
+    if _arrays.is_traced(array) or _arrays.is_traced(like):
+        return array
+    if not isinstance(like, jax.Array) or not _releases.is_committed(like):
+        return array
+    if sharding_of(array) == like.sharding:
+        return array
+    return move(jax.device_put(array, like.sharding), host=False)
 
 
 def one_by_one(fn: Callable[..., Any], *arrays: Iterable[Any]) -> list[Any]:
@@ -42,6 +57,11 @@ def one_by_one(fn: Callable[..., Any], *arrays: Iterable[Any]) -> list[Any]:
 @functools.cache
 def require_offload() -> None:
     """Raises unless a compiled function can leave its result in host memory."""
+    if not _releases.HAS_MEMORY_SPACES:
+        raise ValueError(
+            "offload=True needs pinned host memory under jit: jax 0.7.1 or newer "
+            f"(0.10 on CPU); this is {jax.__version__}. Upgrade, or use offload=False."
+        )
     kinds = [memory.kind for memory in jax.local_devices()[0].addressable_memories()]
     if "pinned_host" in kinds:
         probe = jax.jit(lambda x: move(x + 1, host=True))
@@ -57,8 +77,8 @@ def require_offload() -> None:
 def sharding_of(like: Any) -> jax.sharding.Sharding | None:
     """Where an array is. An abstract one may name only axes, of the active mesh."""
     sharding = getattr(like, "sharding", None)
-    mesh = getattr(sharding, "mesh", None)
-    if not isinstance(mesh, jax.sharding.AbstractMesh):
+    mesh: Any = getattr(sharding, "mesh", None)
+    if not _releases.is_abstract_mesh(mesh):
         return sharding
     if mesh.empty:
         return None
@@ -68,10 +88,9 @@ def sharding_of(like: Any) -> jax.sharding.Sharding | None:
             f"{dict(mesh.shape)}, which is not active. Make this call under the same "
             "jax.set_mesh(mesh)."
         )
-    devices: Any = jax.device_put(
-        np.zeros(()), jax.P()
-    ).sharding  # jax 0.7's way to it.
-    return jax.NamedSharding(devices.mesh, like.sharding.spec)
+    # An array that is placed on the active mesh shows that mesh's devices.
+    placed: Any = jax.device_put(np.zeros(()), jax.sharding.PartitionSpec())
+    return jax.sharding.NamedSharding(placed.sharding.mesh, like.sharding.spec)
 
 
 def copy_like(value: Any, like: Any) -> Any:
@@ -98,7 +117,7 @@ def copy_like(value: Any, like: Any) -> Any:
     if isinstance(like, (np.ndarray, np.generic)):
         return np.array(value)
     sharding = sharding_of(like)
-    if sharding is None or not getattr(like, "committed", True):
+    if sharding is None or not _releases.is_committed(like):
         value = jnp.asarray(value)
         if sharding is None or value.sharding == sharding:
             return value  # `like` is uncommitted, and device_put would commit this.

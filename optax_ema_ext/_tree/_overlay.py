@@ -1,10 +1,9 @@
 """Copies a parameter tree or an NNX Module, replacing some leaves by path."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
-from flax import nnx
 
 from optax_ema_ext._tree import _graphs, _memory, _paths
 from optax_ema_ext._tree._keys import Key, Tree
@@ -12,12 +11,28 @@ from optax_ema_ext._tree._paths import Leaf
 
 
 def state(params: Tree) -> Tree:
-    return _graphs.state(params) if isinstance(params, nnx.Module) else params
+    return _graphs.state(params) if _graphs.is_module(params) else params
 
 
 def values(params: Tree) -> dict[Key, Any]:
     """The leaves of a tree or a Module, by path."""
     return _paths.by_key(state(params))
+
+
+def map_leaves(fn: Callable[[Leaf], Any], params: Tree) -> Tree:
+    """A new tree or Module, with `fn` of each leaf."""
+    mapped = _paths.map_leaves(fn, state(params))
+    return _graphs.with_state(params, mapped) if _graphs.is_module(params) else mapped
+
+
+def values_like(params: Tree, known: Iterable[Leaf]) -> dict[Key, Any]:
+    """Like `values`, without the kinds of NNX Variable that `known` has none of."""
+    kinds = {type(leaf.node) for leaf in known}
+    return {
+        leaf.key: leaf.value
+        for leaf in _paths.leaves(state(params))
+        if type(leaf.node) in kinds or not _graphs.is_variable(leaf.node)
+    }
 
 
 def overlay(
@@ -28,9 +43,6 @@ def overlay(
     It empties `arrays` as it goes, so that each can be freed once it is copied.
     With `after_each`, it waits for each copy, and then calls that.
     """
-    if isinstance(params, nnx.Module):
-        graph, variables = _graphs.split(params)
-        return nnx.merge(graph, overlay(arrays, variables, after_each))
 
     def choose(leaf: Leaf) -> Any:
         value = _memory.copy_like(arrays.pop(leaf.key, leaf.value), leaf.value)
@@ -39,4 +51,4 @@ def overlay(
             after_each()
         return value
 
-    return _paths.map_leaves(choose, params)
+    return map_leaves(choose, params)

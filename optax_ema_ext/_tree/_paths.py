@@ -49,7 +49,9 @@ def map_leaves(
             if not _boxes.is_box(node):
                 return fn(Leaf(path, node, node if variable is None else variable))
             (content,), box = children(node)
-            owner = node if _boxes.is_variable(node) else variable
+            owner = _boxes.variable_of(node)
+            if owner is None:
+                owner = variable
             if not keep_boxes:
                 return fn(Leaf(path, content, content if owner is None else owner))
             result = walk(content, path, owner)
@@ -87,16 +89,18 @@ def by_key(tree: Tree) -> dict[Key, Any]:
 
 def down_to(tree: Tree, keys: Container[Key]) -> dict[Key, Any]:
     """Like `by_key`, but a subtree at one of `keys` is treated as one leaf."""
+    table: dict[Key, Any] = {}
 
-    def key_of(entries: tuple[Any, ...]) -> Key:
-        return tuple(str(plain(entry)) for entry in entries)
+    def visit(key: Key, node: Any) -> None:
+        if key in keys or _arrays.is_gap(node) or jax.tree_util.all_leaves([node]):
+            table[key] = node
+            return
+        below = jax.tree_util.tree_leaves_with_path(node, lambda x: x is not node)
+        for (entry,), child in below:
+            visit((*key, str(plain(entry))), child)
 
-    found, _ = jax.tree_util.tree_flatten_with_path(
-        map_leaves(lambda leaf: leaf.value, tree, keep_boxes=False),
-        lambda entries, node: key_of(entries) in keys or _arrays.is_gap(node),
-        is_leaf_takes_path=True,
-    )
-    return {key_of(entries): node for entries, node in found}
+    visit((), map_leaves(lambda leaf: leaf.value, tree, keep_boxes=False))
+    return table
 
 
 def present(tree: Tree) -> dict[Key, Any]:

@@ -10,9 +10,8 @@ from typing import Any, TypeAlias, TypeGuard
 import jax
 import numpy as np
 import optax
-from flax import nnx
 
-from optax_ema_ext._tree import _arrays, _boxes, _globs, _keys, _messages, _paths
+from optax_ema_ext._tree import _arrays, _globs, _graphs, _keys, _messages, _paths
 from optax_ema_ext._tree._keys import Key, Path, Tree
 from optax_ema_ext._tree._paths import Leaf
 
@@ -34,7 +33,7 @@ Mask: TypeAlias = Selector | Flags | Callable[[Tree], Flags]
 def is_layer(selector: object) -> TypeGuard[type]:
     """Whether it is a Module type of NNX or of Equinox."""
     return isinstance(selector, type) and (
-        issubclass(selector, nnx.Module)
+        _graphs.is_module_type(selector)
         or any(x.__module__.startswith("equinox.") for x in selector.__mro__)
     )
 
@@ -49,10 +48,11 @@ def matcher(selector: Selector) -> Callable[[Leaf], bool]:
     if isinstance(selector, (tuple, list)):
         tests = [matcher(part) for part in selector]
         return lambda leaf: any(test(leaf) for test in tests)
-    is_kind = isinstance(selector, type) and issubclass(selector, nnx.Variable)
-    if is_kind or isinstance(selector, (bool, EllipsisType, type(None))):
-        predicate = nnx.filterlib.to_predicate(selector)  # pyright: ignore[reportArgumentType]
-        return lambda leaf: predicate(leaf.path, leaf.node)  # pyright: ignore[reportArgumentType]
+    if isinstance(selector, (bool, EllipsisType, type(None))):
+        return lambda leaf: bool(selector)
+    if _graphs.is_variable_type(selector):
+        predicate = _graphs.predicate(selector)
+        return lambda leaf: predicate(leaf.path, leaf.node)
     if _takes(selector, 2):
         return lambda leaf: _ask(selector, leaf)
     if is_layer(selector):
@@ -67,11 +67,11 @@ def matcher(selector: Selector) -> Callable[[Leaf], bool]:
     )
 
 
-def variable_filter(wrt: nnx.filterlib.Filter) -> Callable[[Leaf], bool]:
+def variable_filter(wrt: _graphs.Filter) -> Callable[[Leaf], bool]:
     """An NNX filter as a test on leaves. Leaves that are not Variables always pass."""
-    predicate: Any = nnx.filterlib.to_predicate(wrt)
+    predicate = _graphs.predicate(wrt)
     return lambda leaf: (
-        not _boxes.is_variable(leaf.node) or predicate(leaf.path, leaf.node)
+        not _graphs.is_variable(leaf.node) or predicate(leaf.path, leaf.node)
     )
 
 
@@ -79,13 +79,13 @@ def _ask(predicate: Predicate, leaf: Leaf) -> bool:
     """Calls a user's predicate, on nothing but arrays and Variables."""
     node = np.asarray(leaf.node) if isinstance(leaf.node, numbers.Number) else leaf.node
     askable = _arrays.is_array(node) or _arrays.is_foreign(node)
-    askable = askable or _boxes.is_variable(node)
+    askable = askable or _graphs.is_variable(node)
     return askable and bool(predicate(leaf.path, node))
 
 
 def _takes(fn: Any, count: int) -> TypeGuard[Callable[..., Any]]:
     """Whether `fn` can be called with `count` positional arguments."""
-    if isinstance(fn, (type, nnx.Variable)) or not callable(fn):
+    if isinstance(fn, type) or _graphs.is_variable(fn) or not callable(fn):
         return False
     try:
         inspect.signature(fn).bind(*[None] * count)

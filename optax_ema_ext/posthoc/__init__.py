@@ -8,24 +8,40 @@ averages; `SnapshotWriter` saves those without the rest of a checkpoint.
 import importlib
 from typing import TYPE_CHECKING
 
-from optax_ema_ext.posthoc._exporting import Export
-from optax_ema_ext.posthoc._history._following import follow
-from optax_ema_ext.posthoc._history._updating import update_history
-from optax_ema_ext.posthoc._run import Run, Sweep, load
-from optax_ema_ext.posthoc._searching._trials import Search
-from optax_ema_ext.posthoc._solver import Fit
-
 if TYPE_CHECKING:
+    from optax_ema_ext.posthoc._exporting import Export
+    from optax_ema_ext.posthoc._history._following import follow
+    from optax_ema_ext.posthoc._history._updating import update_history
+    from optax_ema_ext.posthoc._run import Run, Sweep, load
+    from optax_ema_ext.posthoc._searching._trials import Search
     from optax_ema_ext.posthoc._snapshots._writer import SnapshotWriter
+    from optax_ema_ext.posthoc._solver import Fit
     from optax_ema_ext.posthoc._tracker import track
 else:
-    # These are loaded on first use, because they import JAX and reading does not.
-    _MODULES = {"SnapshotWriter": "_snapshots._writer", "track": "_tracker"}
+    # Names are loaded on first use: reading needs no JAX, and the tracker no file code.
+    _MODULES = {
+        "Export": "_exporting",
+        "Fit": "_solver",
+        "Run": "_run",
+        "Search": "_searching._trials",
+        "SnapshotWriter": "_snapshots._writer",
+        "Sweep": "_run",
+        "follow": "_history._following",
+        "load": "_run",
+        "track": "_tracker",
+        "update_history": "_history._updating",
+    }
 
     def __getattr__(name: str) -> object:
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+        if name != "track":  # This import says in one line what is not installed.
+            importlib.import_module("optax_ema_ext._io")
+        module = importlib.import_module(f"{__name__}.{_MODULES[name]}")
+        return globals().setdefault(name, getattr(module, name))
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
 
 
 __all__ = [

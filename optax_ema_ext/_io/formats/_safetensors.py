@@ -30,11 +30,12 @@ _DTYPES = {
     "F8_E4M3FNUZ": np.dtype(ml_dtypes.float8_e4m3fnuz),
     "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
     "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
-    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
     **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
     **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
+if hasattr(ml_dtypes, "float8_e8m0fnu"):  # openpi's release of ml_dtypes lacks it.
+    _DTYPES["F8_E8M0"] = np.dtype(ml_dtypes.float8_e8m0fnu)
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 

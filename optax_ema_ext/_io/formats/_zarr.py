@@ -97,7 +97,8 @@ class Array(_leaves.Array):
         }
         return ts.open(
             spec,
-            kvstore=self.kvstore,
+            # An old TensorStore takes only a spec. This one shares the caches.
+            kvstore=self.kvstore.spec(retain_context=True),
             open=True,
             read=True,
             context=self.store.context,

@@ -28,7 +28,7 @@ _BOOKKEEPING = _words(
     "|best|metrics?|acc|accuracy|history|timer?|seconds|elapsed|dynamic_scale|scaler"
     "|schedule|scheduler|rngs?|replay|grad_norm|flops|config|hparams"
 )
-_COPY_OF_WEIGHTS = _words("ema|swa|avg|averaged?|averaging|target|teacher|slow|shadow")
+COPY_OF_WEIGHTS = _words("ema|swa|avg|averaged?|averaging|target|teacher|slow|shadow")
 _GRADIENTS = _words(r"grads?|gradients?|accum\w*|momentum|moments?|velocity|fisher")
 _LOSS_WEIGHT = re.compile(
     r"logit_(scale|bias)|temperature|log_(alpha|std|sigma|vars?|scale|temp\w*)"
@@ -136,7 +136,7 @@ class _Judge:
         self._visit((), in_state=False)
         for node in tree.optimizer:
             if tree.children[node].keys() >= _structure.SCHEDULE_FREE:
-                self.roles[*node, "z"] = SCHEDULE_FREE
+                self.roles[(*node, "z")] = SCHEDULE_FREE
 
     def _visit(self, node: Key, in_state: bool) -> None:
         """`in_state` says that a training state is above the node."""
@@ -185,7 +185,7 @@ class _Judge:
         tree, name = self._tree, node[-1]
         above = [node[:n] for n in range(len(node))]
         holders = [holder for x in above for holder in tree.holders(x)]
-        is_copy = any(map(_COPY_OF_WEIGHTS.search, node))
+        is_copy = any(map(COPY_OF_WEIGHTS.search, node))
         is_holder = (
             name == "params" or tree.trains_a_scalar or not tree.is_scalars(node)
         )

@@ -18,6 +18,14 @@ from optax_ema_ext._tree._keys import Key
 _FLAGS = "--include or --exclude (in Python, include= or exclude=)"
 
 
+class RoleError(ValueError):
+    """The roles do not say what to average. Including the `subtrees` would."""
+
+    def __init__(self, message: str, subtrees: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.subtrees = subtrees
+
+
 class Options(NamedTuple):
     """The arguments of `posthoc.load`."""
 
@@ -144,19 +152,22 @@ class Selection:
             names = _names.subtrees(
                 map(_names.parts, unclear), map(_names.parts, floats)
             )
-            raise ValueError(
+            raise RoleError(
                 f"It is unclear whether {', '.join(map(repr, names[:6]))} in "
                 f"{self.checkpoint.path} should be averaged: "
                 f"{unclear[min(unclear)].reason}. Pass --include={names[0]} to average "
                 f"it, or --exclude={names[0]} to copy it from the last input (in "
-                "Python, include= or exclude=)."
+                "Python, include= or exclude=).",
+                subtrees=names,
             )
         found = {k: self.specs[k] for k, x in roles.items() if x.kind is Kind.WEIGHT}
         if not found:
-            raise ValueError(
+            floats = [k for k, x in self.specs.items() if x.is_float and k in roles]
+            raise RoleError(
                 f"{self.checkpoint.path} has no weights to average; it holds "
                 f"{_messages.listing(roles)}. `info` shows the role of each; check "
-                f"the root, and {_FLAGS}."
+                f"the root, and {_FLAGS}.",
+                subtrees=self.subtrees(floats),
             )
         return found
 

@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
 from optax_ema_ext._io import _names, _regions
 from optax_ema_ext._io._contents import Sink
@@ -16,7 +15,7 @@ from optax_ema_ext._io.engine import _heap
 from optax_ema_ext._io.engine._tasks import Shards
 from optax_ema_ext._tree import (
     _arrays,
-    _boxes,
+    _graphs,
     _keys,
     _matching,
     _memory,
@@ -172,8 +171,8 @@ class Like:
             and leaf.key not in filled
             # NNX says which are statistics, and those are meant to come from the model.
             and (
-                isinstance(leaf.node, nnx.Param)
-                or not _boxes.is_variable(leaf.node)
+                _graphs.is_param(leaf.node)
+                or not _graphs.is_variable(leaf.node)
                 or isinstance(leaf.value, jax.ShapeDtypeStruct)
             )
         ]

@@ -11,9 +11,9 @@ from etils import epath
 
 from optax_ema_ext._io import _storage
 from optax_ema_ext._tree import _messages
+from optax_ema_ext._version import __version__
 
 FORMAT = 1
-VERSION = "0.1.0"
 
 
 def name_of(path: epath.Path) -> str:
@@ -32,7 +32,7 @@ def record(
     """The record for these inputs, each with its step and its weight."""
     return {
         "format": FORMAT,
-        "version": VERSION,
+        "version": __version__,
         "target": target,
         "root": root,
         "inputs": [

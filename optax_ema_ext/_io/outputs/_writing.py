@@ -8,7 +8,7 @@ from typing import Any
 
 from etils import epath
 
-from optax_ema_ext._io import _concurrency, _storage, formats
+from optax_ema_ext._io import _concurrency, _installation, _storage, formats
 from optax_ema_ext._io._checkpoint import Unreadable
 from optax_ema_ext._io._contents import Contents, Fate, File, FileKind, Sink
 from optax_ema_ext._io._storage import Entry
@@ -31,6 +31,7 @@ def destination(
 
     `inputs` are the paths that the user gave, which the output must not overlap.
     """
+    _installation.check_writing()
     template, used = plan.inputs[-1].checkpoint, {x.checkpoint for x in plan.inputs}
     component, files = template.component(contents), {}
     start = len(component)

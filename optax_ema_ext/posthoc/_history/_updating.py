@@ -6,7 +6,7 @@ import itertools
 import numbers
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -74,7 +74,7 @@ class Writer:
                 f"{self.folder} holds other things than a history. Name a new folder."
             )
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Writer":
         with contextlib.ExitStack() as stack:
             lease = _leases.holding(self.folder / _leases.FOLLOWER)
             self._is_held = stack.enter_context(lease)

@@ -7,7 +7,7 @@ import re
 import threading
 import uuid
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from etils import epath
 
@@ -63,7 +63,7 @@ class Written:
         self._scored: dict[str, _Candidate] = {}
         self._lock, self._cleanup = threading.Lock(), contextlib.ExitStack()
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Written":
         self._cleanup.enter_context(_publish.making_parents(self._beside))
         return self
 

@@ -1,6 +1,7 @@
 """The averagers inside ordinary checkpoints. A tracker's serve as a snapshot's do."""
 
 import itertools
+import shlex
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,8 @@ from optax_ema_ext._io import _concurrency, _names
 from optax_ema_ext._io._checkpoint import Checkpoint, Unreadable
 from optax_ema_ext._io._leaves import Stored
 from optax_ema_ext._io.formats import _hugging_face
-from optax_ema_ext._io.inputs import _averages
+from optax_ema_ext._io.inputs import _averages, _copies
+from optax_ema_ext._io.inputs._selection import Options, Selection
 from optax_ema_ext._tree import _messages, _paths
 from optax_ema_ext._tree._keys import Tree
 from optax_ema_ext.posthoc import _tracker
@@ -23,14 +25,28 @@ def stored_average(checkpoint: Checkpoint, name: str | None) -> tuple[str, Tree]
     if isinstance(checkpoint, _hugging_face.Folder) or not _view.averagers(
         checkpoint.tree
     ):
-        raise ValueError(
-            f"{checkpoint.path} holds no averager's state. Pass a training checkpoint "
-            "that has the optimizer's state; to average plain checkpoints, use "
-            "posthoc.load or `optax-ema average`."
-        )
+        raise _no_averager(checkpoint)
     average = _view.Average(checkpoint.tree, name)
     _placement.warn(average)
     return average.name, average.tree()
+
+
+def _no_averager(checkpoint: Checkpoint) -> ValueError:
+    """Says how to read the weights that the checkpoint does hold."""
+    roots = _copies.roots(Selection(checkpoint, Options()))
+    path = str(checkpoint.path)
+    command = f"optax-ema average {shlex.quote(path)} --last=1"
+    if not roots:
+        return ValueError(
+            f"{path} holds no averager's state. To read its weights, call "
+            f"oe.load_weights({path!r}), or run `{command} --output=OUT`."
+        )
+    return ValueError(
+        f"{path} holds no averager's state. It has weights under "
+        f"{', '.join(map(repr, roots))}. To read one of those, call "
+        f"oe.load_weights({path!r}, root={roots[0]!r}), or run "
+        f"`{command} --root={shlex.quote(roots[0])} --output=OUT`."
+    )
 
 
 def without_gaps(tree: Tree) -> Tree:

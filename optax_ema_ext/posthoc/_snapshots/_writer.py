@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import uuid
-from typing import Any, Self
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,7 +12,7 @@ from etils import epath
 from jax.typing import DTypeLike
 
 from optax_ema_ext._averaging import _checks
-from optax_ema_ext._io import _buckets, _storage
+from optax_ema_ext._io import _buckets, _installation, _storage
 from optax_ema_ext._io._storage import Location
 from optax_ema_ext._io._team import Team
 from optax_ema_ext._tree._keys import Tree
@@ -62,6 +62,7 @@ class SnapshotWriter:
         *,
         max_to_keep: int | None = None,
     ) -> None:
+        _installation.check_snapshots()
         _checks.storage("dtype", dtype)
         if max_to_keep is not None:
             _checks.integer("max_to_keep", max_to_keep, 1)
@@ -155,7 +156,7 @@ class SnapshotWriter:
         if self._failures:
             raise self._failures.pop(0)
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "SnapshotWriter":
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -1,0 +1,33 @@
+"""Finds the copies of a model's weights in a checkpoint, for an error to name them."""
+
+from optax_ema_ext._io import _names
+from optax_ema_ext._io.inputs._roles import COPY_OF_WEIGHTS, Kind
+from optax_ema_ext._io.inputs._selection import Selection
+from optax_ema_ext._io.inputs._structure import HOLDER, Structure
+from optax_ema_ext._tree import _keys
+from optax_ema_ext._tree._keys import Key
+
+
+def roots(selection: Selection) -> list[str]:
+    """The subtrees that are named as weights, and those that repeat one.
+
+    Those that are named as an average come first.
+    """
+    weights = {
+        _names.parts(key): spec
+        for key, spec in selection.specs.items()
+        if selection.found_roles[key].kind in (Kind.WEIGHT, Kind.UNCLEAR)
+    }
+    tree = Structure(weights, empty=())
+    named = _outermost_named(tree, ())
+    repeats = [other for node in named for other in tree.repeated(node, node)]
+    paths = {_keys.spell(node) for node in (*named, *repeats)} - {""}
+    return sorted(paths, key=lambda path: (not COPY_OF_WEIGHTS.search(path), path))
+
+
+def _outermost_named(tree: Structure, node: Key) -> list[Key]:
+    if tree.is_scalars(node) or node[-1:] == ("batch_stats",):
+        return []
+    if node and (HOLDER.fullmatch(node[-1]) or COPY_OF_WEIGHTS.search(node[-1])):
+        return [node]
+    return [x for child in tree.below(node) for x in _outermost_named(tree, child)]
