@@ -6,13 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from absl.testing import absltest, parameterized
-from flax import nnx, serialization
-from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import optax_ema_ext as oe
-from tests import common
-from tests.common import arrays, half, with_sgd
+from tests import common, features, models
+from tests.common import half, with_sgd
+from tests.features import flax, nnx
+from tests.models import arrays
 
 PARAMS = {
     "layers": [jnp.zeros(2), jnp.zeros(3, jnp.bfloat16)],
@@ -26,10 +26,11 @@ class CheckpointTest(common.TestCase):
     def round_trip(self, how, tree, target=None):
         if how == "orbax":
             return self.through_orbax(tree, target)
-        data = serialization.to_bytes(tree)
+        features.require(features.FLAX)
+        data = flax.serialization.to_bytes(tree)
         if target is None:
-            return serialization.msgpack_restore(data)
-        return serialization.from_bytes(target, data)
+            return flax.serialization.msgpack_restore(data)
+        return flax.serialization.from_bytes(target, data)
 
     @parameterized.parameters("orbax", "flax")
     def test_resuming_under_a_ramp_changes_no_bit(self, how):
@@ -73,9 +74,11 @@ class CheckpointTest(common.TestCase):
 
     @parameterized.parameters("optimizer", "model_ema")
     def test_nnx(self, kind):
+        features.require(features.NNX)
+
         def build():
             model = nnx.Sequential(
-                common.MLP(),
+                models.MLP(),
                 nnx.MultiHeadAttention(1, 2, decode=False, rngs=nnx.Rngs(0)),
             )
             txs = {"a": half(mask="**/kernel"), "b": half(), "c": half(mask="none")}
@@ -89,20 +92,22 @@ class CheckpointTest(common.TestCase):
         ones = jax.tree.map(jnp.ones_like, nnx.state(model, nnx.Param))
         if kind == "model_ema":
             nnx.update(model, ones)
-        optimizer.update(model, *[ones] * (kind == "optimizer"))
+            optimizer.update(model)
+        else:
+            models.update(optimizer, model, ones)
         expected = arrays(oe.get_ema(optimizer, model))
         self.assertFalse(
             np.allclose(*(x["layers/1/value/bias"] for x in (expected, arrays(model))))
         )
 
-        state, fresh = nnx.state(optimizer), build()[1]
-        nnx.update(fresh, self.through_orbax(state, nnx.state(fresh)))
+        state, fresh = models.own_state(optimizer), build()[1]
+        nnx.update(fresh, self.through_orbax(state, models.own_state(fresh)))
         raw = self.through_orbax(state)
         for source in (
             fresh,
             state,
             raw,
-            self.round_trip("flax", nnx.to_pure_dict(state)),
+            self.round_trip("flax", models.pure(state)),
         ):
             chex.assert_trees_all_equal(arrays(oe.get_ema(source, model)), expected)
             self.assertEqual(oe.ema_info(source), (1, 0.5))
@@ -113,8 +118,10 @@ class CheckpointTest(common.TestCase):
 
     def test_restores_onto_another_mesh(self):
         def place(shape, spec):
-            mesh = jax.make_mesh(shape, ("x", "y"), axis_types=(AxisType.Auto,) * 2)
-            params = jax.device_put(jnp.zeros((4, 4)), jax.NamedSharding(mesh, spec))
+            mesh = common.mesh_of(shape, ("x", "y"))
+            params = jax.device_put(
+                jnp.zeros((4, 4)), jax.sharding.NamedSharding(mesh, spec)
+            )
             return jax.jit(tx.init)(params), params
 
         tx = with_sgd(half())

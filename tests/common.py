@@ -1,42 +1,36 @@
-"""What the tests share: devices, a float64 reference, and small models."""
+"""What the tests share: devices, and a float64 reference. It runs on every stack."""
 
 import contextlib
 import gc
-import io
 import os
 import pathlib
 import subprocess
 import sys
 import tempfile
-import threading
-import time
 import warnings
-import zipfile
-from unittest import mock
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import orbax.checkpoint as ocp
 from absl.testing import parameterized
-from flax import nnx
 
 import optax_ema_ext as oe
-from optax_ema_ext import _cli
-from optax_ema_ext._io.engine import _executor
-from tests import stored
+from tests import features
 
 DEVICES = 4
 DATA = pathlib.Path(__file__).parent / "data"
-jax.config.update("jax_num_cpu_devices", DEVICES)
+if hasattr(jax.config, "jax_num_cpu_devices"):
+    jax.config.update("jax_num_cpu_devices", DEVICES)
+else:
+    chex.set_n_cpu_devices(DEVICES)
 # Most of the tests' time is XLA compiling tiny programs. That is much quicker without
 # LLVM's optimizations, and with XLA's older code generator. Later releases of jax have
 # only the new one, so CI covers both.
 _QUICK = "jax_disable_most_optimizations"
 jax.config.update(_QUICK, True)
-if jax.__version_info__ < (0, 11):
+if (0, 6) <= jax.__version_info__ < (0, 11):
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 gc.freeze()  # So that Python's collector stops scanning what the imports made.
 
@@ -60,8 +54,9 @@ class TestCase(chex.TestCase):
         self.addCleanup(jax.config.update, "jax_enable_x64", False)
 
     def through_orbax(self, tree, target=None):
+        features.require(features.ORBAX)
         path = self.folder() / "checkpoint"
-        with ocp.StandardCheckpointer() as checkpointer:
+        with features.ocp.StandardCheckpointer() as checkpointer:
             checkpointer.save(path, tree)
             checkpointer.wait_until_finished()
             return checkpointer.restore(path, target)
@@ -76,89 +71,6 @@ class OptimizedTestCase(TestCase):
         jax.clear_caches()
         jax.config.update(_QUICK, False)
         cls.addClassCleanup(jax.config.update, _QUICK, True)
-
-
-class FolderTestCase(TestCase):
-    """Runs in an empty folder, and calls the command."""
-
-    def setUp(self):
-        super().setUp()
-        self.enter_context(contextlib.chdir(self.folder()))
-
-    def succeeds(self, *words, warning=r"\A\Z"):
-        status, out, err = command(*words)
-        self.assertEqual(status, 0, err)
-        self.assertRegex(err, warning)
-        return out
-
-    def average(self, *words, warning=r"\A\Z"):
-        self.succeeds("average", *words, "--output=out", warning=warning)
-        return stored.read("out")
-
-    def assert_fails(self, message, *words, subcommand="average"):
-        """It says why in one line, and every file and folder is as it was."""
-        here = pathlib.Path()
-        before = files(here), sorted(here.rglob("*"))
-        status, out, err = command(subcommand, "--output=new/out", *words)
-        self.assertEqual((bool(status), out), (True, ""), err)
-        self.assertRegex(err, rf"\Aoptax-ema: .*{message}.*\n\Z")
-        self.assertEqual((files(here), sorted(here.rglob("*"))), before)
-
-
-@contextlib.contextmanager
-def reads():
-    """Gives a list that gets the array and the box of each part that is read."""
-    found, real = [], _executor._Pass._read
-
-    def read(run, task, readers, box, indices):
-        found.extend((task.arrays[n], box) for n in indices)
-        return real(run, task, readers, box, indices)
-
-    with mock.patch.object(_executor._Pass, "_read", read):
-        yield found
-
-
-@contextlib.contextmanager
-def switching_threads():
-    """Makes other threads give way to each other often, so that rare races show.
-
-    They do so after each read from a zip file, and in the garbage collector, which
-    Python 3.11 runs even in the middle of functions that are written in C.
-    """
-    main, thresholds = threading.get_ident(), gc.get_threshold()
-    real = zipfile._SharedFile.read
-
-    def give_way(*_):
-        if threading.get_ident() != main:
-            time.sleep(1e-4)
-
-    def read(*arguments):
-        data = real(*arguments)
-        give_way()
-        return data
-
-    gc.set_threshold(5, 10**6, 10**6)
-    gc.callbacks.append(give_way)
-    try:
-        with mock.patch.object(zipfile._SharedFile, "read", read):
-            yield
-    finally:
-        gc.callbacks.remove(give_way)
-        gc.set_threshold(*thresholds)
-
-
-def after_summing(action):
-    """Calls `action` in an export, once the sum is done and before it is published."""
-    real = _executor.execute
-
-    def execute(*arguments, **options):
-        patch.stop()
-        found = real(*arguments, **options)
-        action()
-        return found
-
-    patch = mock.patch.object(_executor, "execute", execute)
-    patch.start()
 
 
 def reference(thetas, decay, *, debias=False, start_step=0, every=1, zero=False):
@@ -234,6 +146,34 @@ def assert_same_bits(a, b):
         assert bits(x) == bits(y), (x, y)
 
 
+def size(tree):
+    return sum(x.size for x in jax.tree.leaves(tree))
+
+
+def full_like(tree, value):
+    return jax.tree.map(lambda x: jnp.full_like(x, value), tree)
+
+
+def mesh_of(shape, names, axis_type="Auto"):
+    """A mesh of the first devices. Before Explicit axes, all were Auto."""
+    if axis_type == "Auto":
+        devices = np.reshape(jax.devices()[: np.prod(shape)], shape)
+        return jax.sharding.Mesh(devices, names)
+    features.require(features.SET_MESH)
+    return jax.make_mesh(shape, names, (jax.sharding.AxisType.Explicit,) * len(names))
+
+
+def set_mesh(mesh):
+    return jax.set_mesh(mesh) if features.has(features.SET_MESH) else mesh
+
+
+@contextlib.contextmanager
+def caught_warnings():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield caught
+
+
 def named(**cases):
     """`named_parameters`, from keywords."""
     rows = [(k, *v) if type(v) is tuple else (k, v) for k, v in cases.items()]
@@ -249,80 +189,3 @@ def run(*command, **options):
     return subprocess.run(
         command, env=environment(), capture_output=True, text=True, **options
     )
-
-
-@contextlib.contextmanager
-def started(*words):
-    """`optax-ema` in a process of its own, which is killed if it outlives the block."""
-    command = [sys.executable, "-m", "optax_ema_ext", *map(str, words)]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(command, env=environment(), text=True, **pipes) as child:
-        try:
-            yield child
-        finally:
-            child.kill()
-
-
-def command(*words):
-    """The exit status, standard output and standard error of `optax-ema`."""
-    out, err = io.StringIO(), io.StringIO()
-    with (
-        mock.patch.object(sys, "argv", ["optax-ema", *map(str, words)]),
-        contextlib.redirect_stdout(out),
-        contextlib.redirect_stderr(err),
-    ):
-        try:
-            _cli.run()
-        except SystemExit as end:
-            return end.code, out.getvalue(), err.getvalue()
-
-
-def files(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-def can_offload():
-    space = jax.device_put(jnp.ones(1), jax.memory.Space.Host)
-    return space.sharding.memory_kind == "pinned_host"
-
-
-class MLP(nnx.Module):
-    def __init__(self, seed=0, dtype=jnp.float32):
-        rngs = nnx.Rngs(seed)
-        self.linear1 = nnx.Linear(3, 4, param_dtype=dtype, rngs=rngs)
-        self.dropout = nnx.Dropout(0.25, rngs=rngs)
-        self.bn = nnx.BatchNorm(4, momentum=0.5, rngs=rngs)
-        self.linear2 = nnx.Linear(4, 2, param_dtype=dtype, rngs=rngs)
-
-    def __call__(self, x):
-        return self.linear2(self.bn(self.dropout(jnp.tanh(self.linear1(x)))))
-
-
-class Tied(nnx.Module):
-    def __init__(self):
-        rngs = nnx.Rngs(0)
-        self.embed = nnx.Linear(3, 3, rngs=rngs)
-        self.head = nnx.Linear(3, 3, rngs=rngs)
-        self.head.kernel = self.embed.kernel
-
-    def __call__(self, x):
-        return self.head(self.embed(x))
-
-
-BATCH = np.random.default_rng(0).normal(size=(8, 3)).astype(np.float32)
-
-
-@nnx.jit
-def nnx_step(model, optimizer):
-    def loss(model):
-        return jnp.mean((model(BATCH) - BATCH[:, :1]) ** 2)
-
-    optimizer.update(
-        model, nnx.grad(loss, argnums=nnx.DiffState(0, optimizer.wrt))(model)
-    )
-
-
-def arrays(model, wrt=nnx.Param):
-    """A NumPy copy of a model's Variables, by path."""
-    flat = nnx.to_flat_state(nnx.state(model, wrt))
-    return {"/".join(map(str, path)): np.array(v[...]) for path, v in flat}

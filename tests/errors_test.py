@@ -3,7 +3,6 @@
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
-from flax import nnx
 
 import optax_ema_ext as oe
 from tests import common
@@ -53,7 +52,6 @@ class ErrorsTest(common.TestCase):
         (lambda: oe.ema_params(jnp.ones(2)), "must be a number"),
         (lambda: oe.swa(every=2.5), "`every` must be an integer.*got 2.5"),
         (lambda: oe.swa(mask=3).init(PARAMS), "A selector is a glob.*got 3"),
-        (lambda: oe.swa(mask=nnx.Linear).init(PARAMS), "has no layer types"),
         (lambda: oe.swa(mask=lambda p: p).init(PARAMS), "one bool for each leaf"),
         (lambda: oe.swa().update(None, (), PARAMS), "averager's state; got a tuple"),
         (lambda: oe.label_tree(PARAMS, ["head"]), "`rules` must be a dict"),

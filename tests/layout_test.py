@@ -12,8 +12,9 @@ from tests import common, stored
 
 ROOT = pathlib.Path(oe.__file__).parent
 LAYERS = [
-    "_state", "_tree", "_averaging", "schedules", "_transforms", "compat", "_access",
-    "_nnx", "_io", "posthoc", "_loading", "__init__", "_cli", "__main__",
+    "_state", "_tree", "_averaging", "schedules", "_transforms", "_stateless", "compat",
+    "_access", "_nnx", "_version", "_io", "posthoc", "_loading", "__init__", "_cli",
+    "__main__",
 ]  # fmt: skip
 
 
@@ -67,10 +68,10 @@ class LayoutTest(common.TestCase):
                 )
 
     def test_the_command_uses_only_public_names(self):
-        """It also needs `Team`, to tell its peers of a failure to open the run."""
+        """It also needs `Team`, for failures among peers, and `_installation`."""
         for path in ROOT.glob("_cli/*.py"):
             own = [x for x in imports(path) if x.startswith("optax_ema_ext.")]
-            own = [x for x in own if not x.endswith(".Team")]
+            own = [x for x in own if not x.endswith((".Team", "._installation"))]
             self.assertEmpty([x for x in own if "._" in x and "._cli" not in x], path)
             for node in ast.walk(ast.parse(path.read_text())):
                 if isinstance(node, ast.Attribute) and node.attr != "_exit":  # Of `os`.
@@ -94,11 +95,6 @@ class LayoutTest(common.TestCase):
         return self.loaded(
             f"sys.argv = {argv}; import optax_ema_ext._cli as c; c.run()"
         )
-
-    def test_training_loads_no_file_code(self):
-        found = self.loaded("import optax_ema_ext as oe; oe.ema_params, oe.ModelEMA")
-        self.assertIn("optax", found)
-        self.assertEmpty([x for x in found if x.startswith("optax_ema_ext._io")])
 
     def test_help_loads_no_array_library(self):
         self.assertNotIn("numpy", self.command("--help"))

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from absl.testing import absltest
-from flax import nnx
 
 import optax_ema_ext as oe
-from tests import common
+from tests import common, features
+from tests.features import nnx
 
 VALUES = jnp.float32(np.random.default_rng(0).normal(size=(20, 3)))
 
@@ -79,8 +79,7 @@ class PeersTest(common.TestCase):
             np.testing.assert_allclose(found, theirs[step:], atol=1e-5, rtol=0)
 
     def test_nnx_ema(self):
-        if not hasattr(nnx, "EMA"):
-            self.skipTest("This Flax release has no nnx.EMA.")
+        features.require(features.NNX_EMA)
         model = nnx.Dict(w=nnx.Param(VALUES[0]))
         peer, expected = nnx.EMA(model, 0.9), []
         moved = oe.ModelEMA(model, tx := oe.ema_params(0.9, debias=False))

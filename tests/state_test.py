@@ -10,8 +10,9 @@ import optax
 from absl.testing import absltest, parameterized
 
 import optax_ema_ext as oe
-from tests import common, stored
+from tests import common, features
 from tests.common import half, with_sgd
+from tests.features import ocp
 
 
 def donating(tx):
@@ -45,8 +46,8 @@ class StateTest(common.TestCase):
     def test_optax_tree_get_still_finds_other_fields(self):
         tx = optax.chain(optax.adam(0.1), optax.ema(0.5, debias=False), half())
         state = common.climb(tx, jnp.zeros(()), 3)[0]
-        self.assertIs(optax.tree.get(state, "ema"), state[1].ema)
-        self.assertEqual(optax.tree.get((state[0], state[2]), "count"), 3)
+        self.assertIs(optax.tree_utils.tree_get(state, "ema"), state[1].ema)
+        self.assertEqual(optax.tree_utils.tree_get((state[0], state[2]), "count"), 3)
 
     @parameterized.parameters(2**31 - 4, 2**32 - 4)
     def test_averaging_goes_on_where_the_counter_would_overflow(self, step):
@@ -117,9 +118,11 @@ class StateTest(common.TestCase):
         self.assertIsNone(oe.get_ema(state)["scale"])
 
     def test_a_checkpoint_that_was_saved_while_swapped_is_named(self):
+        features.require(features.FILES)
         state, params = common.climb(common.with_sgd(half()), {"w": jnp.zeros(2)}, 2)
         state, params = oe.swap_ema(state, params)
-        path = stored.orbax(self.folder() / "a", {"params": params, "opt_state": state})
+        path = self.folder() / "a"
+        ocp.PyTreeCheckpointer().save(path, {"params": params, "opt_state": state})
         with self.assertWarnsRegex(UserWarning, "with an average swapped in"):
             oe.posthoc.load(path)
 
@@ -128,8 +131,10 @@ class StateTest(common.TestCase):
         params = {name: jnp.zeros(()) for name in names}
         tx = optax.chain(optax.sgd(1.0, momentum=0.0), half(), oe.posthoc.track())
         state, params = common.climb(tx, params, 2)
-        for form in (state, self.through_orbax(state)):
-            self.assertEqual(oe.get_ema(form, params), dict.fromkeys(names, 1.25))
+        expected = dict.fromkeys(names, 1.25)
+        self.assertEqual(oe.get_ema(state, params), expected)
+        self.assertEqual(oe.get_ema(self.through_orbax(state), params), expected)
+        features.require(features.WRITING)
         with oe.posthoc.SnapshotWriter(folder := self.folder()) as writer:
             writer.save(state, params)
         self.assertEqual(oe.posthoc.load(folder).reconstruct(last=1), params)

@@ -9,18 +9,15 @@ update n are n. The checkpoints were saved after 3 updates; the snapshots after 
 
 import pickle
 import shutil
-import tomllib
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
-import orbax.checkpoint as ocp
 from absl.testing import absltest, parameterized
-from flax import nnx, serialization
 
 import optax_ema_ext as oe
-from optax_ema_ext._io.outputs import _provenance
-from tests import common
+from tests import common, features, models
+from tests.features import flax, nnx, ocp
 
 
 def start():
@@ -43,18 +40,23 @@ class FormatsTest(common.TestCase):
 
     def state(self, how, target=None):
         if how == "orbax":
+            features.require(features.ORBAX)
+            if target is None and str(jax.devices()[0]) != "cpu:0":
+                target = optimizer().init(start())  # Orbax cannot find that device.
             return ocp.StandardCheckpointer().restore(self.sample("state_v1"), target)
         if how == "pickle":
+            features.require(features.PICKLES)
             return pickle.loads((common.DATA / "state_v1.pickle").read_bytes())
+        features.require(features.FLAX)
         data = (common.DATA / "state_v1.msgpack").read_bytes()
         if target is None:
-            return serialization.msgpack_restore(data)
-        return serialization.from_bytes(target, data)
+            return flax.serialization.msgpack_restore(data)
+        return flax.serialization.from_bytes(target, data)
 
     @parameterized.parameters("orbax", "flax", "pickle")
     def test_state_v1_reads_and_trains_on(self, how):
         raw, tx = self.state(how), optimizer()
-        params = optax.tree.full_like(start(), 3)
+        params = common.full_like(start(), 3)
         self.assertEqual(oe.ema_info(raw), (3, 0.5))
         np.testing.assert_array_equal(oe.get_ema(raw, params)["layers"], 2)
         state, _ = common.climb(tx, params, 1, self.state(how, tx.init(start())))
@@ -63,37 +65,47 @@ class FormatsTest(common.TestCase):
 
     def test_model_ema_v1_goes_on(self):
         """Saved after seeing the bias at 1, 2 and 3."""
+        features.require(features.NNX)
         model = nnx.BatchNorm(2, rngs=nnx.Rngs(0))
         ema = oe.ModelEMA(model, oe.ema_params(0.5))
         path = self.sample("model_ema_v1")
         nnx.update(ema, ocp.StandardCheckpointer().restore(path, nnx.state(ema)))
-        model.bias[...] += 4
+        models.assign(model.bias, model.bias[...] + 4)
         ema.update(model)
         np.testing.assert_allclose(oe.get_ema(ema, model).bias[...], 49 / 15, rtol=1e-6)
 
-    def test_snapshots_v1_rebuild_and_take_more(self):
-        folder, tx = self.sample("snapshots_v1"), optimizer()
-        run = oe.posthoc.load(folder)
+    def test_snapshots_v1_rebuild(self):
+        features.require(features.FILES)
+        run = oe.posthoc.load(self.sample("snapshots_v1"))
         self.assertEqual(run.steps, [2, 4, 6])
         found = run.reconstruct(weights=np.ones(6))["layers"]
         np.testing.assert_allclose([found["0"], found["1"]], 3.5, rtol=1e-5)
+
+    def test_snapshots_v1_take_more(self):
+        features.require(features.WRITING)
+        folder, tx = self.sample("snapshots_v1"), optimizer()
         with oe.posthoc.SnapshotWriter(folder) as writer:
             writer.save(*common.climb(tx, start(), 7))
         self.assertEqual(oe.posthoc.load(folder).steps, [2, 4, 6, 7])
 
     def test_provenance_v1(self):
         """Each is `last=2` of two checkpoints with the steps 1 and 3."""
+        features.require(features.FILES)
         outputs = list(self.sample("provenance_v1").iterdir())
         self.assertLen(outputs, 5)
         for output in outputs:
             rows = r"0\.1\.0 as last=2, from:\n.*\n +1 +0.5  \w+-1\n +3 +0.5  \w+-3\n"
-            self.assertRegex(common.command("info", output)[1], rows)
+            self.assertRegex(oe.posthoc.load(output).describe(), rows)
 
-    def test_provenance_names_this_version(self):
-        project = tomllib.loads(
-            (common.DATA.parent.parent / "pyproject.toml").read_text()
-        )
-        self.assertEqual(_provenance.VERSION, project["project"]["version"])
+    @parameterized.parameters("orbax", "hugging_face", "one.safetensors")
+    def test_exports_v1(self, name):
+        features.require(features.FILES)
+        found = oe.load_weights(self.sample("exports_v1") / name)
+        np.testing.assert_equal(found, {"b": np.full(2, 2), "w": np.full((2, 3), 2)})
+
+    def test_the_version_is_the_projects(self):
+        project = (common.DATA.parent.parent / "pyproject.toml").read_text()
+        self.assertIn(f'\nversion = "{oe.__version__}"\n', project)
 
     def test_no_sample_names_a_machine(self):
         for archive in common.DATA.glob("*.zip"):
@@ -101,6 +113,7 @@ class FormatsTest(common.TestCase):
                 self.assertNotIn("/", path.read_text())
 
     def test_load_ema_reads_state_v1(self):
+        features.require(features.FILES)
         with self.assertWarnsRegex(oe.UnfilledWarning, "'live'"):
             found = oe.load_ema(self.sample("state_v1"), start())
         np.testing.assert_array_equal(found["layers"], 2)

@@ -3,18 +3,19 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from absl.testing import absltest
-from flax import nnx
 
 import optax_ema_ext as oe
-from tests import common
+from tests import common, features, models
+from tests.features import nnx
+
+features.require(features.NNX)
 
 
 def optimizer_for(model, wrt=nnx.Param, steps=0):
     optimizer = nnx.Optimizer(model, common.with_sgd(common.half()), wrt=wrt)
     for _ in range(steps):
-        optimizer.update(model, optax.tree.full_like(nnx.state(model, wrt), -1))
+        models.update(optimizer, model, common.full_like(nnx.state(model, wrt), -1))
     return optimizer
 
 

@@ -1,18 +1,17 @@
 """Averagers inside and around optax's wrappers."""
 
 import functools
-import warnings
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from absl.testing import absltest, parameterized
-from flax import nnx
 
 import optax_ema_ext as oe
-from tests import common
+from tests import common, features, models
 from tests.common import half, with_sgd
+from tests.features import nnx
 
 SGD = optax.sgd(1.0)
 PARAMS = {"a": jnp.zeros(()), "b": jnp.zeros(())}
@@ -53,11 +52,18 @@ WRAPPERS = {
     "schedule_free": (lambda tx: optax.contrib.schedule_free(tx, 1.0), ALL),
     "split_real_and_imaginary": (optax.contrib.split_real_and_imaginary, ALL),
 }
+NEEDS = {
+    "conditionally_mask": [features.CONDITIONALLY],
+    "conditionally_transform": [features.CONDITIONALLY],
+    "selective_transform": [features.FREEZE],
+    "schedule_free": [features.SCHEDULE_FREE],
+}
 
 
 class PlacementTest(common.TestCase):
     @parameterized.product(name=list(WRAPPERS), inside=[True, False])
     def test_it_warns_just_when_the_average_is_wrong(self, name, inside):
+        features.require(*NEEDS.get(name, ()))
         wrap, real = WRAPPERS[name]
         tx = wrap(with_sgd(half())) if inside else optax.chain(wrap(SGD), half())
         state, params, seen = tx.init(PARAMS), PARAMS, [0]
@@ -66,7 +72,7 @@ class PlacementTest(common.TestCase):
             skipped = name == "apply_if_finite" and n not in real
             state, params = step(state, params, jnp.nan if skipped else -1.0 * n)
             seen += [params["a"]] * (n in real)
-        with warnings.catch_warnings(record=True, action="always") as caught:
+        with common.caught_warnings() as caught:
             found = oe.get_ema(state, params)["a"]
         is_right = np.isclose(found, common.reference(seen, 0.5)[-1], 1e-5, atol=0)
         self.assertEqual(
@@ -103,15 +109,21 @@ class PlacementTest(common.TestCase):
             optax.inject_hyperparams(oe.ema_params)(name="slow"),
             groups(oe.swa(name="part"), optax.identity()),
         ),
-        after_conditionally_transform=with_sgd(
-            optax.conditionally_transform(optax.clip(9.0), lambda n: n > 0), half()
-        ),
     )
     def test_right_placements_are_read_silently(self, tx):
+        self.assert_is_read_silently(tx)
+
+    def test_after_conditionally_transform(self):
+        features.require(features.CONDITIONALLY)
+        clip = optax.conditionally_transform(optax.clip(9.0), lambda n: n > 0)
+        self.assert_is_read_silently(with_sgd(clip, half()))
+
+    def assert_is_read_silently(self, tx):
         state, params = common.climb(tx, PARAMS, 2)
         self.assertEqual(oe.get_ema(state, params)["a"], 1.25)
         self.assertEqual(oe.ema_info(state), (2, 0.5))
-        self.assertEqual(oe.get_ema(self.through_orbax(state), params)["a"], 1.25)
+        if features.has(features.ORBAX):
+            self.assertEqual(oe.get_ema(self.through_orbax(state), params)["a"], 1.25)
         swapped, averaged = oe.swap_ema(state, params)
         self.assertEqual(averaged["a"], 1.25)
         common.assert_same_bits(oe.swap_ema(swapped, averaged), (state, params))
@@ -136,10 +148,13 @@ class PlacementTest(common.TestCase):
             optax.masked(half(), True), optax.masked(SGD, ONLY_A)
         ),
         freeze=optax.chain(
-            optax.masked(with_sgd(half()), ONLY_A), optax.freeze(ONLY_A)
+            optax.masked(with_sgd(half()), ONLY_A),
+            optax.masked(optax.set_to_zero(), ONLY_A),  # What optax.freeze returns.
         ),
     )
     def test_too_early(self, tx):
+        if "named_chain" in self.id():
+            features.require(features.NAMED_CHAIN)
         with self.assertWarnsRegex(oe.PlacementWarning, "Put it last") as caught:
             oe.get_ema(tx.init(PARAMS), PARAMS)
         self.assertEqual(caught.filename, __file__)
@@ -153,6 +168,8 @@ class PlacementTest(common.TestCase):
         ),
     )
     def test_skipped_steps_count_only_outside(self, wrap, grads):
+        if "conditionally_mask" in self.id():
+            features.require(features.CONDITIONALLY)
         grads, start = jnp.float32(grads), jnp.zeros(())
         inside = common.train(wrap(with_sgd(half())), start, grads)
         self.assertEqual(oe.get_ema(*inside), 1.25)
@@ -165,14 +182,17 @@ class PlacementTest(common.TestCase):
         with self.assertWarnsRegex(oe.PlacementWarning, "Use optax.MultiSteps"):
             oe.get_ema(state)
 
-    def test_inside_lookahead_and_schedule_free(self):
+    def test_inside_lookahead(self):
         synced = optax.LookaheadParams.init_synced(PARAMS)
-        for state in (
-            optax.lookahead(with_sgd(half()), 2, 0.5).init(synced),
-            optax.contrib.schedule_free(with_sgd(half()), 1.0).init(PARAMS),
-        ):
-            with self.assertWarnsRegex(oe.PlacementWarning, "Put it after"):
-                oe.get_ema(state, PARAMS)
+        state = optax.lookahead(with_sgd(half()), 2, 0.5).init(synced)
+        with self.assertWarnsRegex(oe.PlacementWarning, "Put it after"):
+            oe.get_ema(state, PARAMS)
+
+    def test_inside_schedule_free(self):
+        features.require(features.SCHEDULE_FREE)
+        state = optax.contrib.schedule_free(with_sgd(half()), 1.0).init(PARAMS)
+        with self.assertWarnsRegex(oe.PlacementWarning, "Put it after"):
+            oe.get_ema(state, PARAMS)
 
     def test_inside_flatten(self):
         state, params = common.climb(optax.flatten(with_sgd(half())), PARAMS, 1)
@@ -180,7 +200,8 @@ class PlacementTest(common.TestCase):
             oe.get_ema(state, params)
 
     def test_warns_for_nnx_and_under_jit(self):
-        model = common.MLP()
+        features.require(features.NNX)
+        model = models.MLP()
         optimizer = nnx.Optimizer(model, optax.chain(half(), SGD), wrt=nnx.Param)
         for read in (oe.get_ema, oe.assign_ema, nnx.jit(lambda o, m: oe.get_ema(o, m))):
             with self.assertWarns(oe.PlacementWarning):

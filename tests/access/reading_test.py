@@ -1,17 +1,16 @@
 """get_ema, swap_ema, reset_ema and ema_info on plain trees."""
 
 import chex
-import flax
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from absl.testing import absltest, parameterized
-from flax import nnx
 
 import optax_ema_ext as oe
-from tests import common, stored
+from tests import common, features
 from tests.common import half, with_sgd
+from tests.features import nnx, ocp
 
 
 def zeros(**dtypes):
@@ -142,22 +141,23 @@ class ReadingTest(common.TestCase):
 
 
 class AbstractMeshTest(common.TestCase):
-    @parameterized.parameters(
-        jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit
-    )
+    def setUp(self):
+        super().setUp()
+        features.require(features.SET_MESH)
+
+    @parameterized.parameters("Auto", "Explicit")
     def test_a_model_from_eval_shape_is_filled_on_the_active_mesh(self, kind):
         def build():
             init = nnx.with_partitioning(nnx.initializers.ones, ("x", None))
             return nnx.Linear(8, 2, kernel_init=init, rngs=nnx.Rngs(0))
 
-        if flax.__version__ == "0.12.0":
-            self.skipTest("This Flax's eval_shape gives no shardings.")
-        mesh = jax.make_mesh((common.DEVICES,), ("x",), (kind,))
+        mesh = common.mesh_of((common.DEVICES,), ("x",), kind)
         with jax.set_mesh(mesh):
             model, abstract = build(), nnx.eval_shape(build)
             optimizer = nnx.Optimizer(model, oe.ema_params(), wrt=nnx.Param)
             both = nnx.state({"model": model, "optimizer": optimizer})
-            path = stored.orbax(self.folder() / "a", both)
+            path = self.folder() / "a"
+            ocp.PyTreeCheckpointer().save(path, both)
             results = (
                 oe.get_ema(optimizer, abstract),
                 oe.load_ema(path, abstract),
@@ -170,7 +170,9 @@ class AbstractMeshTest(common.TestCase):
     def test_the_mesh_must_still_be_active(self):
         mesh = jax.sharding.AbstractMesh((4,), ("x",))
         like = jax.ShapeDtypeStruct(
-            (8,), "f", sharding=jax.NamedSharding(mesh, jax.P("x"))
+            (8,),
+            "f",
+            sharding=jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("x")),
         )
         with self.assertRaisesRegex(ValueError, "not active.*jax.set_mesh"):
             oe.get_ema(oe.ema_params().init(jnp.ones(8)), like)

@@ -6,11 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from absl.testing import absltest, parameterized
-from flax import nnx
 
 import optax_ema_ext as oe
-from tests import common
+from tests import common, features, models
 from tests.common import half, with_sgd
+from tests.features import nnx
 
 OLD = {"body": jnp.zeros(2), "head": {"w": jnp.zeros(2), "b": jnp.zeros(1)}}
 FIELDS = "step", "decay", "distance", "nonfinite"
@@ -50,15 +50,18 @@ class ImportTest(common.TestCase):
 
     def test_the_state_keeps_its_types_and_shares_no_buffer(self):
         tx = with_sgd(half(mask="head", accumulator_dtype=jnp.bfloat16))
-        source = optax.tree.full_like(OLD, 3)
+        source = common.full_like(OLD, 3)
         state = oe.set_ema(tx.init(OLD), source, step=7)
         jax.tree.map(lambda x: x.delete(), source)
-        self.assertEqual(*(jax.tree.map(jax.typeof, x) for x in (state, tx.init(OLD))))
+        self.assertEqual(
+            *(jax.eval_shape(lambda y: y, x) for x in (state, tx.init(OLD)))
+        )
         np.testing.assert_array_equal(oe.get_ema(state)["head"]["w"], 3)
 
     @parameterized.parameters("module", "state", "checkpoint")
     def test_from_an_nnx_model_in_place(self, form):
-        model, source = common.MLP(), common.MLP(seed=1)
+        features.require(features.NNX)
+        model, source = models.MLP(), models.MLP(seed=1)
         optimizer = nnx.Optimizer(model, with_sgd(half()), wrt=nnx.Param)
         given = {
             "module": lambda: source,
@@ -67,8 +70,8 @@ class ImportTest(common.TestCase):
         }[form]()
         self.assertIs(oe.set_ema(optimizer, given, step=9), optimizer)
         found = oe.get_ema(optimizer, model)
-        np.testing.assert_equal(common.arrays(found), common.arrays(source))
-        common.nnx_step(model, optimizer)
+        np.testing.assert_equal(models.arrays(found), models.arrays(source))
+        models.nnx_step(model, optimizer)
         self.assertEqual(oe.ema_info(optimizer).step, 10)
 
     @common.named(
@@ -99,6 +102,41 @@ class ImportTest(common.TestCase):
         self.assertRaisesRegex((ValueError, TypeError), message, call, old_state())
 
 
+class StackedTest(common.TestCase):
+    """States that vmap has stacked over three seeds, whose weights are 1, 2 and 4."""
+
+    def setUp(self):
+        super().setUp()
+        self.weights = {"w": jnp.float32([[1, 1], [2, 2], [4, 4]])}
+        self.state = jax.vmap(half().init)(common.full_like(self.weights, 0))
+
+    @parameterized.parameters((5, [6, 6, 6]), (np.int32([5, 6, 7]), [6, 7, 8]))
+    def test_counters_keep_their_shape(self, step, expected):
+        state = oe.set_ema(self.state, self.weights, step=step)
+        chex.assert_trees_all_equal_shapes_and_dtypes(state, self.state)
+        zeros = common.full_like(self.weights, 0)
+        state = jax.vmap(half().update)(None, state, zeros)[1]
+        np.testing.assert_array_equal(oe.get_ema(state)["w"][:, 0], [0.5, 1, 2])
+        np.testing.assert_array_equal(oe.ema_info(state).step, expected)
+
+    def test_steps_of_another_shape_are_refused(self):
+        with self.assertRaisesRegex(TypeError, r"`step` must .* the shape \(2,\)"):
+            oe.set_ema(self.state, self.weights, step=np.int32([5, 6]))
+
+    def test_every_metric_is_for_each_seed(self):
+        average = {"w": jnp.float32([[2, 2], [2, 2], [2, np.inf]])}
+        state = jax.vmap(half().init)(average)
+        expected = {
+            "ema/step": [0, 0, 0],
+            "ema/decay": [0, 0, 0],
+            "ema/distance": [1, 0, np.inf],
+            "ema/nonfinite": [0, 0, 1],
+        }
+        for read in (oe.ema_metrics, jax.jit(oe.ema_metrics), jax.vmap(oe.ema_metrics)):
+            found = read(state, self.weights)
+            self.assertEqual({k: x.tolist() for k, x in found.items()}, expected)
+
+
 class CarryTest(common.TestCase):
     @common.named(
         chain=with_sgd(oe.ema_params(oe.schedules.ramp(0.9), every=2)),
@@ -112,7 +150,9 @@ class CarryTest(common.TestCase):
         blank = oe.reset_ema(state, OLD)
         common.assert_same_bits(oe.set_ema(blank, state), state)
         common.assert_same_bits(jax.jit(oe.set_ema)(blank, state), state)
-        common.assert_same_bits(oe.set_ema(blank, self.through_orbax(state)), state)
+        if features.has(features.ORBAX):
+            restored = self.through_orbax(state)
+            common.assert_same_bits(oe.set_ema(blank, restored), state)
 
     def test_a_changed_model(self):
         new = {"trunk": jnp.ones(2), "head": {"w": jnp.ones(5)}, "lora": jnp.ones(1)}
@@ -137,7 +177,8 @@ class CarryTest(common.TestCase):
                 use(state, new)
 
     def test_reset_sees_a_new_param_and_no_other_variable(self):
-        model = common.MLP()
+        features.require(features.NNX)
+        model = models.MLP()
         states = [
             nnx.Optimizer(model, half(), wrt=nnx.Param),
             half().init(nnx.state(model, nnx.Param)),
@@ -149,18 +190,19 @@ class CarryTest(common.TestCase):
             self.assertRaisesRegex(ValueError, "'extra'", oe.reset_ema, state, model)
 
     def test_assign_a_backbone_alone_or_under_a_prefix(self):
-        source = common.MLP(seed=1)
-        ema, model = oe.ModelEMA(source), nnx.Dict(backbone=common.MLP())
+        features.require(features.NNX)
+        source = models.MLP(seed=1)
+        ema, model = oe.ModelEMA(source), nnx.Dict(backbone=models.MLP())
         oe.assign_ema(ema, model, rename=lambda path: f"backbone/{path}")
-        np.testing.assert_equal(common.arrays(model.backbone), common.arrays(source))
-        model = common.MLP()
+        np.testing.assert_equal(models.arrays(model.backbone), models.arrays(source))
+        model = models.MLP()
         model.linear2 = nnx.Linear(4, 9, rngs=nnx.Rngs(0))
-        head = common.arrays(model.linear2)
+        head = models.arrays(model.linear2)
         with self.assertRaisesRegex(ValueError, "'linear2/bias' is.*strict=False"):
             oe.assign_ema(ema, model)
         oe.assign_ema(ema, model, strict=False)
-        np.testing.assert_equal(common.arrays(model.linear2), head)
-        np.testing.assert_equal(*(common.arrays(x.linear1) for x in (model, source)))
+        np.testing.assert_equal(models.arrays(model.linear2), head)
+        np.testing.assert_equal(*(models.arrays(x.linear1) for x in (model, source)))
 
 
 class MetricsTest(common.TestCase):

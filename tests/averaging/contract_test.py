@@ -137,7 +137,8 @@ class ContractTest(common.TestCase):
         before = jax.eval_shape(averager.init, params)
         after = jax.eval_shape(averager.update, params, before, params)[1]
         self.assertEqual(*(jax.tree.flatten(x) for x in (before, after)))
-        self.assertFalse(any(x.weak_type for x in jax.tree.leaves(after)))
+        state = averager.update(params, averager.init(params), params)[1]
+        self.assertFalse(any(x.weak_type for x in jax.tree.leaves(state)))
 
 
 class WorkedExampleTest(common.TestCase):

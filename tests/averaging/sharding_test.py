@@ -8,28 +8,36 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from absl.testing import absltest, parameterized
-from flax import nnx
-from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import optax_ema_ext as oe
-from tests import common
+from tests import common, features, models
 from tests.common import half, with_sgd
+from tests.features import nnx
+
+if hasattr(jax, "shard_map"):
+    from jax import shard_map
+else:
+    from jax.experimental.shard_map import shard_map
 
 SPECS = {"both": P("x", "y"), "rows": P("y", None), "whole": P(None, None)}
 COLLECTIVE = re.compile("all-reduce|all-gather|all-to-all|reduce-scatter|collective-")
-AXES = [AxisType.Auto, AxisType.Explicit]
+AXES = ["Auto", "Explicit"]
 AFTER_FOUR = {1: 3.0625, 2: 3.375}  # By `every`.
 
 
-def mesh_of(axis_type=AxisType.Auto):
-    return jax.make_mesh((2, 2), ("x", "y"), axis_types=(axis_type,) * 2)
+def mesh_of(axis_type="Auto"):
+    return common.mesh_of((2, 2), ("x", "y"), axis_type)
 
 
 def sharded(mesh):
-    zeros = np.zeros((4, 8), np.float32)
+    """Their shapes differ, or an old XLA shares a constant and so mixes their specs."""
+    shapes = {"both": (4, 8), "rows": (4, 6), "whole": (4, 2)}
     return {
-        k: jax.device_put(zeros, jax.NamedSharding(mesh, v)) for k, v in SPECS.items()
+        k: jax.device_put(
+            np.zeros(shapes[k], np.float32), jax.sharding.NamedSharding(mesh, v)
+        )
+        for k, v in SPECS.items()
     }
 
 
@@ -44,6 +52,11 @@ def stepper(tx):
 
 def stored(state):
     return [x for x in jax.tree.leaves(state) if x.ndim == 2]
+
+
+def assert_all_equal(tree, expected):
+    for leaf in jax.tree.leaves(tree):
+        np.testing.assert_array_equal(leaf, expected)
 
 
 class ShardingTest(common.TestCase):
@@ -64,7 +77,7 @@ class ShardingTest(common.TestCase):
     @parameterized.product(axis_type=AXES, every=[1, 2], jit_init=[False, True])
     def test_named_sharding(self, axis_type, every, jit_init):
         mesh, tx = mesh_of(axis_type), with_sgd(half(every=every))
-        self.enter_context(jax.set_mesh(mesh))
+        self.enter_context(common.set_mesh(mesh))
         params = sharded(mesh)
         state = (jax.jit(tx.init) if jit_init else tx.init)(params)
         self.assert_sharded_like(stored(state), params)
@@ -72,7 +85,7 @@ class ShardingTest(common.TestCase):
         found = oe.get_ema(state, params)
         for arrays in (stored(state), found, stored(oe.reset_ema(state, params))):
             self.assert_sharded_like(arrays, sharded(mesh))
-        np.testing.assert_array_equal(list(found.values()), AFTER_FOUR[every])
+        assert_all_equal(found, AFTER_FOUR[every])
 
     @parameterized.parameters(AXES)
     def test_a_start_from_zeros_is_sharded_too(self, axis_type):
@@ -92,14 +105,17 @@ class ShardingTest(common.TestCase):
             SPECS,
             transform_non_params=lambda _: P(),
         )
-        state = jax.shard_map(tx.init, mesh=mesh, in_specs=(SPECS,), out_specs=specs)(
+        state = shard_map(tx.init, mesh=mesh, in_specs=(SPECS,), out_specs=specs)(
             params
         )
         both = specs, SPECS
-        step = jax.shard_map(stepper(tx), mesh=mesh, in_specs=both, out_specs=both)
+        options = {"mesh": mesh, "in_specs": both, "out_specs": both}
+        if every > 1 and jax.__version_info__ < (0, 5):  # It has no rule for lax.cond.
+            options["check_rep"] = False
+        step = shard_map(stepper(tx), **options)
         state, params = self.run_four(step, state, params)
         self.assert_sharded_like(stored(state), params)
-        np.testing.assert_array_equal(stored(state), AFTER_FOUR[every])
+        assert_all_equal(stored(state), AFTER_FOUR[every])
 
     def test_pmap_adds_no_collective(self):
         tx, params = with_sgd(half(every=2)), jnp.zeros((common.DEVICES, 3))
@@ -113,21 +129,24 @@ class ShardingTest(common.TestCase):
     def test_rounding_does_not_depend_on_sharding(self):
         values = np.random.default_rng(0).normal(size=(50, 4, 8)).astype(np.float32)
         run = functools.partial(common.follow, oe.swa(accumulator_dtype=jnp.bfloat16))
-        split = jax.device_put(values, jax.NamedSharding(mesh_of(), P(None, "x", "y")))
+        split = jax.device_put(
+            values, jax.sharding.NamedSharding(mesh_of(), P(None, "x", "y"))
+        )
         common.assert_same_bits(jax.jit(run)(split), jax.jit(run)(values))
 
     @parameterized.product(axis_type=AXES, every=[1, 2])
     def test_replicated_weights_with_a_sharded_state(self, axis_type, every):
         mesh, tx = mesh_of(axis_type), with_sgd(half(every=every))
-        self.enter_context(jax.set_mesh(mesh))
-        split, params = sharded(mesh)["both"], sharded(mesh)["whole"]
-        state = tx.init(split)
+        self.enter_context(common.set_mesh(mesh))
+        split = sharded(mesh)["both"]
+        params = jax.device_put(split, jax.sharding.NamedSharding(mesh, P()))
+        state = jax.jit(tx.init)(split)
         out = jax.tree.map(lambda x: x.sharding, state), params.sharding
         step = jax.jit(stepper(tx), out_shardings=out)
         for _ in range(4):
             state, params = step(state, params)
         np.testing.assert_array_equal(oe.get_ema(state, params), AFTER_FOUR[every])
-        wrap = jax.jit if axis_type == AxisType.Explicit else lambda fn: fn
+        wrap = jax.jit if axis_type == "Explicit" else lambda fn: fn
         self.assert_sharded_like(wrap(oe.get_ema)(state, params), params)
         self.assertGreater(wrap(oe.ema_metrics)(state, params)["ema/distance"], 0)
         for change in (oe.reset_ema, functools.partial(oe.set_ema, step=1)):
@@ -142,8 +161,9 @@ class ShardingTest(common.TestCase):
 
     @parameterized.parameters(AXES)
     def test_nnx_sharding_metadata_is_kept(self, axis_type):
+        features.require(features.NNX)
         mesh = mesh_of(axis_type)
-        self.enter_context(jax.set_mesh(mesh))
+        self.enter_context(common.set_mesh(mesh))
         kernel = sharded(mesh)["both"]
         init = nnx.with_partitioning(lambda *_: kernel, ("x", "y"))
         model = nnx.Linear(4, 8, kernel_init=init, rngs=nnx.Rngs(0))
@@ -154,16 +174,18 @@ class ShardingTest(common.TestCase):
         self.assertIn(P("x", "y"), jax.tree.leaves(specs))
         averaged = oe.get_ema(ema, model)
         self.assertEqual(averaged.kernel.get_metadata(), model.kernel.get_metadata())
-        self.assert_sharded_like(averaged.kernel, kernel)
+        self.assert_sharded_like(averaged.kernel[...], kernel)
 
 
 class OffloadTest(common.TestCase):
     def setUp(self):
         super().setUp()
-        if not common.can_offload():
-            with self.assertRaisesRegex(ValueError, "pinned host.*offload=False"):
+        if not features.has(features.OFFLOAD):
+            with self.assertRaisesRegex(
+                ValueError, "pinned host.*jax 0.*offload=False"
+            ):
                 half(offload=True).init(jnp.ones(2))
-            self.skipTest("This jax release cannot offload, and says so.")
+            features.require(features.OFFLOAD)
 
     def assert_in(self, kind, arrays):
         self.assertEqual({x.sharding.memory_kind for x in arrays}, {kind})
@@ -172,7 +194,7 @@ class OffloadTest(common.TestCase):
     def test_stays_in_host_memory(self, axis_type, every, jit):
         wrap = jax.jit if jit else lambda fn: fn
         mesh, tx = mesh_of(axis_type), with_sgd(half(every=every, offload=True))
-        self.enter_context(jax.set_mesh(mesh))
+        self.enter_context(common.set_mesh(mesh))
         params, step = sharded(mesh), wrap(stepper(tx))
         state = wrap(tx.init)(params)
         for _ in range(4):
@@ -187,7 +209,7 @@ class OffloadTest(common.TestCase):
         self.assertEqual(stored(state)[0].addressable_shards[0].data.shape, (2, 4))
         found = list(wrap(oe.get_ema)(state, params).values())
         self.assert_in("device", found)
-        np.testing.assert_array_equal(found, AFTER_FOUR[every])
+        assert_all_equal(found, AFTER_FOUR[every])
 
     @parameterized.parameters(1, 2)
     def test_a_state_restored_to_the_other_memory_moves_back(self, every):
@@ -226,18 +248,18 @@ class OffloadTest(common.TestCase):
         self.assertEqual(list(moves(program, None)), [1, 1, 0, 0])
 
     def test_inside_wrappers_and_nnx(self):
-        model = common.MLP()
+        model = models.MLP()
         optimizers = []
         for offload in (False, True):
             tx = optax.MultiSteps(with_sgd(half(offload=offload)), 2)
             twin = oe.get_ema(oe.ModelEMA(model), model)
             optimizer = nnx.Optimizer(twin, optax.apply_if_finite(tx, 3), wrt=nnx.Param)
             for _ in range(4):
-                common.nnx_step(twin, optimizer)
+                models.nnx_step(twin, optimizer)
             with oe.use_ema(optimizer, twin):
-                optimizers.append(common.arrays(twin))
+                optimizers.append(models.arrays(twin))
         np.testing.assert_equal(*optimizers)
-        averages = optax.tree.get(optimizer.opt_state, "ema_average")
+        averages = optax.tree_utils.tree_get(optimizer.opt_state, "ema_average")
         self.assert_in("pinned_host", jax.tree.leaves(averages))
 
 

@@ -10,7 +10,7 @@ import orbax.checkpoint as ocp
 from absl.testing import absltest, parameterized
 
 import optax_ema_ext as oe
-from tests import common
+from tests import commands, common
 
 
 class CliTest(common.TestCase):
@@ -20,7 +20,7 @@ class CliTest(common.TestCase):
         shutil.unpack_archive(common.DATA / "snapshots_v1.zip", "run")
 
     def call(self, line):
-        return common.command(*line.split())
+        return commands.command(*line.split())
 
     def assert_wrote(self, **target):
         found = ocp.StandardCheckpointer().restore(pathlib.Path.cwd() / "out")

@@ -17,7 +17,7 @@ from absl.testing import absltest, parameterized
 
 import optax_ema_ext as oe
 from optax_ema_ext.posthoc._history import _manifest, _reading
-from tests import common, stored
+from tests import commands, common, stored
 from tests.cli.search_test import is_running, lines, wait_for
 from tests.posthoc.history_test import assert_true_means, grow, means, save, weights
 
@@ -59,9 +59,9 @@ def evaluating():
     )
 
 
-class FollowTest(common.FolderTestCase):
+class FollowTest(commands.FolderTestCase):
     def test_beside_a_manager_that_keeps_three(self):
-        with common.started(*FOLLOW, "--keep=4", "--until=14") as follower:
+        with commands.started(*FOLLOW, "--keep=4", "--until=14") as follower:
             wait_for(P("history/history.json").exists)
             result = common.run(sys.executable, "-c", TRAINER)
             self.assertEqual(result.returncode, 0, result.stderr)
@@ -90,13 +90,13 @@ class FollowTest(common.FolderTestCase):
             for step in range(step + 1, step + 13):  # noqa: B020
                 values[step] = int(rng.integers(1, 99))
                 save(step, values[step], keep=99)
-            run = common.files(P("run"))
-            with common.started(*FOLLOW, "--keep=3") as follower:
+            run = commands.files(P("run"))
+            with commands.started(*FOLLOW, "--keep=3") as follower:
                 follower.stdout.readline()
                 time.sleep(rng.uniform(0, 0.08))
             self.assertEqual(entered(), list(range(1, len(entered()) + 1)))
             self.assertTrue(went_back or len(entered()) > len(before))
-            self.assertEqual(common.files(P("run")), run)
+            self.assertEqual(commands.files(P("run")), run)
             assert_true_means(values.get)
         self.succeeds(*FOLLOW, "--keep=3", "--once")
         os.rename("run", "gone")
@@ -118,7 +118,7 @@ class FollowTest(common.FolderTestCase):
             return real(*arguments)
 
         with mock.patch.object(_reading, "checkpoints", checkpoints):
-            status, out, err = common.command(*FOLLOW, "--until=1")
+            status, out, err = commands.command(*FOLLOW, "--until=1")
         self.assertEqual(
             (status, out), (0, "Took in step 1. The history's windows are 1.\n")
         )
@@ -141,7 +141,7 @@ class FollowTest(common.FolderTestCase):
         grow(*range(1, 9))
         P("hold").touch()
         flags = *evaluating(), "--record=scores.jsonl", "--plot=curve.svg", "--budget=4"
-        with common.started(*FOLLOW, *flags, "--until=14") as follower:
+        with commands.started(*FOLLOW, *flags, "--until=14") as follower:
             wait_for(lambda: lines("started"))
             for step in range(9, 13):
                 save(step)
@@ -168,11 +168,11 @@ class FollowTest(common.FolderTestCase):
         for step in range(1, 13):
             grow(step)
             if step > 8:
-                out = common.command(*FOLLOW, *flags, "--once")[1]
+                out = commands.command(*FOLLOW, *flags, "--once")[1]
         best, count = re.search(r"(last=\d+) is best", out)[1], len(lines("started"))
         flags = *FOLLOW[1:3], *flags, "--record=history/scores.jsonl"
         for budget in "--budget=3", "--budget=1":
-            out = common.command("search", *flags, budget)[1]
+            out = commands.command("search", *flags, budget)[1]
             self.assertRegex(out, rf"{best} .* best")
         self.assertGreater(int(best[5:]), 4)  # A new search would not get so far.
         self.assertLen(lines("started"), count)
@@ -180,12 +180,12 @@ class FollowTest(common.FolderTestCase):
     def test_once_fails_if_its_search_does(self):
         grow(1)
         P("broken").touch()
-        self.assertEqual(common.command(*FOLLOW, *evaluating(), "--once")[0], 1)
+        self.assertEqual(commands.command(*FOLLOW, *evaluating(), "--once")[0], 1)
 
     def test_a_signal_ends_its_evaluation_too(self):
         grow(1)
         P("hold").touch()
-        with common.started(*FOLLOW, *evaluating()) as follower:
+        with commands.started(*FOLLOW, *evaluating()) as follower:
             wait_for(lambda: lines("started"))
             follower.send_signal(signal.SIGTERM)
             self.assertEqual(
@@ -206,7 +206,7 @@ class FollowTest(common.FolderTestCase):
     )
     def test_bad_input_ends_it_at_once(self, flag, message):
         stored.file(P("run/1.safetensors"), stored.level(1))
-        status, _, err = common.command(*FOLLOW, flag)
+        status, _, err = commands.command(*FOLLOW, flag)
         self.assertEqual(status, 1)
         self.assertRegex(err, rf"\Aoptax-ema: .*{message}.*\n\Z")
         self.succeeds(*FOLLOW, "--once")

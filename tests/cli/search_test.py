@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 from absl.testing import absltest, parameterized
 
-from tests import bucket, common, stored
+from tests import bucket, commands, stored
 
 P = pathlib.Path
 # It reads a weight from the safetensors file, and is best where that is 6.5.
@@ -61,7 +61,7 @@ def is_running(pid):
         return False
 
 
-class SearchCommandTest(common.FolderTestCase):
+class SearchCommandTest(commands.FolderTestCase):
     def setUp(self):
         super().setUp()
         stored.trainer_run(*map(stored.level, range(1, 9)), shards=1)
@@ -70,7 +70,7 @@ class SearchCommandTest(common.FolderTestCase):
         output = "a b/loss 9 it's $x; {job}"
         count = "assert len(glob.glob('a b/*.candidate-*')) <= 2"
         flags = *search(count), f"--output={output}", "--drop_in", "--exclude=b"
-        with common.reads() as read:
+        with commands.reads() as read:
             out = self.succeeds(*flags, warning="Evaluating 3")
         self.assertRegex(
             out, r"(?s)\Alast=1: 1.5\n.*average +loss\n.*last=4 +0  best\n.*Wrote"
@@ -81,11 +81,11 @@ class SearchCommandTest(common.FolderTestCase):
         expected = stored.level(6.5) | {"b": 8}
         np.testing.assert_equal(stored.read(P(output, "checkpoint-8")), expected)
 
-        written = common.files(P(output))
+        written = commands.files(P(output))
         shutil.rmtree(output)
         stored.hugging_face(P("run/checkpoint-9"), stored.level(9))
         self.succeeds(*shlex.split(out.splitlines()[-1])[1:])
-        self.assertEqual(common.files(P(output)), written)
+        self.assertEqual(commands.files(P(output)), written)
 
     def test_the_best_outlives_its_inputs(self):
         delete = "if name == 'last=5': os.system('rm -r run/checkpoint-[1-7]')"
@@ -117,7 +117,7 @@ class SearchCommandTest(common.FolderTestCase):
         ("sys.exit(print('ppl 1,234.5'))", r"printed no 'loss'.*\['ppl 1,234.5'\]"),
     )
     def test_a_failure_prints_the_scores_so_far(self, failure, message):
-        status, out, err = common.command(
+        status, out, err = commands.command(
             *search(f"if w < 7.2: {failure}"), "--output=new/out"
         )
         self.assertEqual(status, 1)
@@ -132,7 +132,7 @@ while len(open("started").readlines()) < 3: time.sleep(0.01)
 print("half", end="", flush=True), time.sleep(0.02), print(" a line")
 print("1%\\r100%", file=sys.stderr)
 os.rmdir("job" + job)"""
-        status, out, err = common.command(*search(more), "--jobs=3", "--output=out")
+        status, out, err = commands.command(*search(more), "--jobs=3", "--output=out")
         self.assertEqual(status, 0, err)
         for name in lines("started"):
             self.assertContainsSubset(
@@ -146,7 +146,7 @@ while len(open("started").readlines()) < 3: time.sleep(0.01)
 if name == "last=1" and not os.path.exists("mended"): sys.exit(1)
 time.sleep(0.2)"""
         flags = *search(more), "--jobs=3", "--record=scores.jsonl"
-        self.assertEqual(common.command(*flags)[0], 1)
+        self.assertEqual(commands.command(*flags)[0], 1)
         self.assertCountEqual(
             [json.loads(x)["name"] for x in lines("scores.jsonl")], ["last=2", "last=4"]
         )
@@ -168,7 +168,7 @@ if name != "last=1":
     open("pids", "a").write(f"{os.getpid()}\\n{child.pid}\\n")
     time.sleep(300)"""
         self.addCleanup(signal.signal, number, signal.signal(number, signal.SIG_DFL))
-        with common.started(*search(more), "--jobs=3", "--output=new/out") as child:
+        with commands.started(*search(more), "--jobs=3", "--output=new/out") as child:
             wait_for(lambda: len(lines("pids")) == 4)
             child.send_signal(number)
             self.assertEndsWith(child.communicate(timeout=60)[1], ": Interrupted.\n")
@@ -189,7 +189,9 @@ if name != "last=1":
             finished = {
                 json.loads(x)["name"] for x in lines("scores.jsonl") if x[-1:] == "}"
             }
-            with common.started(*flags, "--output=killed/out", "--overwrite") as child:
+            with commands.started(
+                *flags, "--output=killed/out", "--overwrite"
+            ) as child:
                 wait_for(lambda: lines("started") or child.poll() is not None)
                 time.sleep(rng.uniform(0, 0.12))
             self.assertNoCommonElements(finished, lines("started"))
@@ -248,7 +250,7 @@ if name != "last=1":
         self.succeeds(*flags, "--output=my best", warning="Evaluating")
         np.testing.assert_equal(stored.read("my best"), stored.level(6.5))
         P("eval.py").write_text("print('loss 1'); raise SystemExit(3)")
-        self.assertIn("failed with status 3", common.command(*flags)[2])
+        self.assertIn("failed with status 3", commands.command(*flags)[2])
 
     def test_without_a_command_or_matplotlib(self):
         self.assert_fails("needs a command", "run", subcommand="search")

@@ -20,7 +20,7 @@ from absl.testing import absltest, parameterized
 
 import optax_ema_ext as oe
 from optax_ema_ext._io import _regions
-from tests import bucket, common, stored
+from tests import bucket, commands, common, stored
 from tests.distributed import worker
 
 P = pathlib.Path
@@ -94,7 +94,7 @@ def loaded(folder, drop_in):
     return stored.read(path)
 
 
-class Case(common.FolderTestCase):
+class Case(commands.FolderTestCase):
     @contextlib.contextmanager
     def started(self, lines, variables=None):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -192,7 +192,7 @@ class Failures(Case):
             w = np.full((8, 64), 1.0)
             w[-1, -1] = np.nan if step == 2 else 1
             stored.levanter(P.cwd() / f"nan/step-{step}", {"a": np.ones(999), "w": w})
-        before = common.files(P())
+        before = commands.files(P())
         cases = {
             "disk is full": {"trouble": "full"},
             "The disk is full": {"trouble": "full", "run": "hugging_face"},
@@ -216,7 +216,7 @@ class Failures(Case):
         self.assertEqual(
             results[0][0][0], "OSError: Process 1 failed: The disk is full."
         )
-        self.assertEqual((common.files(P()), server.under(url)), (before, {}))
+        self.assertEqual((commands.files(P()), server.under(url)), (before, {}))
         self.assertFalse(P("new").exists())
 
     def test_what_one_process_notices_reaches_process_0(self):
@@ -297,7 +297,7 @@ class Command(Case):
     def test_flags_that_do_not_fit(self):
         run = save("file")
         for subcommand in ("info", "search", "follow", "extract"):
-            status, _, err = common.command(subcommand, run, "--distributed")
+            status, _, err = commands.command(subcommand, run, "--distributed")
             self.assertEqual(status, 2)
             self.assertIn(f"{subcommand} does not take --distributed", err)
         self.assert_fails("--process_id goes with --distributed", run, "--process_id=0")

@@ -15,12 +15,12 @@ from absl.testing import absltest, parameterized
 from etils import epath
 
 import optax_ema_ext as oe
-from tests import bucket, common, stored
+from tests import bucket, commands, common, stored
 
 P = pathlib.Path
 
 
-class EitherBucket(common.FolderTestCase):
+class EitherBucket(commands.FolderTestCase):
     SCHEME = PACKAGE = EXTRA = None
 
     def setUp(self):
@@ -106,7 +106,7 @@ class EitherBucket(common.FolderTestCase):
             self.server.put(f"{output[5:]}/NOTES.md", b"mine")
             raise KeyboardInterrupt
 
-        common.after_summing(look)
+        commands.after_summing(look)
         self.assertRaises(KeyboardInterrupt, run.export, run.fit(last=2), output)
         self.assertEqual(self.server.under(output), {"NOTES.md": b"mine"})
 
@@ -196,7 +196,7 @@ class GoogleTest(EitherBucket):
 
         self.enter_context(mock.patch.object(bucket.Handler, "do_GET", get))
         self.addCleanup(released.set)
-        with common.started("average", run, "--last=2", "--output=out") as child:
+        with commands.started("average", run, "--last=2", "--output=out") as child:
             self.assertTrue(stalled.wait(60))
             child.send_signal(number)
             self.assertEndsWith(child.communicate(timeout=30)[1], ": Interrupted.\n")
@@ -232,7 +232,7 @@ class S3Test(EitherBucket):
             }
         with (
             mock.patch.dict(os.environ, variables, clear=True),
-            common.started("average", run, "--last=2", "--output=out") as child,
+            commands.started("average", run, "--last=2", "--output=out") as child,
         ):
             self.assertEqual(child.communicate(timeout=120)[1], "")
         np.testing.assert_equal(stored.read("out"), stored.level(2))

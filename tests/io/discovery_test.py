@@ -12,7 +12,7 @@ from absl.testing import absltest, parameterized
 
 import optax_ema_ext as oe
 from optax_ema_ext._io.inputs import _steps
-from tests import bucket, common, stored
+from tests import bucket, commands, stored
 
 P = pathlib.Path
 SPELLINGS = (
@@ -30,7 +30,7 @@ SPELLINGS = (
 )
 
 
-class StepsTest(common.FolderTestCase):
+class StepsTest(commands.FolderTestCase):
     @parameterized.parameters(range(4))
     def test_names_give_the_true_order_or_are_refused(self, seed):
         rng, accepted = np.random.default_rng(seed), 0
@@ -108,7 +108,7 @@ class StepsTest(common.FolderTestCase):
         np.testing.assert_equal(run.reconstruct(), stored.level(750))
 
 
-class UnfinishedTest(common.FolderTestCase):
+class UnfinishedTest(commands.FolderTestCase):
     def test_a_local_step_counts_if_orbax_recorded_its_commit(self):
         """Step 3 is as an Orbax before 0.12.3 saves it, and 4 is still under way."""
         trees = {n: stored.level(n) for n in (1, 2, 3, 4)}

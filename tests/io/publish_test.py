@@ -16,7 +16,7 @@ from absl.testing import absltest, parameterized
 import optax_ema_ext as oe
 from optax_ema_ext._io import _regions, _storage
 from optax_ema_ext._io.formats import _raw
-from tests import common, stored
+from tests import commands, common, stored
 
 P = pathlib.Path
 
@@ -25,7 +25,7 @@ def make_run(kind="orbax", folder="run"):
     return stored.run(P.cwd() / folder, kind, {n: stored.level(n) for n in (1, 3)})
 
 
-class PublishTest(common.FolderTestCase):
+class PublishTest(commands.FolderTestCase):
     @parameterized.parameters(
         ("link", "run/step-3"),
         ("run", "link/step-3"),
@@ -128,7 +128,7 @@ class PublishTest(common.FolderTestCase):
     @parameterized.parameters("out", "out.safetensors")
     def test_of_two_exports_the_later_fails(self, name):
         run = oe.posthoc.load(make_run())
-        common.after_summing(lambda: run.export(run.fit(last=1), name))
+        commands.after_summing(lambda: run.export(run.fit(last=1), name))
         self.assertRaisesRegex(
             FileExistsError, "Pass --overwrite", run.export, run.fit(), name
         )
@@ -154,7 +154,7 @@ class PublishTest(common.FolderTestCase):
     def test_a_file_that_is_replaced_before_it_is_copied(self):
         *_, last = make_run("hugging_face")
         run = oe.posthoc.load("run")
-        common.after_summing(lambda: (last / "optimizer.pt").write_text("newer"))
+        commands.after_summing(lambda: (last / "optimizer.pt").write_text("newer"))
         with self.assertRaisesRegex(OSError, "optimizer.pt was written again"):
             run.export(run.fit(last=2), "out", drop_in=True)
         self.assertEqual(os.listdir(), ["run"])
@@ -205,7 +205,7 @@ class PublishTest(common.FolderTestCase):
     def test_a_rename_that_fails_half_way_deletes_nothing(self):
         make_run("hugging_face")
         self.average("run", "--last=1")
-        before, real = common.files(P("out")), os.rename
+        before, real = commands.files(P("out")), os.rename
 
         def rename(source, target):
             if P(source).name != "out":
@@ -215,16 +215,16 @@ class PublishTest(common.FolderTestCase):
 
         with mock.patch.object(os, "rename", rename):
             flags = "run", "--last=2", "--output=out", "--overwrite"
-            _, _, err = common.command("average", *flags)
+            _, _, err = commands.command("average", *flags)
         (half,) = P().glob("out.replaced-*")
         self.assertRegex(err, rf"its files are in \S*{half} and \S*out\.")
-        after = common.files(P("out")) | common.files(half)
+        after = commands.files(P("out")) | commands.files(half)
         self.assertEqual(*({k.name: x for k, x in y.items()} for y in (before, after)))
 
     def test_an_empty_folder_keeps_its_mode_unless_it_cannot_be_replaced(self):
         make_run()
         os.mkdir("out"), os.chmod("out", 0o2770)
-        with mock.patch("os.path.ismount", return_value=True), common.reads() as read:
+        with mock.patch("os.path.ismount", return_value=True), commands.reads() as read:
             self.assert_fails("is a mount point", "run", "--last=2", "--output=out")
         with contextlib.chdir("out"):
             self.assert_fails("working folder", "../run", "--last=2", "--output=.")
@@ -249,7 +249,7 @@ class PublishTest(common.FolderTestCase):
         self.enter_context(mock.patch.object(os, "stat", stat))
         self.enter_context(mock.patch.object(os, "rename", side_effect=OSError("No")))
         self.enter_context(mock.patch.object(_regions, "PIECE", 1))
-        with common.reads() as read:
+        with commands.reads() as read:
             self.assert_fails("cannot rename a folder.*gs://", "run", "--last=2")
         self.assertEmpty(read)
         self.assert_fails("overlaps", "run", "--last=2", "--output=run/x.safetensors")
@@ -296,7 +296,7 @@ class PublishTest(common.FolderTestCase):
         run, drop_in = oe.posthoc.load(make_run(kind)), bool(rng.integers(2))
         if had_output := rng.random() < 0.7:
             run.export(run.fit(last=1), "out", drop_in=bool(rng.integers(2)))
-        kept = common.files(P("run"))
+        kept = commands.files(P("run"))
 
         def add_a_foreign_file():
             folders = [P("out"), *sorted(x for x in P("out").rglob("*") if x.is_dir())]
@@ -309,7 +309,7 @@ class PublishTest(common.FolderTestCase):
 
         if (moment := rng.integers(4)) == 0:
             add_a_foreign_file()
-        old, countdown = common.files(P("out")), [rng.integers(8)]
+        old, countdown = commands.files(P("out")), [rng.integers(8)]
 
         def failing(real):
             def call(*arguments, **options):
@@ -327,7 +327,7 @@ class PublishTest(common.FolderTestCase):
                 )
             stack.callback(mock.patch.stopall)
             if moment == 1:
-                common.after_summing(add_a_foreign_file)
+                commands.after_summing(add_a_foreign_file)
             try:
                 run.export(
                     run.fit(), "out", drop_in=drop_in, overwrite=rng.random() < 0.8
@@ -339,9 +339,9 @@ class PublishTest(common.FolderTestCase):
                 kept |= old
                 self.assertEqual(
                     P("out").exists(),
-                    had_output or len(kept) > len(common.files(P("run"))),
+                    had_output or len(kept) > len(commands.files(P("run"))),
                 )
-        self.assertLessEqual(kept.items(), common.files(P()).items())
+        self.assertLessEqual(kept.items(), commands.files(P()).items())
         self.assertContainsSubset(os.listdir(), ["run", "out"])
 
     @parameterized.parameters("orbax", "hugging_face", "one.safetensors")

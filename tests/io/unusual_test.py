@@ -16,7 +16,7 @@ from orbax.checkpoint import v1
 
 import optax_ema_ext as oe
 from optax_ema_ext._io.formats import _raw
-from tests import bucket, common, stored
+from tests import bucket, commands, common, stored
 
 P = pathlib.Path
 CAPPED = """
@@ -48,7 +48,7 @@ def first_row(index):
     return next(iter(index["tree_metadata"].values()))
 
 
-class OrbaxTest(common.FolderTestCase):
+class OrbaxTest(commands.FolderTestCase):
     def test_items_that_are_one_leaf(self):
         def items(n, w):
             return {
@@ -126,7 +126,7 @@ class OrbaxTest(common.FolderTestCase):
         np.testing.assert_equal(found, stored.level(1))
 
 
-class OtherFormatsTest(common.FolderTestCase):
+class OtherFormatsTest(commands.FolderTestCase):
     def test_levanter_from_before_ocdbt(self):
         spec = {"driver": "zarr", "kvstore": f"file://{P.cwd()}/run/step-1/model/w"}
         ts.open(spec, create=True, dtype="float32", shape=[2]).result()
@@ -154,7 +154,7 @@ class OtherFormatsTest(common.FolderTestCase):
             mock.patch.object(_raw.Array, "read", side_effect=kind),
             self.assertRaises(kind),
         ):
-            common.command("average", "a.safetensors", "--last=1", "--output=out")
+            commands.command("average", "a.safetensors", "--last=1", "--output=out")
 
     @parameterized.parameters(
         ("orbax", "_METADATA", lambda x: x.pop("tree_metadata")),

@@ -6,10 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
-from flax import nnx
 
 import optax_ema_ext as oe
-from tests import common
+from tests import common, features, models
+from tests.features import nnx
+
+features.require(features.NNX)
 
 
 def batches(*shapes, offset=0.0):
@@ -30,7 +32,7 @@ def assert_pooled(mean, var, seen):
 class BatchStatsTest(common.TestCase):
     @parameterized.parameters([None], [nnx.jit(lambda model, x: model(x))])
     def test_unequal_batches_and_nothing_else_changes(self, forward):
-        model, data = common.MLP(), batches((7, 3), (1, 3), (20, 3))
+        model, data = models.MLP(), batches((7, 3), (1, 3), (20, 3))
         model.eval()
         oe.recompute_batch_stats(model, iter(data), forward)
         hidden = [np.tanh(model.linear1(x)) for x in data]
@@ -39,14 +41,14 @@ class BatchStatsTest(common.TestCase):
         self.assertEqual((type(model.bn), model.bn.momentum), (nnx.BatchNorm, 0.5))
 
     def test_rng_state_stays(self):
-        model = common.MLP()
+        model = models.MLP()
         before = jax.tree.map(lambda x: x, nnx.state(model, nnx.Not(nnx.BatchStat)))
         oe.recompute_batch_stats(model, batches((4, 3)))
         common.assert_same_bits(nnx.state(model, nnx.Not(nnx.BatchStat)), before)
 
     def test_images_of_several_sizes_far_from_zero(self):
         model, data = norm(), batches((2, 4, 4, 3), (2, 9, 5, 3), offset=1000.0)
-        model.mean[...] = jnp.full(3, jnp.nan)
+        models.assign(model.mean, jnp.full(3, jnp.nan))
         oe.recompute_batch_stats(
             model, data, lambda m, x: m(x, use_running_average=True)
         )

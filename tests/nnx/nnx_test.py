@@ -1,30 +1,39 @@
 """get_ema, use_ema, assign_ema and ModelEMA on NNX Modules."""
 
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from absl.testing import absltest, parameterized
-from flax import nnx
 
 import optax_ema_ext as oe
-from tests import common
-from tests.common import arrays, half
+from tests import common, features, models
+from tests.common import half
+from tests.features import nnx
+from tests.models import arrays
+
+features.require(features.NNX)
 
 BOTH = (nnx.Param, nnx.BatchStat)
 
 
 def trained(model=None, wrt=nnx.Param, **options):
     """A model after two steps, its optimizer, and the average it should hold."""
-    model = common.MLP() if model is None else model
+    model = models.MLP() if model is None else model
     tx = optax.chain(optax.adam(0.1), half(**options))
     optimizer, history = nnx.Optimizer(model, tx, wrt=wrt), [arrays(model, wrt)]
     for _ in range(2):
-        common.nnx_step(model, optimizer)
+        models.nnx_step(model, optimizer)
         history.append(arrays(model, wrt))
     expected = jax.tree.map(lambda *x: common.reference(x, 0.5)[-1], *history)
     return model, optimizer, expected
+
+
+def count_of_draws(model):
+    return int(sum(jax.tree.leaves(nnx.state(model, nnx.RngCount))))
 
 
 def snapshot(node):
@@ -46,14 +55,14 @@ class GetEmaTest(common.TestCase):
         self.assertTrue(averaged.bn.use_running_average)
         self.assertFalse(averaged.dropout.deterministic)
         averaged.train()
-        averaged(common.BATCH)
+        averaged(models.BATCH)
         common.assert_same_bits(nnx.state(model), before)
         for array in jax.tree.leaves((nnx.state(model), nnx.state(optimizer))):
             array.delete()  # What a donated step does.
-        self.assertTrue(np.isfinite(averaged(common.BATCH)).all())
+        self.assertTrue(np.isfinite(averaged(models.BATCH)).all())
 
     def test_keeps_variable_types_and_dtypes(self):
-        model, optimizer, _ = trained(common.MLP(dtype=jnp.bfloat16))
+        model, optimizer, _ = trained(models.MLP(dtype=jnp.bfloat16))
         averaged = oe.get_ema(optimizer, model)
         oe.assign_ema(optimizer, model)
         common.assert_same_bits(nnx.state(averaged), nnx.state(model))
@@ -61,7 +70,7 @@ class GetEmaTest(common.TestCase):
         self.assertEqual(averaged.linear1.kernel.dtype, jnp.bfloat16)
 
     def test_ties_survive(self):
-        model, optimizer, expected = trained(common.Tied())
+        model, optimizer, expected = trained(models.Tied())
         averaged = oe.get_ema(optimizer, model)
         self.assertIs(averaged.head.kernel, averaged.embed.kernel)
         np.testing.assert_allclose(
@@ -76,7 +85,7 @@ class GetEmaTest(common.TestCase):
         whole = arrays(oe.get_ema(optimizer, model))
         chex.assert_trees_all_close(whole, arrays(model) | expected, atol=1e-6)
         adapter, fresh = oe.get_ema(optimizer), build()
-        self.assertEqual(optax.tree.size(adapter), 8)
+        self.assertEqual(common.size(adapter), 8)
         nnx.update(fresh, adapter)
         chex.assert_trees_all_equal(arrays(fresh), whole)
 
@@ -92,7 +101,7 @@ class GetEmaTest(common.TestCase):
         state = tx.init(nnx.state(model))
         values = {"pair": {"a": jnp.ones(()), "n": jnp.int32(1)}}
         found = oe.get_ema(tx.update(None, state, values)[1], model)
-        self.assertEqual(jax.tree.leaves(found.pair), [0.5, 0])
+        self.assertEqual(jax.tree.leaves(nnx.state(found)), [0.5, 0])
 
     def test_reset_works_in_place(self):
         model, optimizer, _ = trained(mask="linear*")
@@ -101,13 +110,12 @@ class GetEmaTest(common.TestCase):
         self.assertEqual(oe.ema_info(optimizer), (0, 0))
         chex.assert_trees_all_equal(arrays(oe.get_ema(optimizer, model)), arrays(model))
         common.assert_same_bits(nnx.state(optimizer.opt_state[0]), adam)
-        common.nnx_step(model, optimizer)
+        models.nnx_step(model, optimizer)
         self.assertEqual(oe.ema_info(optimizer), (1, 0.5))
 
     @parameterized.parameters("ref", "hijax")
     def test_mutable_variables_are_refused_by_name(self, option):
-        if not hasattr(nnx, "var_defaults"):
-            self.skipTest("This Flax release has neither.")
+        features.require(features.HIJAX)
         odd = nnx.Param(jnp.ones(2), **{option: True})
         model = nnx.Dict(odd=odd, plain=nnx.Param(jnp.ones(2)))
         with self.assertRaisesRegex(TypeError, f"'odd' is a .*{option}="):
@@ -116,9 +124,8 @@ class GetEmaTest(common.TestCase):
         self.assertEqual(list(oe.get_ema(optimizer)), ["plain"])
 
     def test_ties_when_trees_are_the_default(self):
-        if not hasattr(nnx, "set_graph_mode"):
-            self.skipTest("This Flax release has only graphs.")
-        model, optimizer, expected = trained(common.Tied())
+        features.require(features.TREE_MODE)
+        model, optimizer, expected = trained(models.Tied())
         with nnx.set_graph_mode(False):
             averaged, ema = oe.get_ema(optimizer, model), oe.ModelEMA(model)
             self.assertIs(averaged.head.kernel, averaged.embed.kernel)
@@ -141,28 +148,30 @@ class UseEmaTest(common.TestCase):
     @parameterized.parameters(False, True)
     def test_restores_all_but_rng_state(self, fail):
         model, optimizer, expected = trained()
-        live, state = arrays(model, BOTH), snapshot(optimizer)
-        mean, draws = model.bn.mean[...], int(model.dropout.rngs.count[...])
+        live = arrays(model, BOTH)
+        state = jax.tree.map(jnp.copy, models.own_state(optimizer))
+        mean, draws = model.bn.mean[...], count_of_draws(model)
         try:
             with oe.use_ema(optimizer, model):
                 chex.assert_trees_all_close(arrays(model), expected, atol=1e-6)
                 self.assertIs(model.bn.mean[...], mean)
-                model(common.BATCH)
+                model(models.BATCH)
                 if fail:
                     raise KeyboardInterrupt
         except KeyboardInterrupt:
             self.assertTrue(fail)
         chex.assert_trees_all_equal(arrays(model, BOTH), live)
-        common.assert_same_bits(nnx.state(optimizer), state)
-        self.assertEqual(model.dropout.rngs.count[...], draws + 1)
-        common.nnx_step(model, optimizer)
+        common.assert_same_bits(models.own_state(optimizer), state)
+        self.assertEqual(count_of_draws(model), draws + 1)
+        models.nnx_step(model, optimizer)
         self.assertEqual(oe.ema_info(optimizer).step, 3)
 
     def test_a_checkpoint_from_inside_resumes(self):
-        model, optimizer, _ = trained()
+        model, optimizer, _ = trained(nnx.Linear(3, 2, rngs=nnx.Rngs(0)))
         with oe.use_ema(optimizer, model):
             saved = snapshot({"model": model, "optimizer": optimizer})
-        fresh = dict(zip(("model", "optimizer"), trained(common.MLP(1)), strict=False))
+        other = trained(nnx.Linear(3, 2, rngs=nnx.Rngs(1)))
+        fresh = {"model": other[0], "optimizer": other[1]}
         with oe.use_ema(fresh["optimizer"], fresh["model"]):
             target = nnx.state(fresh)
         found = self.through_orbax(saved, target)
@@ -177,16 +186,19 @@ class UseEmaTest(common.TestCase):
         model.eval()
         live = arrays(model, BOTH)
         with oe.use_ema(optimizer, model), oe.use_ema(optimizer, model):
-            nnx.jit(lambda m: m(common.BATCH), donate_argnums=0)(model)
+            nnx.jit(lambda m: m(models.BATCH), donate_argnums=0)(model)
         chex.assert_trees_all_equal(arrays(model, BOTH), live)
 
-    def test_updating_inside_is_an_error(self):
+    @parameterized.parameters(False, True)
+    def test_updating_inside_is_an_error(self, is_cached):
         model, optimizer, _ = trained()
-        cached = nnx.cached_partial(common.nnx_step, model, optimizer)
-        for step in (lambda: common.nnx_step(model, optimizer), cached):
-            with self.assertRaisesRegex(ValueError, "use_ema"):  # noqa: SIM117
-                with oe.use_ema(optimizer, model):
-                    step()
+        step = functools.partial(models.nnx_step, model, optimizer)
+        if is_cached:
+            features.require(features.CACHED)
+            step = nnx.cached_partial(models.nnx_step, model, optimizer)
+        with self.assertRaisesRegex(ValueError, "use_ema"):  # noqa: SIM117
+            with oe.use_ema(optimizer, model):
+                step()
 
     def test_inside_jit_is_an_error(self):
         @nnx.jit
@@ -207,11 +219,11 @@ class ModelEmaTest(common.TestCase):
         ),
     )
     def test_averages_weights_and_batch_stats(self, make):
-        model = common.MLP()
+        model = models.MLP()
         optimizer = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
         ema, history = oe.ModelEMA(model, make(model)), [arrays(model, BOTH)]
         for update in (oe.ModelEMA.update, nnx.jit(oe.ModelEMA.update)):
-            common.nnx_step(model, optimizer)
+            models.nnx_step(model, optimizer)
             update(ema, model)
             history.append(arrays(model, BOTH))
             ema = nnx.merge(*nnx.split(ema))
@@ -222,11 +234,11 @@ class ModelEmaTest(common.TestCase):
         self.assertEqual((oe.ema_info(ema).step, ema.step[...]), (2, 2))
 
     def test_keys_and_counters_stay_live(self):
-        model = common.MLP()
+        model = models.MLP()
         model.counter = nnx.Variable(jnp.int32(0))
         ema = oe.ModelEMA(model, wrt=...)
-        model.counter[...] += 20
-        model(common.BATCH)
+        models.assign(model.counter, jnp.int32(20))
+        model(models.BATCH)
         ema.update(model)
         common.assert_same_bits(nnx.state(oe.get_ema(ema, model)), nnx.state(model))
         self.assertAlmostEqual(float(oe.ema_info(ema).decay), 0.999)
@@ -234,9 +246,9 @@ class ModelEmaTest(common.TestCase):
     def test_needs_averagers_and_nothing_else(self):
         for tx in (optax.ema(0.9), optax.chain(optax.adamw(0.1), half())):
             with self.assertRaisesRegex(ValueError, "ema_params"):
-                oe.ModelEMA(common.MLP(), tx)
+                oe.ModelEMA(models.MLP(), tx)
         self.assertRaisesRegex(
-            TypeError, "ema_params", oe.ModelEMA, common.MLP(), 0.999
+            TypeError, "ema_params", oe.ModelEMA, models.MLP(), 0.999
         )
 
 

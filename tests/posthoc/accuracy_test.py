@@ -13,7 +13,7 @@ from absl.testing import absltest, parameterized
 from flax import nnx
 
 import optax_ema_ext as oe
-from tests import common
+from tests import common, features, models
 
 TIMES = (90, 170, 256, 301, 390, 450, 490, 515)  # Uneven, and off `every`'s beat.
 WALK = np.float32(1 + np.random.default_rng(0).normal(0, 0.01, (516, 400)).cumsum(0))
@@ -133,7 +133,7 @@ class AccuracyTest(common.TestCase):
 
 class ModelsTest(common.TestCase):
     def test_nnx_in_bfloat16_with_a_mask_and_groups(self):
-        model, folder = common.MLP(dtype=jnp.bfloat16), self.folder()
+        model, folder = models.MLP(dtype=jnp.bfloat16), self.folder()
         group = optax.chain(optax.adam(0.03), oe.posthoc.track(mask="linear*"))
         tx = optax.chain(
             optax.multi_transform(
@@ -144,7 +144,7 @@ class ModelsTest(common.TestCase):
         optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
         with oe.posthoc.SnapshotWriter(folder) as writer:
             for n in range(1, 7):
-                common.nnx_step(model, optimizer)
+                models.nnx_step(model, optimizer)
                 if n % 2 == 0:  # So close together that any average is exact.
                     writer.save(optimizer, model)
             with (
@@ -166,7 +166,7 @@ class ModelsTest(common.TestCase):
     def test_sharded_odd_and_offloaded_leaves(self, offload):
         mesh = jax.make_mesh((4,), ("x",), axis_types=(jax.sharding.AxisType.Auto,))
         rows, folder = jax.NamedSharding(mesh, jax.P("x")), self.folder()
-        if offload and not common.can_offload():
+        if offload and not features.has(features.OFFLOAD):
             self.skipTest("This jax has no pinned host memory on CPU.")
         tx = oe.posthoc.track(offload=offload)
 

@@ -19,7 +19,7 @@ from absl.testing import absltest, parameterized
 import optax_ema_ext as oe
 from optax_ema_ext._io import _storage
 from optax_ema_ext.posthoc._history import _leases, _updating
-from tests import bucket, common, stored
+from tests import bucket, commands, common, stored
 
 P = pathlib.Path
 
@@ -69,7 +69,7 @@ def means():
     return sorted(x.name for x in P("history").glob("mean_*"))
 
 
-class HistoryTest(common.FolderTestCase):
+class HistoryTest(commands.FolderTestCase):
     def test_a_thousand_steps_in_bfloat16(self):
         self.enter_context(mock.patch("os.fsync"))
         sizes = []
@@ -77,7 +77,7 @@ class HistoryTest(common.FolderTestCase):
             for step in range(start + 1, start + 101):
                 save(step, keep=100)
             self.assertLen(update(), 100)
-            sizes.append(sum(map(len, common.files(P("history")).values())))
+            sizes.append(sum(map(len, commands.files(P("history")).values())))
         shutil.rmtree("run")
         run = assert_true_means(weights)
         self.assertEqual((run.steps, len(means())), (list(range(1, 1001)), 8))
@@ -192,7 +192,7 @@ class HistoryTest(common.FolderTestCase):
         ):
             self.assertEqual(update(), [11, 12, 13])
         save(14), save(15)
-        common.after_summing(lambda: os.remove("run/15.safetensors"))
+        commands.after_summing(lambda: os.remove("run/15.safetensors"))
         with self.assertWarnsRegex(
             UserWarning, "Step 15 is left out: the trainer deleted"
         ):
@@ -202,7 +202,7 @@ class HistoryTest(common.FolderTestCase):
     def test_what_is_refused_changes_nothing(self):
         grow(1, 2)
         stored.run(P("other"), "safetensors", {n: {"w": weights(n)} for n in (2, 3)})
-        before = common.files(P())
+        before = commands.files(P())
         for run, history, message in (
             ("other", "history", "is of another run: .*/run"),
             ("run", "run/history", "overlaps the run"),
@@ -215,7 +215,7 @@ class HistoryTest(common.FolderTestCase):
             self.assertRaisesRegex(
                 ValueError, f"another follower: process {os.getpid()}", update
             )
-        self.assertEqual(common.files(P()), before)
+        self.assertEqual(commands.files(P()), before)
         stored.file(P("run/3.safetensors"), {"w": np.ones(2)})
         self.assertRaisesRegex(ValueError, "checkpoints differ", update)
         save(1, 5)

@@ -15,12 +15,12 @@ from absl.testing import absltest, parameterized
 from flax import nnx, serialization
 
 import optax_ema_ext as oe
-from tests import common, stored
+from tests import commands, common, models, stored
 
 P = pathlib.Path
 
 
-class InputsTest(common.FolderTestCase):
+class InputsTest(commands.FolderTestCase):
     @parameterized.parameters("[]", "")
     def test_a_broken_config(self, text):
         stored.trainer_run()
@@ -169,7 +169,7 @@ class InputsTest(common.FolderTestCase):
         )
 
 
-class FitsTest(common.FolderTestCase):
+class FitsTest(commands.FolderTestCase):
     def test_a_fit_goes_by_step_in_another_run(self):
         stored.run(P("run"), "npz", {n: stored.level(n) for n in range(1, 9)})
         run = oe.posthoc.load("run")
@@ -188,17 +188,17 @@ class FitsTest(common.FolderTestCase):
             few.export(run.fit(last=2), "out")
 
 
-class LikeTest(common.FolderTestCase):
+class LikeTest(commands.FolderTestCase):
     def load(self, tree):
         return oe.posthoc.load([stored.orbax(P.cwd() / "a", tree)])
 
     def test_a_param_that_is_not_stored_warns_once_and_statistics_do_not(self):
-        model = common.MLP()
+        model = models.MLP()
         params = nnx.state(model, nnx.Param)
         del params["linear2"]
         run = self.load(params)
         with warnings.catch_warnings(record=True, action="always") as caught:
-            found = run.reconstruct(like=common.MLP(seed=1))
+            found = run.reconstruct(like=models.MLP(seed=1))
         (warning,) = caught
         self.assertIs(warning.category, oe.UnfilledWarning)
         self.assertRegex(
@@ -208,7 +208,7 @@ class LikeTest(common.FolderTestCase):
         with self.assertWarnsRegex(
             oe.UnfilledWarning, "'bn/mean'"
         ):  # It stays abstract.
-            run.reconstruct(like=nnx.eval_shape(common.MLP))
+            run.reconstruct(like=nnx.eval_shape(models.MLP))
 
     @parameterized.parameters(
         ({"w": np.ones(2), "n": jnp.int32(0)}, "'n' has values too large for int32"),

@@ -11,12 +11,12 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import optax_ema_ext as oe
-from tests import bucket, common, stored
+from tests import bucket, commands, common, stored
 
 P = pathlib.Path
 
 
-class RecordTest(common.FolderTestCase):
+class RecordTest(commands.FolderTestCase):
     def setUp(self):
         super().setUp()
         self.save(*range(1, 9))

@@ -11,7 +11,7 @@ from absl.testing import absltest, parameterized
 from flax import serialization
 
 import optax_ema_ext as oe
-from tests import common, stored
+from tests import commands, stored
 
 P = pathlib.Path
 SCALES, ROWS = "different scales", "different tokens or labels"
@@ -41,7 +41,7 @@ def adapter(seed, step):
     }
 
 
-class SamenessTest(common.FolderTestCase):
+class SamenessTest(commands.FolderTestCase):
     def assert_refused_unless_nostrict(self, message):
         self.assert_fails(f"{message}.*--nostrict", "run", "--last=2")
         flags = "run", "--last=2", "--nostrict", "--output=out"

@@ -13,7 +13,7 @@ from absl.testing import absltest, parameterized
 
 import optax_ema_ext as oe
 from optax_ema_ext.posthoc._searching import _scores, _strategies, _trials
-from tests import common, stored
+from tests import commands, common, stored
 from tests.posthoc import accuracy_test
 
 P = pathlib.Path
@@ -201,7 +201,7 @@ class SearchTest(common.TestCase):
         self.assertEqual(run.sweep(lambda _: next(scores), widths).best, 0.1)
 
 
-class MetricsTest(common.FolderTestCase):
+class MetricsTest(commands.FolderTestCase):
     LOSSES = ((1, 0.5), (2, 0.1), (3, np.nan), (4, None), (5, 0.3), (6, 0.3))
 
     def orbax_run(self):

@@ -18,7 +18,7 @@ from flax import nnx
 from flax.training import dynamic_scale
 
 import optax_ema_ext as oe
-from tests import common, stored
+from tests import commands, common, models, stored
 
 P = pathlib.Path
 PARAMS = {"dense": {"kernel": np.ones((4, 4), "f"), "bias": np.ones(4, "f")}}
@@ -46,7 +46,7 @@ def names(tree, *prefixes):
     return {name for name in stored.flat(tree) if name.startswith(prefixes)}
 
 
-class LeavesTest(common.FolderTestCase):
+class LeavesTest(commands.FolderTestCase):
     def drop_in(self, *flags):
         flags = "--last=3", "--drop_in", "--output=out", "--overwrite", *flags
         self.printed = self.succeeds("average", "run", *flags)
@@ -245,7 +245,7 @@ class LeavesTest(common.FolderTestCase):
         self.assertEqual(oe.posthoc.load(done.path).provenance["target"], "last=2")
 
 
-class FilesTest(common.FolderTestCase):
+class FilesTest(commands.FolderTestCase):
     def setUp(self):
         super().setUp()
         stored.trainer_run(*({"w": np.full(999, n, "f")} for n in (1, 2, 3)), shards=1)
@@ -294,7 +294,7 @@ class FilesTest(common.FolderTestCase):
         flags = "--include=*.pt", "--include=logs", "--exclude=tokenizer.json"
         out = self.drop_in(*flags, "--exclude=optimizer.pt")
         self.assertIn("Left out: optimizer.pt, tokenizer.json.", out)
-        found = {x.name for x in common.files(P("out"))}
+        found = {x.name for x in commands.files(P("out"))}
         expected = {"ema.pt", "a.txt", "config.json", "model.safetensors"}
         self.assertEqual(found, expected | {"trainer_state.json"})
 
@@ -321,14 +321,14 @@ class FilesTest(common.FolderTestCase):
         self.assertEqual(found, config | {"dtype": "bfloat16"})
 
 
-class StoredAverageTest(common.FolderTestCase):
+class StoredAverageTest(commands.FolderTestCase):
     def setUp(self):
         super().setUp()
-        self.model, trees, self.averages = common.MLP(), {}, {}
+        self.model, trees, self.averages = models.MLP(), {}, {}
         tx = optax.chain(optax.adam(0.1), oe.ema_params(0.5, mask="linear*"))
         optimizer = nnx.Optimizer(self.model, tx, wrt=nnx.Param)
         for n in (1, 2, 3):
-            common.nnx_step(self.model, optimizer)
+            models.nnx_step(self.model, optimizer)
             both = nnx.state({"model": self.model, "optimizer": optimizer})
             trees[n] = jax.tree.map(lambda x: x, both)
             self.averages[n] = nnx.state(oe.get_ema(optimizer, self.model))
@@ -336,10 +336,10 @@ class StoredAverageTest(common.FolderTestCase):
 
     @parameterized.parameters(False, True)
     def test_load_ema_gives_a_whole_model(self, is_abstract):
-        fresh = nnx.eval_shape(common.MLP) if is_abstract else common.MLP(seed=1)
+        fresh = nnx.eval_shape(models.MLP) if is_abstract else models.MLP(seed=1)
         found = oe.load_ema("run", fresh)
         common.assert_same_bits(nnx.state(found), self.averages[3])
-        self.assertEqual(found(common.BATCH).shape, (8, 2))
+        self.assertEqual(found(models.BATCH).shape, (8, 2))
 
     def test_load_ema_fills_linens_variables(self):
         variables = {
@@ -370,7 +370,7 @@ class StoredAverageTest(common.FolderTestCase):
 
     def test_a_stored_average_is_a_target(self):
         run = oe.posthoc.load("run", root="model")
-        found = run.reconstruct(ema="ema", like=common.MLP(seed=1))
+        found = run.reconstruct(ema="ema", like=models.MLP(seed=1))
         common.assert_same_bits(nnx.state(found), self.averages[3])
         self.assert_fails(r"no average named 'x'.*\['ema'\]", "run", "--ema=x")
 

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from absl.testing import absltest, parameterized
-from flax import nnx
 
 import optax_ema_ext as oe
 from optax_ema_ext._tree import _globs, _keys, _paths
-from tests import common
+from tests import common, features
+from tests.features import nnx
 
 
 def as_regex(glob):
@@ -79,9 +79,10 @@ class GlobsTest(common.TestCase):
         params = _keys.nest({("a",) * 40: jnp.ones(1), ("b",): jnp.ones(1)})
         glob = "**/" * 30 + "b"
         self.assertEqual(selected(params, glob), {"b"})
-        self.assertEqual(optax.tree.size(oe.get_ema(oe.swa(mask=glob).init(params))), 1)
+        self.assertEqual(common.size(oe.get_ema(oe.swa(mask=glob).init(params))), 1)
 
     def test_modules_that_all_refer_to_each_other(self):
+        features.require(features.NNX)
         model = tangle(12)
         self.assertLen(selected(model, "m7/m3/m9/bias"), 1)
         self.assertLen(selected(model, "m7"), 24)
@@ -94,6 +95,7 @@ class GlobsTest(common.TestCase):
             selected(model, re.compile("bias"))
 
     def test_a_label_may_be_any_object_but_a_dict(self):
+        features.require(features.NNX, features.MUON)
         model = nnx.Linear(2, 3, rngs=nnx.Rngs(0))
         numbers = optax.contrib.MuonDimensionNumbers(0, 1)
         labels = oe.label_tree(model, {"kernel": numbers, "bias": None})

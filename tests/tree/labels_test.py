@@ -9,20 +9,24 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from absl.testing import absltest, parameterized
-from flax import core, linen, nnx
 
 import optax_ema_ext as oe
-from tests import common
+from tests import common, features, models
 from tests.common import half, with_sgd
+from tests.features import flax, linen, nnx
 
 W = jnp.zeros(())
 TREE = {"enc": [{"w": W, "b": W}, {"w": W}], "enc2": {"w": W}, "b": W}
 RATES = {"linear1": 1e-3, "linear2": 2e-3, "bn": 3e-3}
 
 
+def name_of(entry):
+    return str(entry).strip(".[]'")
+
+
 def flat(tree):
-    pairs = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(p, simple=True, separator="/"): x for p, x in pairs}
+    pairs = jax.tree_util.tree_leaves_with_path(tree)
+    return {"/".join(map(name_of, path)): leaf for path, leaf in pairs}
 
 
 def selected(mask):
@@ -45,7 +49,7 @@ class SelectorTest(common.TestCase):
         ("enc/**/0/**/b", "enc/0/b"),
         (re.compile(r"\d/w$"), "enc/0/w enc/1/w enc2/w"),
         (lambda path, leaf: path[:2] == ("enc", 1), "enc/1/w"),
-        (nnx.PathContains("b"), "enc/0/b b"),
+        (lambda path, leaf: "b" in path, "enc/0/b b"),
         (("b", re.compile("2")), "b enc2/w"),
     )
     def test_selects(self, selector, expected):
@@ -60,7 +64,8 @@ class SelectorTest(common.TestCase):
         self.assertEqual(selected(oe.mask_tree(tree, "a.b[0]?")), {"a.b[0]?"})
 
     def test_strings_in_nnx_filters_are_tags(self):
-        model = common.MLP()
+        features.require(features.NNX)
+        model = models.MLP()
         model.linear1.bias = nnx.Param(jnp.zeros(4), tag="bn")
         mask = oe.mask_tree(model, nnx.All(nnx.Param, "bn"))
         self.assertEqual(selected(mask), {"linear1/bias"})
@@ -98,16 +103,7 @@ class SelectorTest(common.TestCase):
         (lambda: oe.label_tree(TREE, {"enc*": 0}), "No rule labels 'b'.*default="),
         (lambda: oe.mask_tree(TREE, "w"), r"Did you mean '\*\*/w'"),
         (lambda: oe.mask_tree(TREE, "b", exclude="**"), "mask is empty"),
-        (
-            lambda: oe.mask_tree(common.MLP(), nnx.BatchStat),
-            r"\['Param'\]; check `wrt`",
-        ),
-        (lambda: oe.label_tree(common.MLP(), wrt=nnx.LoRAParam), "no Variable.*wrt="),
         (lambda: oe.label_fn(TREE)({"bb": W}), "no label for 'bb'; the nearest.*'b'"),
-        (
-            lambda: oe.label_tree(lora(), {nnx.Param: "frozen", nnx.LoRAParam: "lora"}),
-            "LoRAParam.*has no effect.*'lora/lora_a'.*move it up",
-        ),
     )
     def test_errors(self, call, message):
         self.assertRaisesRegex(ValueError, message, call)
@@ -116,7 +112,7 @@ class SelectorTest(common.TestCase):
         ["enc/0"],
         [{"enc": [{"w": True, "b": True}, False], "enc2": False, "b": False}],
         [
-            lambda p: jax.tree.map_with_path(
+            lambda p: jax.tree_util.tree_map_with_path(
                 lambda k, _: "[0]" in jax.tree_util.keystr(k), p
             )
         ],
@@ -128,7 +124,8 @@ class SelectorTest(common.TestCase):
         self.assertEqual(flat(found), {"enc/0/w": 1.25, "enc/0/b": 1.25})
 
     def test_table(self):
-        model = common.MLP()
+        features.require(features.NNX)
+        model = models.MLP()
         for labels in (oe.label_tree(model), oe.label_fn(model)):
             rows = [line.split() for line in oe.label_table(model, labels).splitlines()]
             self.assertIn(["linear1/kernel", "(3,", "4)", "linear1"], rows)
@@ -137,6 +134,10 @@ class SelectorTest(common.TestCase):
 
 
 class NnxLabelsTest(common.TestCase):
+    def setUp(self):
+        super().setUp()
+        features.require(features.NNX)
+
     @common.named(
         first_key=oe.label_tree,
         names=lambda m: oe.label_tree(m, {name: name for name in RATES}),
@@ -149,12 +150,12 @@ class NnxLabelsTest(common.TestCase):
         function=oe.label_fn,
     )
     def test_each_group_trains_at_its_own_rate(self, labels):
-        model = common.MLP()
+        model = models.MLP()
         txs = {name: optax.adam(rate) for name, rate in RATES.items()}
         tx = optax.multi_transform(txs, labels(model))
-        before = common.arrays(model)
-        common.nnx_step(model, nnx.Optimizer(model, tx, wrt=nnx.Param))
-        for path, value in common.arrays(
+        before = models.arrays(model)
+        models.nnx_step(model, nnx.Optimizer(model, tx, wrt=nnx.Param))
+        for path, value in models.arrays(
             model
         ).items():  # Adam's first step is its rate.
             moved = np.abs(value - before[path]).max()
@@ -168,13 +169,32 @@ class NnxLabelsTest(common.TestCase):
         tx = optax.chain(optax.multi_transform(txs, rules), half(mask=nnx.LoRAParam))
         optimizer, before = (
             nnx.Optimizer(model, tx, wrt=nnx.Param),
-            common.arrays(model),
+            models.arrays(model),
         )
         for _ in range(2):
-            common.nnx_step(model, optimizer)
-        moved = {k for k, v in common.arrays(model).items() if (v != before[k]).any()}
+            models.nnx_step(model, optimizer)
+        moved = {k for k, v in models.arrays(model).items() if (v != before[k]).any()}
         self.assertEqual(moved, {"lora/lora_a", "lora/lora_b"})
         self.assertEqual(set(flat(oe.get_ema(optimizer))), moved)
+
+    @parameterized.parameters(
+        (
+            lambda: oe.mask_tree(models.MLP(), nnx.BatchStat),
+            r"\['Param'\]; check `wrt`",
+        ),
+        (lambda: oe.label_tree(models.MLP(), wrt=nnx.LoRAParam), "no Variable.*wrt="),
+        (
+            lambda: oe.label_tree(lora(), {nnx.Param: "frozen", nnx.LoRAParam: "lora"}),
+            "LoRAParam.*has no effect.*'lora/lora_a'.*move it up",
+        ),
+    )
+    def test_errors(self, call, message):
+        self.assertRaisesRegex(ValueError, message, call)
+
+    def test_a_filter_or_a_function_sees_each_variable(self):
+        for selector in (nnx.PathContains("kernel"), lambda _, x: x.ndim > 1):
+            found = selected(oe.mask_tree(models.MLP(), selector))
+            self.assertEqual(found, {"linear1/kernel", "linear2/kernel"})
 
     def test_a_submodule_named_value(self):
         model = nnx.MultiHeadAttention(1, 2, rngs=nnx.Rngs(0))
@@ -184,7 +204,7 @@ class NnxLabelsTest(common.TestCase):
         self.assertEqual(set(flat(stored)), selected(mask))
 
     def test_list_indices(self):
-        model = nnx.Sequential(common.MLP(), nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
+        model = nnx.Sequential(models.MLP(), nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
         for selector in ("layers/1", lambda path, _: path[1] == 1):
             found = selected(oe.mask_tree(model, selector))
             self.assertEqual(found, {"layers/1/kernel", "layers/1/bias"})
@@ -192,9 +212,9 @@ class NnxLabelsTest(common.TestCase):
     def test_a_tied_weight_answers_to_every_path(self):
         for path in ("embed/kernel", "head/kernel"):
             self.assertEqual(
-                selected(oe.mask_tree(common.Tied(), path)), {"embed/kernel"}
+                selected(oe.mask_tree(models.Tied(), path)), {"embed/kernel"}
             )
-        shared = common.Tied()
+        shared = models.Tied()
         model = nnx.Sequential(shared, shared)
         shared.parent = model
         found = selected(oe.mask_tree(model, "layers/1/head/kernel"))
@@ -215,10 +235,12 @@ class OtherLibrariesTest(common.TestCase):
         self.assertIn(moved, flat(found))
         return state
 
-    @parameterized.parameters(dict, core.freeze)
-    def test_linen_with_partitioned_boxes(self, container):
+    @parameterized.parameters(False, True)
+    def test_linen_with_partitioned_boxes(self, is_frozen):
+        features.require(features.FLAX)
         init = linen.with_partitioning(linen.initializers.ones, (None, "model"))
         layer = linen.Dense(2, kernel_init=init)
+        container = flax.core.freeze if is_frozen else dict
         params = container(layer.init(jax.random.key(0), jnp.ones(3)))
         rules = {re.compile("^params/kernel$"): "train"}
         labels = oe.label_tree(params, rules, default="freeze")
@@ -234,6 +256,7 @@ class OtherLibrariesTest(common.TestCase):
         self.assertEqual(oe.label_tree(params)["mlp/~/linear_0"]["w"], "mlp/~/linear_0")
 
     def test_equinox(self):
+        features.require(features.EQUINOX)
         model = eqx.nn.MLP(3, 2, 4, 1, use_final_bias=False, key=jax.random.key(0))
         labels = oe.label_fn(model, {"layers/1": "train", "layers/0": "freeze"})
         params = eqx.filter(model, eqx.is_array)

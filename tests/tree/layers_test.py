@@ -8,19 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import orbax.checkpoint as ocp
 from absl.testing import absltest, parameterized
-from flax import nnx
 
 import optax_ema_ext as oe
-from tests import common
+from tests import common, features, models
+from tests.features import nnx, ocp
+from tests.models import flat
 
 DEPTH, WIDTH = 3, 4
 VARIANTS = {"with_jit": True, "without_jit": True, "with_pmap": True}
-Numbers = optax.contrib.MuonDimensionNumbers
 
 
-class Block(nnx.Module):
+class Block(models.Module):
     def __init__(self, rngs):
         self.norm = nnx.LayerNorm(WIDTH, rngs=rngs)
         self.attn = nnx.MultiHeadAttention(2, WIDTH, decode=False, rngs=rngs)
@@ -31,14 +30,14 @@ class Block(nnx.Module):
         return x + self.mlp(self.conv(self.attn(self.norm(x))))
 
 
-class Transformer(nnx.Module):
+class Transformer(models.Module):
     """Its blocks are in a list, or else stacked along `axis`."""
 
     def __init__(self, axis=None, tied=True):
         rngs = nnx.Rngs(0)
         self.embed = nnx.Embed(WIDTH, WIDTH, rngs=rngs)
         if axis is None:
-            self.blocks = nnx.List([Block(rngs) for _ in range(DEPTH)])
+            self.blocks = models.listed([Block(rngs) for _ in range(DEPTH)])
         else:
             keys = jax.random.split(rngs(), DEPTH)
             make = nnx.scan(lambda key: Block(nnx.Rngs(key)), in_axes=0, out_axes=axis)
@@ -54,19 +53,13 @@ class Transformer(nnx.Module):
         return self.a_head(x)
 
 
-def flat(tree):
-    return {"/".join(map(str, k)): x for k, x in nnx.to_flat_state(tree)}
-
-
 def chosen(mask):
     return {k for k, x in flat(mask).items() if x}
 
 
 def weights(model):
     state = nnx.state(model, nnx.Param)
-    return jax.tree.map(
-        lambda x: x[...], state, is_leaf=lambda x: isinstance(x, nnx.Param)
-    )
+    return nnx.State(models.pure(state))
 
 
 def tree_mode():
@@ -75,6 +68,7 @@ def tree_mode():
 
 class ModuleTypeTest(common.TestCase):
     def test_it_selects_all_inside_and_tied_weights_too(self):
+        features.require(features.NNX)
         model = Transformer(axis=0)
         self.assertEqual(
             chosen(oe.mask_tree(model, (nnx.LayerNorm, nnx.Embed, nnx.LoRA))),
@@ -91,6 +85,7 @@ class ModuleTypeTest(common.TestCase):
         self.assertEqual(jax.tree.leaves(labels), ["rest", "rest", "norm", "norm"])
 
     def test_where_there_are_no_such_types_it_says_so(self):
+        features.require(features.NNX)
         model = Transformer()
         with self.assertRaisesRegex(TypeError, "A State has no layer types"):
             oe.mask_tree(weights(model), nnx.Embed)
@@ -101,6 +96,10 @@ class ModuleTypeTest(common.TestCase):
 
 
 class MuonTest(common.TestCase):
+    def setUp(self):
+        super().setUp()
+        features.require(features.MUON)
+
     @chex.variants(**VARIANTS)
     @parameterized.parameters(None, 0, 1)
     def test_the_updates_are_those_of_rules_by_hand(self, axis):
@@ -108,7 +107,7 @@ class MuonTest(common.TestCase):
             def moved(axes):
                 return tuple(n + (axis is not None and n >= axis) for n in axes)
 
-            return Numbers(moved(inputs), moved(outputs))
+            return optax.contrib.MuonDimensionNumbers(moved(inputs), moved(outputs))
 
         model = Transformer(axis)
         rules = {
@@ -157,21 +156,29 @@ class MuonTest(common.TestCase):
 
 
 class FreezingTest(common.TestCase):
+    def setUp(self):
+        super().setUp()
+        features.require(features.NNX)
+
     @parameterized.parameters(False, True)
     def test_frozen_weights_have_no_state_and_a_run_resumes(self, is_tree):
         if is_tree:
+            features.require(features.TREE_MODE)
             self.enter_context(tree_mode())
         traces = []
 
         def start():
             model = Transformer(tied=not is_tree)
             wrt = oe.wrt_filter(model, "blocks", exclude=("blocks/0", "blocks/1"))
-            numbers = oe.muon_dimensions(model, exclude="a_head", wrt=wrt)
-            return model, nnx.Optimizer(model, tx or make(model, numbers), wrt=wrt)
+            return model, nnx.Optimizer(model, tx or make(model, wrt), wrt=wrt)
 
-        def make(model, numbers):
+        def make(model, wrt):
+            optimizer = optax.adam(0.1)
+            if features.has(features.MUON):
+                axes = oe.muon_dimensions(model, exclude="a_head", wrt=wrt)
+                optimizer = optax.contrib.muon(0.1, muon_weight_dimension_numbers=axes)
             return optax.chain(
-                optax.contrib.muon(0.1, muon_weight_dimension_numbers=numbers),
+                optimizer,
                 oe.layerwise_decay(model, 0.5, layers="blocks", before="embed"),
                 oe.ema_params(0.9),
             )
@@ -187,7 +194,7 @@ class FreezingTest(common.TestCase):
                 grads = jax.grad(lambda x: loss(nnx.merge(graph, x, rest)))(trained)
             else:
                 grads = nnx.grad(loss, argnums=nnx.DiffState(0, optimizer.wrt))(model)
-            optimizer.update(model, grads)
+            models.update(optimizer, model, grads)
 
         tx = None
         model, optimizer = run = start()
@@ -198,7 +205,9 @@ class FreezingTest(common.TestCase):
         self.assertBetween(len(moved), len(trained) - 1, len(trained))
         self.assertContainsSubset(moved, trained)
         self.assertEqual(flat(oe.get_ema(optimizer)).keys(), trained)
-        stored = [k for k in flat(nnx.state(optimizer)) if "blocks" in k or "head" in k]
+        stored = [
+            k for k in flat(models.own_state(optimizer)) if "blocks" in k or "head" in k
+        ]
         self.assertEqual({k[k.index("blocks/") :] for k in stored}, trained)
 
         resumed, path = start(), self.folder() / "saved"
@@ -230,6 +239,7 @@ class LayerwiseDecayTest(common.TestCase):
     @chex.variants(**VARIANTS)
     @parameterized.product(axis=[None, 0, 1, -1], dtype=["float32", "bfloat16"])
     def test_the_closed_form(self, axis, dtype):
+        features.require(features.NNX)
         model = Transformer(axis, tied=False)
         options = {"layers": "blocks", "before": nnx.Embed, "axis": axis or None}
         with tree_mode():
@@ -258,6 +268,9 @@ class LayerwiseDecayTest(common.TestCase):
         for layers in "layer_*", ("layer_2", "layer_10"):
             self.assertEqual(factors(named, layers=layers), expected)
         self.assertEqual(factors({"a": [[one, one]]}, layers="a"), {"a": [[0.5, 0.5]]})
+
+    def test_the_layers_of_a_sequential(self):
+        features.require(features.NNX)
         rngs = nnx.Rngs(0)
         model = nnx.Dict(body=nnx.Sequential(Block(rngs), nnx.relu, Block(rngs)))
         for layers in "body", Block:
@@ -268,6 +281,7 @@ class LayerwiseDecayTest(common.TestCase):
 
     @parameterized.parameters([("a", "b", "c")], [Block])
     def test_lists_layers_and_stacks_follow_one_another(self, layers):
+        features.require(features.NNX)
         lists, stack = Transformer().blocks, Transformer(axis=1).blocks
         model = nnx.Dict(a=lists, b=Block(nnx.Rngs(0)), c=stack)
         tx = oe.layerwise_decay(model, 0.5, layers=layers)
@@ -281,10 +295,11 @@ class LayerwiseDecayTest(common.TestCase):
 
     @parameterized.parameters("Auto", "Explicit")
     def test_it_keeps_the_sharding(self, kind):
-        kinds = (getattr(jax.sharding.AxisType, kind),)
-        mesh = jax.make_mesh((2,), ("x",), axis_types=kinds)
+        mesh = common.mesh_of((2,), ("x",), kind)
         for spec in ("x", None), (None, "x"):
-            sharding = jax.NamedSharding(mesh, jax.P(*spec))
+            sharding = jax.sharding.NamedSharding(
+                mesh, jax.sharding.PartitionSpec(*spec)
+            )
             params = {"blocks": jax.device_put(jnp.ones((2, 4)), sharding)}
             tx = oe.layerwise_decay(params, 0.5, layers="blocks")
             found = jax.jit(tx.update)(params, tx.init(params))[0]["blocks"]
@@ -302,9 +317,10 @@ class LayerwiseDecayTest(common.TestCase):
         np.testing.assert_allclose(oe.get_ema(state, params)["blocks"], [0.5, 1], 1e-6)
 
     def test_what_is_unclear_is_refused(self):
+        features.require(features.NNX)
         square, model = jnp.ones((2, 2)), Transformer()
         listed = nnx.vmap(
-            lambda key: nnx.List([Block(nnx.Rngs(key)), Block(nnx.Rngs(key))])
+            lambda key: models.listed([Block(nnx.Rngs(key)), Block(nnx.Rngs(key))])
         )(jax.random.split(jax.random.key(0), 3))
         for tree, options, message in (
             (model, {"layers": "block"}, "matches no leaf. Did you mean 'blocks'"),

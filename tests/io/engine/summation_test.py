@@ -20,7 +20,7 @@ from optax_ema_ext._io.engine import _executor, _summation, _tasks
 from optax_ema_ext._io.formats import _raw
 from optax_ema_ext._io.outputs import _like
 from optax_ema_ext.posthoc import _mixing
-from tests import common, stored
+from tests import commands, common, stored
 
 DTYPES = jnp.bfloat16, np.float16, np.float32, np.float64, np.int32, np.bool_
 KINDS = sorted(stored.FORMATS)
@@ -68,7 +68,7 @@ class SummationTest(common.TestCase):
             step: stored.run(folder, rng.choice(KINDS), {step: tree})[0]
             for step, tree in zip(steps, trees, strict=True)
         }
-        before, weights = common.files(folder), rng.uniform(0.1, 1, len(steps))
+        before, weights = commands.files(folder), rng.uniform(0.1, 1, len(steps))
         expected = trees[-1] | {
             key: np.array(
                 np.average([x[key].astype(float) for x in trees], 0, weights)
@@ -87,7 +87,7 @@ class SummationTest(common.TestCase):
                 expected[key] = results[0][key]
         for found in results:
             common.assert_same_bits(found, expected)
-        self.assertEqual(common.files(folder), before)
+        self.assertEqual(commands.files(folder), before)
 
     def test_bfloat16_is_not_rounded_twice(self):
         """By way of float32, 1 + 2**-8 + 2**-30 becomes a tie, and then 1."""
@@ -190,7 +190,7 @@ class SummationTest(common.TestCase):
             saver.save(folder / str(step), {"w": w * step, "zero": 0 * w})
         run, output = oe.posthoc.load(folder, memory=2**21), self.folder() / "out"
         self.enter_context(mock.patch.object(_tasks, "_WINDOW", 0))
-        with common.reads() as read:
+        with commands.reads() as read:
             run.export(run.fit(last=2), output)
         self.assertLessEqual(max(_regions.size(box) for _, box in read), 2**14)
         mean = (w.astype(float) + w * 3) / 2
@@ -226,7 +226,7 @@ class SummationTest(common.TestCase):
 
     def test_shards_with_a_prime_number_of_rows_are_streamed(self):
         (run, mean), output = self.sharded_run(509), self.folder() / "out"
-        with common.reads() as read:
+        with commands.reads() as read:
             run.export(run.fit(last=2), output)
         self.assertEqual(max(_regions.size(box) for _, box in read), 2**11)
         np.testing.assert_array_equal(stored.read(output)["w"], mean)
@@ -271,7 +271,7 @@ class SummationTest(common.TestCase):
         trees = {n: stored.level(n) for n in (1, 2, 3)}
         run = oe.posthoc.load(stored.manager(self.folder(), trees))
         fits = [run.fit(last=3), run.fit(last=2, step=2), run.fit(weights=[3, 0, 1])]
-        with common.reads() as read:
+        with commands.reads() as read:
             found = list(run.reconstruct_all(fits, at_once=at_once))
         np.testing.assert_equal(found, list(map(stored.level, (2, 1.5, 1.5))))
         self.assertEqual(max(collections.Counter(read).values()), reads)

@@ -12,7 +12,7 @@ from absl.testing import absltest, parameterized
 
 import optax_ema_ext as oe
 from optax_ema_ext._io import _regions, _storage
-from tests import bucket, common, stored
+from tests import bucket, commands, common, stored
 
 P = pathlib.Path
 MOMENT = "opt_state.0.mu.w"
@@ -40,7 +40,7 @@ def damage(step):
             os.truncate(path, path.stat().st_size // 2)
 
 
-class Case(common.FolderTestCase):
+class Case(commands.FolderTestCase):
     def save(self, kind):
         self.enter_context(mock.patch.object(_regions, "PIECE", 8))
         return stored.run(P.cwd() / "run", kind, {n: arrays(n) for n in (2, 4, 12)})
@@ -50,7 +50,7 @@ class Case(common.FolderTestCase):
 class ContractTest(Case):
     def test_the_mean_in_memory_and_in_every_form(self, kind):
         self.save(kind)
-        before, expected = common.files(P("run")), without_optimizer(arrays(12, 6))
+        before, expected = commands.files(P("run")), without_optimizer(arrays(12, 6))
         run = oe.posthoc.load("run")
         self.assertEqual(run.steps, [2, 4, 12])
         common.assert_same_bits(stored.flat(run.reconstruct(last=3)), expected)
@@ -62,7 +62,7 @@ class ContractTest(Case):
             run.export(run.fit(last=1), name)
             run.export(run.fit(last=3), name, overwrite=True)
             common.assert_same_bits(stored.read(name), expected)
-        self.assertEqual(common.files(P("run")), before)
+        self.assertEqual(commands.files(P("run")), before)
 
     def test_a_drop_in_output_differs_only_in_its_weights(self, kind):
         name = self.save(kind)[-1].name
@@ -86,7 +86,7 @@ class ContractTest(Case):
     def test_an_output_says_what_made_it(self, kind):
         names = [x.name for x in self.save(kind)]
         self.succeeds("average", "run", "--weights=0,1,3", "--output=out", "--drop_in")
-        for data in common.files(P("out")).values():
+        for data in commands.files(P("out")).values():
             self.assertNotIn(os.getcwd().encode(), data)
         if kind not in ("msgpack", "flax_folder"):  # That format has no room for it.
             rows = rf"as weights, .*\n.*\n +4 +0.25  {names[1]}\n +12 +0.75  {names[2]}"
@@ -97,7 +97,7 @@ class ContractTest(Case):
             return {f"w{n}": np.full(3, x + n, "f") for n in range(12)}
 
         stored.run(P.cwd() / "run", kind, {n: many(n) for n in (2, 4, 12)})
-        with common.switching_threads():
+        with commands.switching_threads():
             run = oe.posthoc.load("run")
             run.export(run.fit(last=3), "out")
         common.assert_same_bits(stored.read("out"), many(6))

@@ -10,7 +10,7 @@ import numpy as np
 from absl.testing import absltest
 
 import optax_ema_ext as oe
-from tests import common, stored
+from tests import commands, stored
 
 P = pathlib.Path
 
@@ -19,7 +19,7 @@ def model_info(name, revision, files_metadata):
     top = P("hub", name, revision).resolve(strict=True)
     files = [
         types.SimpleNamespace(rfilename=str(x.relative_to(top)), size=len(data))
-        for x, data in common.files(top).items()
+        for x, data in commands.files(top).items()
     ]
     return types.SimpleNamespace(siblings=files, sha=revision)
 
@@ -31,7 +31,7 @@ def snapshot_download(name, revision, allow_patterns):
     return str(folder)
 
 
-class HubTest(common.FolderTestCase):
+class HubTest(commands.FolderTestCase):
     def setUp(self):
         super().setUp()
         calls = types.SimpleNamespace(

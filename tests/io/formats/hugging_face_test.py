@@ -11,7 +11,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import optax_ema_ext as oe
-from tests import common, stored
+from tests import commands, common, stored
 from tests.stored import trainer_run
 
 P = pathlib.Path
@@ -29,7 +29,7 @@ def to_pickle():
     P("run/checkpoint-2/pytorch_model.bin").write_bytes(b"cos\nabort\n(tR.")
 
 
-class FoldersTest(common.FolderTestCase):
+class FoldersTest(commands.FolderTestCase):
     @parameterized.parameters(
         "{}", "{:06}", "step_{}", "ckpt-{}", "checkpoint-{}", "gpt2-{}",
         "model_step{}.safetensors", "llama3-8b.{}.fp16.safetensors",
@@ -93,7 +93,7 @@ class FoldersTest(common.FolderTestCase):
         np.testing.assert_equal(stored.read(P("out/text_encoder_2")), stored.level(7))
 
     def average_of_components(self, *words):
-        status, out, err = common.command("average", *words, "--output=out")
+        status, out, err = commands.command("average", *words, "--output=out")
         self.assertEqual((status, err), (0, ""))
         self.assertRegex(out, r"0.75 .*/1\n.*0.25 .*/2\n")
 
@@ -126,7 +126,7 @@ class FoldersTest(common.FolderTestCase):
     )
     def test_leaves_that_differ(self, change, message):
         trainer_run(stored.level(1) | change, stored.level(2))
-        with common.reads() as read:
+        with commands.reads() as read:
             self.assert_fails(message, "run", "--last=2")
         self.assertEmpty(read)
 

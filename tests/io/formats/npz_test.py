@@ -6,12 +6,12 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import optax_ema_ext as oe
-from tests import common
+from tests import commands, common
 
 LARGE = np.random.default_rng(0).random((301, 500), "f")  # It takes several reads.
 
 
-class NpzTest(common.FolderTestCase):
+class NpzTest(commands.FolderTestCase):
     @parameterized.parameters(np.savez, np.savez_compressed)
     def test_every_layout_of_an_array(self, save):
         save(

@@ -19,7 +19,7 @@ from orbax.checkpoint import v1
 
 import optax_ema_ext as oe
 from optax_ema_ext._io.formats import _orbax_writer
-from tests import common, stored
+from tests import commands, common, models, stored
 
 P = pathlib.Path
 
@@ -39,7 +39,7 @@ def abstract(tree):
     return jax.tree.map(ocp.utils.to_shape_dtype_struct, tree)
 
 
-class TrainerLayoutsTest(common.FolderTestCase):
+class TrainerLayoutsTest(commands.FolderTestCase):
     def drop_in(self, *flags):
         self.succeeds("average", "run", "--last=2", "--drop_in", "--output=out", *flags)
         self.assertFalse(any(x.is_symlink() for x in P("out").rglob("*")))
@@ -94,7 +94,7 @@ class TrainerLayoutsTest(common.FolderTestCase):
 
     def test_tunix_without_the_optimizer(self):
         def state(x):
-            return optax.tree.full_like(nnx.state(common.MLP(), nnx.Param), x)
+            return optax.tree.full_like(nnx.state(models.MLP(), nnx.Param), x)
 
         with v1.training.Checkpointer(P("run").resolve()) as saver:
             for n in (60, 120):
@@ -212,7 +212,7 @@ class TrainerLayoutsTest(common.FolderTestCase):
     def test_chunks_are_no_coarser_and_the_optimizer_is_not_decoded(self):
         trees = {n: {"params": weights(n), "opt_state": moments(n)} for n in (1, 2)}
         run = oe.posthoc.load(stored.manager(P("run").resolve(), trees))
-        with common.reads() as read:
+        with commands.reads() as read:
             run.export(run.fit(last=2), "out", drop_in=True)
         self.assertEqual({array.name for array, _ in read}, {"params.w"})
         run.export(run.fit(last=2), "plain")

@@ -16,7 +16,7 @@ from orbax.checkpoint import v1
 
 import optax_ema_ext as oe
 from optax_ema_ext._io.formats import _zarr
-from tests import common, stored
+from tests import commands, common, models, stored
 
 
 def linen_state(value, tx=None):
@@ -29,13 +29,13 @@ def linen_state(value, tx=None):
 
 class TreesTest(common.TestCase):
     def test_an_nnx_run_is_restored_with_its_own_target(self):
-        model, folder, seen = common.MLP(), self.folder(), []
+        model, folder, seen = models.MLP(), self.folder(), []
         optimizer = nnx.Optimizer(model, optax.adam(0.01), wrt=nnx.Param)
         options = ocp.CheckpointManagerOptions(step_prefix="step")
         with ocp.CheckpointManager(folder, options=options) as manager:
             for step in (1, 2):
-                common.nnx_step(model, optimizer)
-                seen.append(common.arrays(model, (nnx.Param, nnx.BatchStat)))
+                models.nnx_step(model, optimizer)
+                seen.append(models.arrays(model, (nnx.Param, nnx.BatchStat)))
                 items = {
                     "model": ocp.args.StandardSave(nnx.state(model)),
                     "optimizer": ocp.args.StandardSave(nnx.state(optimizer)),
@@ -46,12 +46,12 @@ class TreesTest(common.TestCase):
             oe.posthoc.load(folder).reconstruct(last=2, like=model)
         run, output = oe.posthoc.load(folder, root="model"), self.folder() / "out"
         run.export(run.fit(last=2), output)
-        fresh = common.MLP(seed=1)
+        fresh = models.MLP(seed=1)
         nnx.update(fresh, ocp.StandardCheckpointer().restore(output, nnx.state(fresh)))
-        abstract = nnx.eval_shape(common.MLP)
+        abstract = nnx.eval_shape(models.MLP)
         for found in (fresh, run.reconstruct(last=2, like=abstract)):
             chex.assert_trees_all_close(
-                common.arrays(found, (nnx.Param, nnx.BatchStat)),
+                models.arrays(found, (nnx.Param, nnx.BatchStat)),
                 jax.tree.map(lambda a, b: (a + b) / 2, *seen),
                 atol=1e-7,
             )
@@ -98,7 +98,7 @@ class TreesTest(common.TestCase):
 
     def test_info(self):
         folder = stored.manager(self.folder(), {n: linen_state(n) for n in (5, 10)})
-        status, out, err = common.command("info", folder)
+        status, out, err = commands.command("info", folder)
         self.assertEqual((status, err), (0, ""))
         self.assertRegex(
             out, r"(?s)2 weights.* 5  5\n +10  10\n.*opt_state/0 +optimizer's"
@@ -122,17 +122,17 @@ class EmbeddedTrackerTest(common.TestCase):
         chex.assert_trees_all_close(run.reconstruct(last=2), {"w": 5, "free": 5})
 
     def test_in_an_nnx_run(self):
-        model, trees = common.MLP(), {}
+        model, trees = models.MLP(), {}
         tx = optax.chain(optax.adam(0.01), oe.posthoc.track(), oe.power_ema(0.2))
         optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
         for step in (2, 4):
             for _ in range(2):
-                common.nnx_step(model, optimizer)
+                models.nnx_step(model, optimizer)
             both = nnx.state({"model": model, "optimizer": optimizer})
             trees[step] = jax.tree.map(lambda x: x, both)
         run = oe.posthoc.load(stored.manager(self.folder(), trees), root="model")
         found, expected = run.reconstruct(0.2, like=model), oe.get_ema(optimizer, model)
-        chex.assert_trees_all_close(*map(common.arrays, (found, expected)), atol=1e-5)
+        chex.assert_trees_all_close(*map(models.arrays, (found, expected)), atol=1e-5)
 
     def test_one_that_was_added_late_is_not_used(self):
         params, tx = stored.level(1), oe.posthoc.track()
@@ -168,17 +168,17 @@ class EmbeddedTrackerTest(common.TestCase):
 class LoadEmaTest(common.TestCase):
     @parameterized.parameters(None, "mean")
     def test_it_equals_get_ema_and_reads_no_moment(self, name):
-        model = common.MLP(dtype=jnp.bfloat16)
+        model = models.MLP(dtype=jnp.bfloat16)
         tx = optax.chain(
             optax.adam(0.1), oe.ema_params(0.5, mask="linear*"), oe.swa(name="mean")
         )
         optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
         for _ in range(2):
-            common.nnx_step(model, optimizer)
+            models.nnx_step(model, optimizer)
         both = nnx.state({"model": model, "optimizer": optimizer})
         folder = stored.manager(self.folder(), {2: both})
-        with common.reads() as read:
-            found = oe.load_ema(folder / "2", common.MLP(1, jnp.bfloat16), name=name)
+        with commands.reads() as read:
+            found = oe.load_ema(folder / "2", models.MLP(1, jnp.bfloat16), name=name)
         names = [array.name for array, _ in read if "optimizer" in array.name]
         self.assertLen(names, 4 if name is None else 6)
         self.assertTrue(all(f"named_{name or 'ema'}" in x for x in names), names)
@@ -188,13 +188,13 @@ class LoadEmaTest(common.TestCase):
         common.assert_same_bits(stored.flat(oe.load_ema(folder, name=name)), expected)
         for output in (self.folder() / x for x in ("out", "out.safetensors")):
             flags = f"--output={output}", f"--name={name or 'ema'}"
-            self.assertEqual(common.command("extract", folder, *flags)[0], 0)
+            self.assertEqual(commands.command("extract", folder, *flags)[0], 0)
             common.assert_same_bits(stored.read(output), expected)
 
     def test_a_checkpoint_with_no_average(self):
         path = stored.orbax(self.folder() / "x", stored.level(1))
         self.assertRaisesRegex(
-            ValueError, "no averager.*posthoc.load", oe.load_ema, path
+            ValueError, "no averager.*oe.load_weights", oe.load_ema, path
         )
 
 

@@ -8,10 +8,10 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import optax_ema_ext as oe
-from tests import common, stored
+from tests import commands, stored
 
 
-class ChecksumTest(common.FolderTestCase):
+class ChecksumTest(commands.FolderTestCase):
     def save(self, folder, b):
         params = {"a": {"w": jnp.full(3, 2.0)}, "b": {"w": jnp.full(3, b)}}
         with oe.posthoc.SnapshotWriter(folder) as writer:

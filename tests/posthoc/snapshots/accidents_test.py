@@ -19,7 +19,7 @@ from absl.testing import absltest, parameterized
 import optax_ema_ext as oe
 from optax_ema_ext._io.formats import _zarr_writer
 from optax_ema_ext.posthoc._snapshots import _folder, _retention
-from tests import common, stored
+from tests import commands, common, stored
 
 TX, START = oe.posthoc.track(), {"b": jnp.zeros(3), "w": jnp.zeros(3)}
 FULL = OSError(errno.ENOSPC, "No space left on device")
@@ -109,13 +109,13 @@ class KillTest(common.TestCase):
     def test_a_full_disk_during_an_overwrite(self):
         run, folder = oe.posthoc.load(save(self.folder(), 1, 2)), self.folder()
         run.export(run.fit(last=1), folder / "out")
-        before = common.files(folder)
+        before = commands.files(folder)
         with (
             mock.patch.object(_zarr_writer.Writer, "write", side_effect=FULL),
             self.assertRaisesRegex(OSError, "No space"),
         ):
             run.export(run.fit(last=2), folder / "out", overwrite=True)
-        self.assertEqual(common.files(folder), before)
+        self.assertEqual(commands.files(folder), before)
 
     def test_a_program_that_ends_without_close(self):
         folder = self.folder()

@@ -13,7 +13,7 @@ import optax
 from absl.testing import absltest, parameterized
 
 import optax_ema_ext as oe
-from tests import common
+from tests import commands, common
 
 PARAMS = {"w": jnp.zeros(3)}
 
@@ -58,14 +58,14 @@ class SnapshotsTest(common.TestCase):
     def test_a_resumed_run_sets_later_snapshots_aside(self):
         folder = self.folder()
         states = save(folder, [1, 2, 3, 4])
-        before = common.files(folder)
+        before = commands.files(folder)
         with self.assertWarnsRegex(UserWarning, "sets aside 2 later.*0003_step_4"):
             state = save(folder, [5], states[1])[-1]
         self.assertEqual(mean(folder / "snapshot_0003_step_4"), 2.5)
         self.assertEqual((oe.posthoc.load(folder).steps, mean(folder)), ([1, 2], 3))
         save(folder, [9], state)
         self.assertEqual((oe.posthoc.load(folder).steps, mean(folder)), ([1, 2, 3], 5))
-        self.assertLessEqual(before.items(), common.files(folder).items())
+        self.assertLessEqual(before.items(), commands.files(folder).items())
         shutil.rmtree(folder / "snapshot_0004_step_2")  # The old step 2 stays aside.
         self.assertEqual(oe.posthoc.load(folder).steps, [1, 3])
 
@@ -142,9 +142,9 @@ class SnapshotsTest(common.TestCase):
     def test_another_run_is_refused(self, options, message):
         folder = self.folder()
         save(folder, [1])
-        before = common.files(folder)
+        before = commands.files(folder)
         self.assertRaisesRegex(ValueError, message, save, folder, [1], **options)
-        self.assertEqual(common.files(folder), before)
+        self.assertEqual(commands.files(folder), before)
 
     def test_another_runs_snapshot_copied_in(self):
         folder, other = self.folder(), self.folder()
