@@ -1,4 +1,5 @@
-# Each target builds the virtual environment it needs. Python 3.11 or newer.
+# Each target builds the virtual environment it needs, with the releases in
+# constraints.txt. Python 3.11 or newer.
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
@@ -6,7 +7,8 @@ BIN = $(VENV)/bin
 SITE ?= out/site
 
 .PHONY: demo test lint docs notebooks bench bench-gpu bench-posthoc bench-checkpoints \
-	bench-buckets bench-distributed bench-memory bench-search bench-follow evidence peers producers
+	bench-buckets bench-distributed bench-memory bench-search bench-follow evidence peers producers \
+	constraints
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/train_mnist.py
@@ -143,7 +145,36 @@ TRAINER_INSTALL = $(@D)/bin/uv pip install -q --python $(@D)
 	$(@D)/bin/pip install -q torch==2.13.0 transformers==5.27.1 accelerate==1.16.0
 	touch $@
 
-$(VENV)/has-%: pyproject.toml
+# Real programs train with `update_ema` in place of their own average. Each has the
+# releases that it runs on, and no network. Linux only.
+PROGRAMS = $(addprefix program-,brax flaxdiff rejax)
+.PHONY: programs $(PROGRAMS)
+
+programs: $(PROGRAMS)
+
+$(PROGRAMS): program-%: .venv-%/has-program
+	JAX_PLATFORMS=cpu unshare --map-root-user --net .venv-$*/bin/python -m tests.programs.run_$*
+
+PINS_brax = brax==0.14.2 jax==0.6.2 flax==0.10.7 orbax-checkpoint==0.11.24
+PINS_rejax = rejax==0.1.3 gymnax==0.0.9 jax==0.10.2 flax==0.12.8
+PINS_flaxdiff = jax==0.5.3 flax==0.10.2 optax==0.2.4 orbax-checkpoint==0.11.13 \
+	clu einops termcolor tqdm
+# FlaxDiff's other requirements are for its data loaders.
+ALONE_flaxdiff = flaxdiff==0.2.11
+
+.venv-%/has-program: pyproject.toml
+	$(PYTHON) -m venv $(@D) && $(@D)/bin/pip install -q uv==0.13.15
+	$(TRAINER_INSTALL) $(PINS_$*) -e ".[posthoc]"
+	$(if $(ALONE_$*),$(TRAINER_INSTALL) --no-deps $(ALONE_$*))
+	touch $@
+
+# Moves constraints.txt to the newest releases. It needs uv.
+constraints:
+	uv pip compile -q pyproject.toml --extra=dev --extra=docs --universal --upgrade \
+		--python-version=3.11 --no-annotate --custom-compile-command="make constraints" \
+		--output-file=constraints.txt
+
+$(VENV)/has-%: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -q -e ".[$*]"
+	$(BIN)/python -m pip install -q -c constraints.txt -e ".[$*]"
 	touch $@

@@ -15,14 +15,15 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        stage: [lint, test, newer, lowest, old_orbax, gpu, docs, notebooks, install]
+        stage: [readme, lint, newest, oldest, no_flax, openpi, extras, gpu, docs, notebooks, install]
     steps:
       - uses: actions/checkout@v4
         with:
-          fetch-depth: 0 # The install stage clones this checkout.
+          fetch-depth: 0 # .ci/run clones this checkout.
       - uses: actions/setup-python@v5
         with:
           python-version: |
+            3.10
             3.13
             3.11
       - name: Allow the two-process test its network namespace
