@@ -39,6 +39,16 @@ def ours(tx):
     return Contender(tx.init, lambda s, p: tx.update(None, s, p)[1], oe.get_ema)
 
 
+def in_a_field(decay):
+    """`update_ema`, with a traced step as in a training state."""
+
+    def update(state, params):
+        step, average = state
+        return step + 1, oe.update_ema(average, params, decay, step=step + 1)
+
+    return Contender(lambda x: (jnp.int32(0), copy(x)), update, lambda state: state[1])
+
+
 def floor():
     return Contender(copy, functools.partial(jax.tree.map, jnp.add))
 

@@ -42,12 +42,27 @@ def by_hand(decay=0.999):
     )
 
 
+def in_a_field():
+    """`update_ema` on the new weights. Its state stands for a trainer's two fields."""
+
+    def init(params):
+        return jnp.int32(0), optax.tree.cast(params, jnp.float32)
+
+    def update(updates, state, params):
+        step, average = state
+        new = optax.apply_updates(params, updates)
+        return updates, (step + 1, oe.update_ema(average, new, step=step + 1))
+
+    return optax.GradientTransformation(init, update)
+
+
 def cases(dtype):
     """An average is read and written in float32. A branch reads the weights again."""
     found = {
         "Adam alone": Case(optax.identity()),
         "by hand, in float32": Case(by_hand()),
         "ema_params": Case(oe.ema_params(), (8, 8), 0),
+        "update_ema": Case(in_a_field(), (8, 8), 0),
         "posthoc.track": Case(oe.posthoc.track(), (16, 16), 0),
         "every=16": Case(oe.ema_params(every=16), (8 + dtype.itemsize, 0), 0),
     }

@@ -6,6 +6,7 @@ holds one blend of `every=16`. A ratio is the median over samples, with its rang
 
 import functools
 import gc
+import itertools
 import time
 
 import jax
@@ -46,7 +47,9 @@ TREES = {
     "250M": transformer(12, 1280),
     "2000": small(2000),
 }
-PARTS = flags.DEFINE_list("parts", [*TREES, "compile", "scaling"], "What to measure.")
+PARTS = flags.DEFINE_list(
+    "parts", [*TREES, "field", "compile", "scaling"], "What to measure."
+)
 SAMPLES = flags.DEFINE_integer("samples", 5, "Samples of 16 steps.", lower_bound=1)
 
 
@@ -104,6 +107,7 @@ def blend_alone(params):
     half_width = oe.ema_params(DECAY, accumulator_dtype=jnp.bfloat16)
     field = {"a + p (the floor)": (contenders.floor(), params)} | peers
     field["ema_params"] = contenders.ours(oe.ema_params(DECAY)), params
+    field["update_ema"] = contenders.in_a_field(DECAY), params
     field["power_ema"] = contenders.ours(oe.power_ema()), params
     field["ema_params, all bfloat16"] = contenders.ours(half_width), narrow
     states = {name: x.init(weights) for name, (x, weights) in field.items()}
@@ -129,6 +133,34 @@ def blend_alone(params):
     count = optax.tree.size(params)
     for name in ("ema_params", "ema_params, all bfloat16"):
         row(f"{name}: state", f"{nbytes(states[name]) / count:.3f} B/weight")
+
+
+def one_field():
+    """Contenders update the same buffers, whose place in memory affects the time."""
+    updates = {
+        "optax.incremental_update": lambda average, params, _: optax.incremental_update(
+            params, average, 1 - DECAY
+        ),
+        "update_ema": lambda average, params, step: oe.update_ema(
+            average, params, DECAY, step=step
+        ),
+    }
+    compiled = {k: jax.jit(update, donate_argnums=0) for k, update in updates.items()}
+
+    def measure(params):
+        average, steps = [contenders.copy(params)], itertools.count(1)
+
+        def step(name):
+            average[0] = compiled[name](average[0], params, next(steps))
+            return last(average)
+
+        return race({name: functools.partial(step, name) for name in compiled})
+
+    row("One field, by turns", "incremental, ms", "update_ema, ms", "ratio")
+    for size in ("25M", "250M"):
+        theirs, ours = measure(fill(TREES[size])).values()
+        medians = (f"{1e3 * np.median(x):.2f}" for x in (theirs, ours))
+        row(size, *medians, ratio(ours, theirs))
 
 
 def train_steps():
@@ -260,7 +292,7 @@ def main(_):
             compile_time(transformer(30, 1024))
             compile_time(TREES["2000"])
         else:
-            {"scaling": scaling}[part]()
+            {"field": one_field, "scaling": scaling}[part]()
 
 
 if __name__ == "__main__":
