@@ -41,8 +41,10 @@ validation:
 
 nav:
   - Home: index.md
+  - installing.md
   - Average while training:
       - guide.md
+      - field.md
       - nnx.md
       - saving.md
       - recipes.md

@@ -18,7 +18,7 @@ from flax import nnx
 
 import optax_ema_ext as oe
 from optax_ema_ext._cli import _flags
-from tests import common, stored
+from tests import commands, common, stored
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = ["README.md", *sorted(f"docs/{x.name}" for x in ROOT.glob("docs/*.md"))]
@@ -68,6 +68,14 @@ class DocsTest(common.TestCase):
 
     @parameterized.parameters(PAGES)
     def test_page(self, page):
+        self.run_page(page)
+
+    @parameterized.parameters("recipes", "field", "nnx", "saving", "labels")
+    def test_page_in_tree_mode(self, name):
+        with nnx.set_graph_mode(False):
+            self.run_page(f"docs/{name}.md")
+
+    def run_page(self, page):
         """A page's blocks run in order, in one namespace and an empty folder."""
         text, names = (ROOT / page).read_text(), {"__name__": __name__}
         self.enter_context(contextlib.chdir(folder := self.folder()))
@@ -97,7 +105,7 @@ class DocsTest(common.TestCase):
                     words = [
                         x.replace("=python ", f"={sys.executable} ") for x in words
                     ]
-                    status, _, err = common.command(*words)
+                    status, _, err = commands.command(*words)
                     self.assertEqual(status, 0, err)
                     self.assertNotIn("optax-ema:", err)
 
