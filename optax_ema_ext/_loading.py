@@ -46,6 +46,9 @@ def load_weights(
     Returns:
       A copy of `like`; without it, nested dicts of NumPy arrays.
 
+    Raises:
+      ValueError: If the weights hold NaN.
+
     Warns:
       UnfilledWarning: If the checkpoint has no value for a weight of `like`.
 
@@ -54,9 +57,15 @@ def load_weights(
       {'w': Array([300.], dtype=float32)}
     """
 
+    if isinstance(like, str):
+        raise TypeError(f"`like` must be a tree or a Module. Write root={like!r}.")
+
     def read(include: Sequence[str]) -> Tree:
         run = _run.load(path, root=root, include=include)
-        return run.reconstruct(last=1, step=step, like=like, rename=rename)
+        try:
+            return run.reconstruct(last=1, step=step, like=like, rename=rename)
+        except _executor.NotFinite as error:
+            raise ValueError(f"{error.cause} Read an earlier step=.") from None
 
     try:
         return read(include=())

@@ -1,6 +1,6 @@
 """An average that the program keeps itself, in a field beside the optimizer's state."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -56,7 +56,7 @@ def update_ema(
     Returns:
       The new average, with the structure, dtypes and sharding of `average`. Leaves that
       are not averaged, such as integers, keys and masked ones, are copies of those in
-      `params`. A Module is not changed in place: the result is a new one.
+      `params`, but Python bools stay. A Module is not changed in place.
 
     Examples:
       >>> average, params = {"w": jnp.zeros(())}, {"w": jnp.ones(())}
@@ -67,6 +67,8 @@ def update_ema(
     """
     number = _graphs.value_of(step)
     _checks.integer("step", number, 0)
+    if not _arrays.is_traced(number):  # It may be on other devices than the average.
+        number = int(number)
     _kernel.check_options(decay, start_step, every)
     _decay.check_start(decay)
 
@@ -79,9 +81,14 @@ def update_ema(
         for leaf in leaves
         if leaf.key in selected and _arrays.is_weight(leaf.value)
     }
-    _require_storable(averages)
+    _require_averaged(averages, values)
+    if mask is None:
+        _require_no_float_moves(leaves, values)
 
     arrays = list(averages.values())
+    on_host = tuple(map(_memory.on_host, arrays))
+    if any(on_host):
+        _memory.require_offload()
     dtype = _counters.dtype_for(arrays)
     rate, sample = _counters.without_state(number, decay, start_step, every, dtype)
     blended = _kernel.blend_all(
@@ -91,15 +98,15 @@ def update_ema(
         sample,
         sparse=_kernel.is_sparse(every),
         may_hold=_kernel.may_hold(decay),
-        on_host=tuple(map(_memory.on_host, arrays)),
+        on_host=on_host,
     )
     new = dict(zip(averages, blended, strict=True))
 
     def choose(leaf: Leaf) -> Any:
         if leaf.key in new:
             return new[leaf.key]
-        if _arrays.is_gap(leaf.value):
-            return leaf.value
+        if _arrays.is_gap(leaf.value) or isinstance(leaf.value, bool):
+            return leaf.value  # A Python bool is a mode, such as Equinox's `inference`.
         return _copy(values[leaf.key], like=leaf.value)
 
     return _overlay.map_leaves(choose, average)
@@ -141,11 +148,6 @@ def _require_alike(stored: Mapping[Key, Any], values: Mapping[Key, Any]) -> None
             f"The trees differ. {''.join(differences)}Pass the average first, and then "
             "weights with the same paths."
         )
-    if gaps == stored.keys() and any(map(_arrays.is_weight, values.values())):
-        raise ValueError(
-            "`average` holds no array. Start it as a copy of the weights: "
-            "jax.tree.map(jnp.copy, params)."
-        )
     for key, leaf in stored.items():
         if key not in gaps:
             _require_same_form(_keys.spell(key), leaf, values[key])
@@ -166,7 +168,23 @@ def _require_same_form(path: str, stored: Any, value: Any) -> None:
         )
 
 
-def _require_storable(averages: Mapping[Key, Any]) -> None:
+def _require_no_float_moves(leaves: Sequence[Leaf], values: Mapping[Key, Any]) -> None:
+    """A Python float would be copied here, but averaged under jit."""
+    for leaf in leaves:
+        if type(leaf.value) is float and leaf.value != values[leaf.key]:
+            raise TypeError(
+                f"{_keys.spell(leaf.key)!r} is a Python float, and only arrays are "
+                "averaged. Make it an array in both trees, or put None there in "
+                "`average`."
+            )
+
+
+def _require_averaged(averages: Mapping[Key, Any], values: Mapping[Key, Any]) -> None:
+    if not averages and any(map(_arrays.is_weight, values.values())):
+        raise ValueError(
+            "`average` holds no array to average. Start it as a copy of the weights: "
+            "jax.tree.map(jnp.copy, params)."
+        )
     for key, array in averages.items():
         if array.dtype.itemsize < 2:
             raise TypeError(

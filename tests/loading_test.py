@@ -97,7 +97,11 @@ class LoadWeightsTest(commands.FolderTestCase):
     @parameterized.parameters(
         ({"root": "ema_parms"}, "root 'ema_parms'. Did you mean 'ema_params'"),
         ({"step": 15}, r"Step 15 has no checkpoint. Pick one of \[10, 20\]"),
-        ({"like": stored.level(0)}, "Pass root='params'"),
+        ({"like": stored.level(0)}, "Pass root='params'.*also.*'ema_params'"),
+        (
+            {"like": {"params": stored.level(0)}, "root": "ema_params"},
+            "has 'b' with .*`like` has 'params/b', 'params/w' instead",
+        ),
     )
     def test_errors(self, options, message):
         with self.assertRaisesRegex(ValueError, message):
@@ -122,6 +126,11 @@ class LoadWeightsTest(commands.FolderTestCase):
         self.assertEqual((status, error), (1, f"optax-ema: {caught.exception}\n"))
         self.succeeds(*shlex.split(re.search("`optax-ema (.*)`", error)[1]))
         common.assert_same_bits(stored.read("OUT"), expected)
+
+    def test_nan_is_refused(self):
+        path = stored.orbax(self.folder() / "a", stored.level(np.nan))
+        with self.assertRaisesRegex(ValueError, "has NaN .* Read an earlier step="):
+            oe.load_weights(path)
 
     def test_twin_layers_are_not_named_as_copies(self):
         layers = {"layer_0": stored.level(0), "layer_1": stored.level(1)}

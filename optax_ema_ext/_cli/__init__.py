@@ -47,7 +47,7 @@ def _main(argv: Sequence[str]) -> int:
         from optax_ema_ext._cli import _commands
         from optax_ema_ext._io import _installation
 
-        _installation.check_writing()
+        _installation.check_writing("The command")
     except ImportError as error:
         _report(error)
         return 1

@@ -32,9 +32,9 @@ def check_reading() -> None:
     _require("Reading checkpoints", "tensorstore", "0.1.74", _APART)
 
 
-def check_writing() -> None:
+def check_writing(purpose: str = "Writing an average") -> None:
     """An older TensorStore puts a new store's manifest in the working folder."""
-    _require("Averaging checkpoints", "tensorstore", "0.1.84", _APART)
+    _require(purpose, "tensorstore", "0.1.84", _APART)
 
 
 def check_joining() -> None:

@@ -5,13 +5,22 @@ from typing import Any
 
 import jax
 
-from optax_ema_ext._tree import _graphs, _memory, _paths
+from optax_ema_ext._tree import _graphs, _memory, _paths, _releases
 from optax_ema_ext._tree._keys import Key, Tree
 from optax_ema_ext._tree._paths import Leaf
 
 
 def state(params: Tree) -> Tree:
-    return _graphs.state(params) if _graphs.is_module(params) else params
+    """`params` as a pytree. Before Flax 0.11, JAX cannot look into a Module."""
+    if _graphs.is_module(params):
+        return _graphs.state(params)
+    if _holds_opaque_modules(params):
+        params = jax.tree.map(lambda x: state(x) if _graphs.is_module(x) else x, params)
+    return _releases.as_pytree(params)
+
+
+def _holds_opaque_modules(tree: Tree) -> bool:
+    return any(map(_graphs.is_module, jax.tree.leaves(tree)))
 
 
 def values(params: Tree) -> dict[Key, Any]:
@@ -21,17 +30,30 @@ def values(params: Tree) -> dict[Key, Any]:
 
 def map_leaves(fn: Callable[[Leaf], Any], params: Tree) -> Tree:
     """A new tree or Module, with `fn` of each leaf."""
-    mapped = _paths.map_leaves(fn, state(params))
-    return _graphs.with_state(params, mapped) if _graphs.is_module(params) else mapped
+    return _rebuilt(params, _paths.map_leaves(fn, state(params)))
+
+
+def _rebuilt(params: Tree, new_state: Tree) -> Tree:
+    """The inverse of `state`."""
+    if _graphs.is_module(params):
+        return _graphs.with_state(params, new_state)
+    if _holds_opaque_modules(params):
+        return jax.tree.map(_rebuilt, params, new_state)
+    return _releases.undo_as_pytree(new_state, params)
 
 
 def values_like(params: Tree, known: Iterable[Leaf]) -> dict[Key, Any]:
-    """Like `values`, without the kinds of NNX Variable that `known` has none of."""
-    kinds = {type(leaf.node) for leaf in known}
+    """Like `values`, without the kinds of NNX Variable that `known` has none of.
+
+    So an average of a model's Params need not have its statistics.
+    """
+    leaves = _paths.leaves(state(params))
+    paths = {leaf.key for leaf in known}
+    kinds = {type(leaf.node) for leaf in leaves if leaf.key in paths}
     return {
         leaf.key: leaf.value
-        for leaf in _paths.leaves(state(params))
-        if type(leaf.node) in kinds or not _graphs.is_variable(leaf.node)
+        for leaf in leaves
+        if type(leaf.node) in kinds or not (kinds and _graphs.is_variable(leaf.node))
     }
 
 

@@ -32,8 +32,9 @@ def is_committed(array: Any) -> bool:
     """Whether the user chose the array's devices. If not, jit is free to move it."""
     if not isinstance(array, jax.Array):
         return True
-    # An old jax does not say. An array on several devices must have been placed there.
-    return getattr(array, "committed", len(array.sharding.device_set) > 1)
+    # An old jax does not say, but an array leaves the first device only if it is moved.
+    was_moved = array.sharding.device_set != {jax.local_devices()[0]}
+    return getattr(array, "committed", was_moved)
 
 
 @functools.cache

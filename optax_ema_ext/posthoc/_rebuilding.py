@@ -2,7 +2,7 @@
 
 import itertools
 import numbers
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import psutil
 
@@ -11,6 +11,7 @@ from optax_ema_ext._io._team import Team
 from optax_ema_ext._io.engine import _executor
 from optax_ema_ext._io.engine._executor import NotFinite
 from optax_ema_ext._io.engine._plan import Plan
+from optax_ema_ext._io.inputs import _copies
 from optax_ema_ext._io.outputs import _like
 from optax_ema_ext._tree import _arrays, _keys, _messages, _overlay, _paths
 from optax_ema_ext._tree._keys import Key, Tree
@@ -75,10 +76,13 @@ class Builder:
             return places
         stored = self._model.checkpoint.leaves
         root, count = _names.best_root(stored, wanted)
-        if count > len(wanted - unfilled) or (count and not unfilled and root):
+        is_better = count > len(wanted - unfilled) or (count and not unfilled and root)
+        if is_better and self._holds_the_chosen_weights(root, wanted):
+            others = [x for x in _copies.roots(self._model) if x != root]
+            also = f" There are also weights under {others}." if others else ""
             raise ValueError(
                 f"`like` matches what is stored under {root!r}. Pass root={root!r} to "
-                "load."
+                f"load.{also}"
             )
         shown = [
             f"{_keys.spell(self._paths[k])!r} with shape {self._specs[k].shape}"
@@ -90,6 +94,11 @@ class Builder:
             "Pass a tree like the one that was saved, the root that holds it, or "
             "`rename`."
         )
+
+    def _holds_the_chosen_weights(self, root: str, wanted: Collection[Key]) -> bool:
+        """Whether `like` would get the user's weights from there, not another copy."""
+        below = (_names.below(key, root) for key in self._model.paths)
+        return bool(_names.match(filter(None, below), wanted))
 
     def build(
         self, recipes: Sequence[Recipe], is_scored: bool = False

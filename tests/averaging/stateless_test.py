@@ -3,6 +3,7 @@
 import functools
 
 import chex
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -208,7 +209,7 @@ class UpdateTest(common.TestCase):
         found = oe.update_ema(average, params, 0.5, step=1, mask="w")
         for name in ("w", "frozen", "count"):
             params[name].delete()  # What a donated step does.
-        self.assertIs(found.pop("flag"), True)
+        self.assertIs(found.pop("flag"), False)
         expected = tree(2, jnp.float32) | {"w": jnp.ones(2)}
         del expected["flag"]
         common.assert_same_bits(found, expected)
@@ -218,6 +219,21 @@ class UpdateTest(common.TestCase):
         params = {"lora": [jnp.ones(2)], "base": {"w": jnp.ones(9)}}
         found = oe.update_ema(average, params, 0.5, step=1)
         common.assert_same_bits(found, {"lora": (jnp.full(2, 0.5),), "base": None})
+
+    def test_an_equinox_teacher_keeps_its_mode(self):
+        layers = eqx.nn.Linear(1, 1, key=jax.random.PRNGKey(0)), eqx.nn.Dropout(0.5)
+        student = eqx.nn.Sequential(layers)
+        teacher = oe.update_ema(eqx.nn.inference_mode(student), student, step=1)
+        self.assertTrue(teacher.layers[1].inference)
+
+    def test_an_average_on_a_device_of_its_own(self):
+        everywhere = NamedSharding(common.mesh_of((common.DEVICES,), ("x",)), P())
+        params, step = jax.device_put((np.ones(2, "f"), np.int32(1)), everywhere)
+        average = jax.device_put(np.zeros(2, "f"), jax.devices()[1])
+        found = oe.update_ema(average, params, 0.5, step=step)
+        self.assertEqual(
+            (found.tolist(), found.devices()), ([0.5] * 2, average.devices())
+        )
 
     def test_a_model_with_no_statistics(self):
         self.assertEqual(oe.update_ema({}, {}, step=1), {})
@@ -300,6 +316,29 @@ class NnxTest(common.TestCase):
         )
         np.testing.assert_array_equal(found.bn.mean[...], self.model.bn.mean[...])
 
+    def test_modules_and_variables_inside_containers(self):
+        old = {"critics": (self.old,), "alpha": nnx.Param(jnp.zeros(()))}
+        new = {"critics": (self.model,), "alpha": nnx.Param(jnp.ones(()))}
+        found = oe.update_ema(old["critics"], new["critics"], 0.5, step=1)
+        expected = self.halfway(nnx.Param)
+        chex.assert_trees_all_close(models.arrays(found[0]), expected, atol=1e-7)
+        for names in (["alpha"], ["alpha", "critics"]):
+            pair = ({name: tree[name] for name in names} for tree in (old, new))
+            found = oe.update_ema(*pair, 0.5, step=1)["alpha"]
+            self.assertEqual((type(found), found[...]), (nnx.Param, 0.5))
+
+    def test_plain_dicts_follow_a_module(self):
+        average = models.pure(nnx.state(self.old, nnx.Param))
+        found = oe.update_ema(average, self.model, 0.5, step=1)
+        expected = list(self.halfway(nnx.Param).values())
+        chex.assert_trees_all_close(jax.tree.leaves(found), expected, atol=1e-7)
+
+    def test_a_step_of_0_gives_a_copy_that_can_be_donated(self):
+        teacher = oe.update_ema(self.model, self.model, step=0)
+        for array in jax.tree.leaves(nnx.state(teacher, nnx.Not(nnx.RngKey))):
+            array.delete()
+        self.assertTrue(np.isfinite(self.model(models.BATCH)).all())
+
     def test_ties_survive(self):
         found = oe.update_ema(models.Tied(), models.Tied(), step=1)
         self.assertIs(found.head.kernel, found.embed.kernel)
@@ -322,6 +361,7 @@ class ErrorsTest(common.TestCase):
         ({"start_step": -1}, "`start_step`.*got -1"),
         ({"mask": "b"}, "mask 'b' selects no"),
         ({"average": None}, "`average` holds no array.*copy"),
+        ({"average": {"t": 0.0}, "params": {"t": 1.0}}, "'t' is a Python float"),
         ({"params": None}, "Only `average` has 'a/w'"),
         (
             {"params": {"params": ONES}},

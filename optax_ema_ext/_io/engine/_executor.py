@@ -25,6 +25,16 @@ Progress = Callable[[int, int], object]  # Takes the bytes read, and the bytes t
 class NotFinite(ValueError):
     """An input holds NaN, or an infinity that the others lack."""
 
+    def __str__(self) -> str:
+        return (
+            f"{self.cause} Leave that step out, with --step or --select (in Python, "
+            "step= or select)."
+        )
+
+    @property
+    def cause(self) -> str:
+        return self.args[0]
+
 
 def execute(
     plan: Plan,
@@ -180,6 +190,8 @@ class _Pass:
                 array = _cast(key, bases[mix.base], dtype)
             if array is not None:
                 self.inspection.check_result(key, mix, array, bases[mix.base])
+                if self._plan.observer:
+                    self._plan.observer(key, box, array)
                 self._sinks[n].write(key, box, array)
 
     def _attempt(
@@ -190,10 +202,7 @@ class _Pass:
             return None if result in self.failed else step()
         except _summation.NonFiniteInput as error:
             culprit = self._plan.inputs[error.index].checkpoint
-            message = (
-                f"{culprit.path} has NaN or infinity in {_keys.spell(key)!r}. Leave "
-                "that step out, with --step or --select (in Python, step= or select)."
-            )
+            message = f"{culprit.path} has NaN or infinity in {_keys.spell(key)!r}."
             self.failed.setdefault(result, message)
             if len(self.failed) == len(self._sinks):
                 self._stop.set()

@@ -1,12 +1,15 @@
 """What to compute, as plain data."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
+
+import numpy as np
 
 from optax_ema_ext._io import _storage
 from optax_ema_ext._io._checkpoint import View
 from optax_ema_ext._io._leaves import Spec
+from optax_ema_ext._io._regions import Box
 from optax_ema_ext._tree._keys import Key
 
 _SMALL_MEMORY, _LARGE_MEMORY = 2**28, 2**30
@@ -36,6 +39,7 @@ class Plan(NamedTuple):
       memory: The bytes that the user allows, or None for the default.
       constants: The leaves that must be equal in those inputs, and what each is.
       strict: Whether inputs that must not be averaged are an error, or a warning.
+      observer: Sees each piece of a result as it is written, from any thread.
     """
 
     inputs: Sequence[View]
@@ -45,6 +49,7 @@ class Plan(NamedTuple):
     memory: int | None = None
     constants: Mapping[Key, str] = MappingProxyType({})
     strict: bool = True
+    observer: Callable[[Key, Box, np.ndarray], object] | None = None
 
     @property
     def is_remote(self) -> bool:
