@@ -6,6 +6,7 @@ name works, and objects live in memory.
 
 import base64
 import collections
+import datetime
 import email
 import functools
 import hashlib
@@ -24,6 +25,11 @@ import fsspec.config
 SCHEMES = "gs", "s3"
 
 
+def _timestamp(seconds):
+    moment = datetime.datetime.fromtimestamp(seconds, datetime.timezone.utc)
+    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
 class Storage:
     """What the servers share. The attributes may be changed while one runs.
 
@@ -31,11 +37,13 @@ class Storage:
       latency: The seconds that each request takes.
       fault: Takes a request's method and URL, and gives an HTTP error or None.
       counts: The requests so far.
+      clock: Gives the time at which `put` writes an object.
     """
 
     def reset(self):
         self.latency, self.speed, self.fault = 0, float("inf"), lambda method, url: None
         self.counts = collections.Counter()
+        self.clock = time.time
 
     def upload(self, folder, url):
         for path in (x for x in folder.rglob("*") if x.is_file()):
@@ -57,6 +65,8 @@ class Emulator(Storage, http.server.ThreadingHTTPServer):
       objects: The bytes and the description of each object, by "bucket/name".
       speed: The bytes a second of each download.
       bandwidth: The bytes a second of all its uploads and downloads together.
+      keeps_folders: Whether folders outlive their objects, as with a hierarchical
+        namespace.
     """
 
     request_queue_size = 512
@@ -68,6 +78,10 @@ class Emulator(Storage, http.server.ThreadingHTTPServer):
         self.lock, self.generations = threading.Lock(), itertools.count(1)
         self.bandwidth, self._free_at = float("inf"), 0
         self.reset()
+
+    def reset(self):
+        super().reset()
+        self.keeps_folders, self.folders = False, set()
 
     def handle_error(self, request, client_address):
         """A client may hang up at any time."""
@@ -88,13 +102,18 @@ class Emulator(Storage, http.server.ThreadingHTTPServer):
         items = list(self.objects.items())
         return {k[len(prefix) :]: x[0] for k, x in items if k.startswith(prefix)}
 
+    def delete(self, path):
+        del self.objects[path]
+
     def put(self, path, data):
         bucket, _, name = path.partition("/")
-        now = "2026-01-01T00:00:00.000Z"
+        now = _timestamp(self.clock())
         info = {"kind": "storage#object", "bucket": bucket, "name": name}
         info |= {"size": str(len(data)), "generation": str(next(self.generations))}
         info |= {"md5Hash": base64.b64encode(hashlib.md5(data).digest()).decode()}
         self.objects[path] = data, info | {"updated": now, "timeCreated": now}
+        if self.keeps_folders:
+            self.folders.add(path.rpartition("/")[0] + "/")
         return self.objects[path][1]
 
 
@@ -188,6 +207,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
                     folders.add(f"{prefix}{head}/")
                 else:
                     items.append(info)
+        for folder in self.server.folders if self.query.get("delimiter") else ():
+            if folder.startswith(f"{bucket}/{prefix}"):
+                head = folder.removeprefix(f"{bucket}/{prefix}").partition("/")[0]
+                folders |= {f"{prefix}{head}/"} if head else set()
         return {"kind": "storage#objects", "items": items, "prefixes": sorted(folders)}
 
     def send(self, data, info):

@@ -1,5 +1,6 @@
 """moto's S3 server on loopback, with the interface of the emulator in bucket.py."""
 
+import datetime
 import functools
 import http
 import logging
@@ -14,7 +15,7 @@ from werkzeug import serving
 
 from tests import bucket
 
-_CODES = {403: "AccessDenied", 503: "SlowDown"}
+_CODES = {400: "ExpiredToken", 403: "AccessDenied", 503: "SlowDown"}
 
 
 class Server(bucket.Storage):
@@ -51,7 +52,15 @@ class Server(bucket.Storage):
 
     def put(self, path, data):
         with self._lock:
-            self._backend.put_object(*path.split("/", 1), data)
+            key = self._backend.put_object(*path.split("/", 1), data)
+            moment = datetime.datetime.fromtimestamp(
+                self.clock(), datetime.timezone.utc
+            )
+            key.last_modified = moment.replace(tzinfo=None)
+
+    def delete(self, path):
+        with self._lock:
+            self._backend.delete_object(*path.split("/", 1))
 
 
 @functools.cache

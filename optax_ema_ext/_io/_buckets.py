@@ -19,11 +19,12 @@ class _Service(NamedTuple):
     driver: str  # TensorStore's name for it, which is also that of our extra.
     package: str  # The one that has its file system for fsspec.
     version: str  # The field that changes when an object is written again.
+    time: str  # The field that says when it was written.
 
 
 SERVICES = {
-    "gs": _Service("gcs", "gcsfs", "generation"),
-    "s3": _Service("s3", "s3fs", "ETag"),
+    "gs": _Service("gcs", "gcsfs", "generation", "mtime"),
+    "s3": _Service("s3", "s3fs", "ETag", "LastModified"),
 }
 _LIMITS = {
     "concurrency": {"limit": _concurrency.REQUESTS},
@@ -59,7 +60,7 @@ def scheme(path: _Path) -> str:
 @contextlib.contextmanager
 def client(path: _Path) -> Iterator[Any]:
     """Gives an fsspec file system, and turns its errors into ones that name `path`."""
-    extra, package, _ = SERVICES[scheme(path)]
+    extra, package, *_ = SERVICES[scheme(path)]
     try:
         importlib.import_module(package)
     except ImportError as error:
@@ -90,6 +91,11 @@ def client(path: _Path) -> Iterator[Any]:
 def version(path: _Path, info: Mapping[str, Any]) -> object:
     """An object's version, from what fsspec says of it."""
     return info[SERVICES[scheme(path)].version].strip('"')
+
+
+def time(path: _Path, info: Mapping[str, Any]) -> float:
+    """When an object was written, from what fsspec says of it."""
+    return info[SERVICES[scheme(path)].time].timestamp()
 
 
 def kvstore_spec(folder: _Path) -> dict[str, Any]:

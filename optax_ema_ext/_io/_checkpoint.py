@@ -33,11 +33,12 @@ _DECODING_ERRORS = (
     zlib.error,
     zstandard.ZstdError,
 )
-# TensorStore reports every failure as a ValueError with a status. These statuses, and
-# every error code of the system but "no such file", mean that the storage is at fault.
+# TensorStore reports every failure as a ValueError with a status. These statuses, an
+# expired token, and every error code of the system but "no such file" mean that the
+# storage is at fault.
 _STORAGE_TROUBLE = re.compile(
     "PERMISSION_DENIED|UNAUTHENTICATED|UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED"
-    "|RESOURCE_EXHAUSTED|os_error_code='(?!2')"
+    "|RESOURCE_EXHAUSTED|ExpiredToken|http_response_code='400'|os_error_code='(?!2')"
 )
 
 
@@ -204,10 +205,14 @@ class Checkpoint(abc.ABC):
                     "again, or choose checkpoints that the trainer keeps."
                 )
             if before.was_read and now.version != before.version:
-                raise OSError(
+                raise _storage.Rewritten(
                     f"{before.path} was written again after the run was opened. Wait "
                     "until it is complete, and open the run again."
                 )
+
+    def _is_out_of_reach(self) -> bool:
+        """Whether the bucket refuses any read, as it does without credentials."""
+        return _storage.is_remote(self.entry.path) and not _storage.answers(self.entry)
 
     @contextlib.contextmanager
     def reading(self, what: str) -> Iterator[None]:
@@ -217,7 +222,7 @@ class Checkpoint(abc.ABC):
         except _limits.Exceeded as error:
             raise Unreadable(self.path, str(error)) from None
         except _DECODING_ERRORS as error:
-            if _STORAGE_TROUBLE.search(str(error)):
+            if _STORAGE_TROUBLE.search(str(error)) or self._is_out_of_reach():
                 raise OSError(
                     f"Could not read {what} in {self.path}; check the storage and try "
                     f"again. {_storage.cause(error)}"

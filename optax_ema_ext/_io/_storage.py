@@ -25,6 +25,10 @@ STEP = 2**23  # The bytes that are copied at once.
 _URL = re.compile(r"([A-Za-z][\w+.-]*)://(.*)", re.DOTALL)
 
 
+class Rewritten(OSError):
+    """A file was written again while it was in use."""
+
+
 def locate(location: Location, *, hub: bool = False) -> epath.Path:
     """Turns what a user typed into an absolute path or a URL."""
     text, schemes = os.fspath(location), [*_buckets.SERVICES, *["hf"] * hub]
@@ -85,6 +89,7 @@ class Entry:
       is_dir: Whether it is a folder.
       size: A file's size in bytes.
       version: A value that changes when the file is written again.
+      time: When it was last written, in seconds since 1970.
       was_read: Whether any of the file has been read through this object.
     """
 
@@ -92,6 +97,7 @@ class Entry:
     is_dir: bool
     size: int = 0
     version: object = None
+    time: float = 0
     was_read: bool = False
 
     @once
@@ -188,6 +194,15 @@ class Entry:
         )
 
 
+def answers(entry: Entry) -> bool:
+    """Whether TensorStore can ask for this path. It has credentials of its own."""
+    try:
+        entry._store.read(entry.path.name, byte_range=slice(0, 0)).result()
+    except ValueError:
+        return False
+    return True
+
+
 def _links_to_ancestor(path: epath.Path) -> bool:
     return os.path.islink(path) and any(os.path.samefile(path, x) for x in path.parents)
 
@@ -195,7 +210,8 @@ def _links_to_ancestor(path: epath.Path) -> bool:
 def _remote_entry(path: epath.Path, info: dict[str, Any]) -> Entry:
     if info["type"] != "file":
         return Entry(path, is_dir=True)
-    return Entry(path, False, info["size"], _buckets.version(path, info))
+    version = _buckets.version(path, info)
+    return Entry(path, False, info["size"], version, _buckets.time(path, info))
 
 
 def look_up(path: epath.Path) -> Entry | None:
@@ -208,7 +224,8 @@ def look_up(path: epath.Path) -> Entry | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     version = found.st_size, found.st_mtime_ns  # A mounted bucket's inodes change.
-    return Entry(path, stat.S_ISDIR(found.st_mode), found.st_size, version)
+    is_dir = stat.S_ISDIR(found.st_mode)
+    return Entry(path, is_dir, found.st_size, version, found.st_mtime)
 
 
 def listing(folder: epath.Path) -> dict[str, Entry]:
@@ -228,6 +245,24 @@ def listing(folder: epath.Path) -> dict[str, Entry]:
         if path != folder:  # Some tools store an empty object under a folder's name.
             found[path.name] = _remote_entry(path, info)
     return found
+
+
+def files_below(folder: epath.Path) -> dict[str, Entry]:
+    """The files at any depth now, by relative path. In a bucket it is one listing."""
+    if not is_remote(folder):
+        files = Entry(folder, is_dir=True).files()
+        return {k: x for k, x in files.items() if x.version is not None}
+    try:
+        with _buckets.client(folder) as bucket:
+            infos = bucket.find(os.fspath(folder), detail=True)
+    except FileNotFoundError:
+        return {}
+    prefix = f"{folder}/".partition("://")[2]
+    return {
+        name.removeprefix(prefix): _remote_entry(folder / name.removeprefix(prefix), x)
+        for name, x in infos.items()
+        if name.startswith(prefix) and x["type"] == "file" and not name.endswith("/")
+    }
 
 
 def write(path: epath.Path, data: bytes, *, exclusive: bool = False) -> None:
@@ -259,6 +294,32 @@ def replace(path: epath.Path, data: bytes) -> None:
     remove(draft)
     append(draft, data)
     os.replace(draft, path)
+
+
+def swap(path: epath.Path, expected: bytes | None, new: bytes | None) -> bool:
+    """Replaces a small file only if it holds `expected`, in one atomic step.
+
+    None stands for no file. It returns whether the file now holds `new`.
+    """
+    spec = kvstore_spec(path.parent)
+    if spec["driver"] == "s3":  # Or, except at Amazon, it would look and then write.
+        spec["use_conditional_write"] = True
+
+    try:
+        store = ts.KvStore.open(spec, context=shared_context()).result()
+        old = store.read(path.name).result()
+        if _value(old) == expected:
+            write = store.write(path.name, new, if_equal=old.stamp.generation)
+            if write.result().generation:
+                return True
+        # If a reply was lost, the client tried again and met its own write.
+        return _value(store.read(path.name).result()) == new
+    except ValueError as error:
+        raise OSError(f"Could not write {path}. {cause(error)}") from error
+
+
+def _value(result: ts.KvStore.ReadResult) -> bytes | None:
+    return result.value if result.state == "value" else None
 
 
 def append(path: epath.Path, data: bytes) -> None:

@@ -35,6 +35,13 @@ def _is_among(path: epath.Path, others: Iterable[epath.Path]) -> bool:
     return False
 
 
+def _holds_anything(folder: Entry) -> bool:
+    """In some buckets, folders outlive their objects. Those count as absent."""
+    if _storage.is_remote(folder.path):
+        return bool(_storage.files_below(folder.path))
+    return bool(folder.children)
+
+
 @dataclasses.dataclass(frozen=True)
 class Destination:
     """A place to write to.
@@ -64,11 +71,11 @@ class Destination:
                 "== 0`. To share an export, call it in all with distributed=True."
             )
         old = _storage.look_up(real(self.path))
-        is_taken = old is not None and (not old.is_dir or bool(old.children))
+        is_taken = old is not None and (not old.is_dir or _holds_anything(old))
         if old and is_taken:
             self._check_replaceable(old)
         self._check_apart()
-        if old and old.children and _replacing.is_a_trainers(old):
+        if old and old.is_dir and is_taken and _replacing.is_a_trainers(old):
             raise ValueError(
                 f"{self.path} is a training checkpoint, which no export wrote. Choose "
                 "another output."
@@ -185,7 +192,7 @@ class Destination:
             raise FileExistsError(
                 f"Another export is writing {self.path}. Choose another output."
             )
-        if _storage.listing(self.path).keys() != {marker.name}:
+        if _storage.files_below(self.path).keys() != {marker.name}:
             _storage.remove(marker)
             raise FileExistsError(f"{self.path} exists. Choose another output.")
         try:
