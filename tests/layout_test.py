@@ -67,6 +67,10 @@ class LayoutTest(common.TestCase):
                     [x for x in reached(path) if f"_io.{other}" in x], path
                 )
 
+    def test_the_history_does_not_know_the_search(self):
+        for path in ROOT.glob("posthoc/_history/*.py"):
+            self.assertEmpty([x for x in reached(path) if "_searching" in x], path)
+
     def test_the_command_uses_only_public_names(self):
         """It also needs `Team`, for failures among peers, and `_installation`."""
         for path in ROOT.glob("_cli/*.py"):

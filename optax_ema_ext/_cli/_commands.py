@@ -12,6 +12,8 @@ from absl.flags import FlagValues
 from optax_ema_ext import posthoc
 from optax_ema_ext._cli import _flags, _joining
 
+_ATTEMPTS = 10
+
 
 @contextlib.contextmanager
 def _bar(is_shown: bool = True) -> Iterator[Callable[[int, int], object]]:
@@ -122,10 +124,23 @@ def _weights(words: list[str] | None) -> list[float] | None:
 
 
 def info(paths: Sequence[str], options: FlagValues) -> None:
-    print(_open(paths, options).describe(options.step))
+    _persist(lambda: print(_open(paths, options).describe(options.step)), options)
+
+
+def _persist(command: Callable[[], None], options: FlagValues) -> None:
+    """Starts again if a follower has merged the steps that the command had chosen."""
+    can_repeat = options.history is not None and not options.distributed
+    for _ in range(_ATTEMPTS if can_repeat else 0):
+        with contextlib.suppress(FileNotFoundError):
+            return command()
+    command()
 
 
 def average(paths: Sequence[str], options: FlagValues) -> None:
+    _persist(lambda: _average(paths, options), options)
+
+
+def _average(paths: Sequence[str], options: FlagValues) -> None:
     team = _joining.join(options)
     run, fit = team.each(lambda: _fitted(paths, options))
     with _bar(is_shown=team.index == 0) as bar:

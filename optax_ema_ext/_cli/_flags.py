@@ -29,7 +29,7 @@ _INPUTS = (
     "strict",
     *_READING,
 )
-_FOLLOWING = "history", "keep", "poll", "once", "until"
+_FOLLOWING = "history", "keep", "poll", "once", "until", "rewind"
 _SCORING = "evaluate", "score", "record", "budget", "jobs", "plot"
 PEERS = "coordinator", "num_processes", "process_id"
 OUTPUTS = "output", "drop_in", "optimizer", "dtype", "overwrite"
@@ -111,7 +111,8 @@ _HELP = {
     "be given several times.",
     "exclude": "Copy the leaves that this glob matches from the last input, or leave "
     "out the files. It may be given several times, and wins over --include.",
-    "strict": "Average inputs that are not the same model, with a warning.",
+    "strict": "Average inputs that are not the same model, or across a break in a "
+    "history, with a warning.",
     "memory": "The memory for data that is being read or written, such as 2GB.",
     "output": "The folder to write, or a .safetensors, .npz or .msgpack file.",
     "drop_in": "Write a run that the trainer opens: a copy of the latest "
@@ -139,6 +140,8 @@ _HELP = {
     "poll": "The seconds between looks at the run. The default is 30.",
     "once": "End after the steps that are there now.",
     "until": "End after this step.",
+    "rewind": "Set aside all that came after this step, to which the trainer has gone "
+    "back. Pass it once.",
     "name": "The average to extract, if there are several.",
 }
 _DEFAULTS = {
@@ -155,7 +158,9 @@ _PARSERS = {
     "weights": flags.ListParser(),
     "anneal": flags.EnumParser(["linear", "cosine", "sqrt"]),
     "num_processes": flags.IntegerParser(lower_bound=1),
-    **dict.fromkeys(("anneal_from", "process_id"), flags.IntegerParser(lower_bound=0)),
+    **dict.fromkeys(
+        ("anneal_from", "process_id", "rewind"), flags.IntegerParser(lower_bound=0)
+    ),
     **dict.fromkeys(("mode", "metric_mode"), flags.EnumParser(["min", "max"])),
     "strategy": flags.EnumParser(["window", "soup", "interpolate"]),
     "memory": _Size(),

@@ -23,6 +23,7 @@ from optax_ema_ext._io.outputs._publish import Destination
 from optax_ema_ext._tree import _keys, _messages
 from optax_ema_ext._tree._keys import Key, Tree
 from optax_ema_ext.posthoc import _mixing, _report
+from optax_ema_ext.posthoc._history._points import Mean
 from optax_ema_ext.posthoc._mixing import Recipe
 from optax_ema_ext.posthoc._series._points import Point
 from optax_ema_ext.posthoc._snapshots import _folder
@@ -125,7 +126,7 @@ def job(
     **form: Any,
 ) -> Job:
     """`inputs` are the paths that the user gave, and `form` is for `_prepare`."""
-    if form.get("drop_in") and recipe.last.steps:
+    if form.get("drop_in") and isinstance(recipe.last, Mean):
         if not recipe.live:
             raise ValueError(
                 "A drop-in output is a copy of the trainer's checkpoint, and step "
@@ -141,22 +142,6 @@ def job(
         _completeness.check(last.checkpoint, earlier[-1].checkpoint, contents, strict)
     place = _writing.destination(plan, contents, path, inputs, overwrite)
     return Job(recipe, plan, contents, place)
-
-
-def stored_mean(recipe: Recipe, path: epath.Path) -> Job:
-    """A plain output for a history: in float32 or wider, and by the run's own paths."""
-    last, kept = recipe.last, recipe.last.kept(optimizer=False)
-    narrow = {key: x for key, x in last.weights.items() if x.dtype.itemsize < 4}
-    specs = {key: last.specs[key] for key in kept if key in last.specs}
-    specs |= _cast(narrow, last.codes, np.dtype(np.float32))
-    plan = _mixing.plan([recipe], last, specs, is_scored=True)
-    tree = _leaves.pruned(last.checkpoint.tree, set(kept), by_name=True)
-    inputs = [(x.checkpoint.path, x.step, share) for x, share in recipe.shares.items()]
-    made = _provenance.record(inputs, recipe.fit.name, None)
-    contents = Contents(tree, specs, (), made, plan.room, overruled=last.file_fates)
-    return Job(
-        recipe, plan, contents, _writing.destination(plan, contents, path, (), False)
-    )
 
 
 def _prepare(
@@ -189,13 +174,13 @@ def _prepare(
     if tree is None:
         kept = last.kept(whole=drop_in, optimizer=optimizer)
         specs = {key: last.specs[key] for key in kept if key in last.specs}
-        specs |= _cast(last.weights, last.codes, dtype)
+        specs |= cast(last.weights, last.codes, dtype)
         plan = _mixing.plan([recipe], last, specs, is_scored)
         tree = _tree(last, kept, drop_in, optimizer)
         unchanged = specs.keys() - last.weights.keys() if drop_in else ()
     else:
         view = template.view({x.key: x for x in _leaves.leaves_of(tree).values()})
-        specs, unchanged = {**view.specs, **_cast(view.specs, (), dtype)}, ()
+        specs, unchanged = {**view.specs, **cast(view.specs, (), dtype)}, ()
         plan = _plan.copying(view, specs)._replace(memory=last.options.memory)
     inputs = [(x.checkpoint.path, x.step, share) for x, share in recipe.shares.items()]
     provenance = _provenance.record(inputs, recipe.fit.name, last.options.root or None)
@@ -224,7 +209,7 @@ def _checked(dtype: Any) -> np.dtype | None:
     return None if name is None else np.dtype(dtype)
 
 
-def _cast(
+def cast(
     weights: Mapping[Key, Spec], codes: Collection[Key], dtype: np.dtype | None
 ) -> dict[Key, Spec]:
     """The weights that take `dtype`. Quantized codes and their scales do not."""

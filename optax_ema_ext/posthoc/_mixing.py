@@ -14,7 +14,8 @@ from optax_ema_ext._io.inputs import _alignment, _sameness
 from optax_ema_ext._io.inputs._roles import Kind
 from optax_ema_ext._tree import _messages
 from optax_ema_ext._tree._keys import Key
-from optax_ema_ext.posthoc._series import _points
+from optax_ema_ext.posthoc._history import _windows
+from optax_ema_ext.posthoc._history._points import Mean
 from optax_ema_ext.posthoc._series._points import Point
 from optax_ema_ext.posthoc._solver import Fit
 
@@ -80,40 +81,18 @@ def resolve(points: Sequence[Point], fit: Fit) -> Recipe:
             )
         return {(by_step[steps[n]], columns[k]): float(table[n, k]) for n, k in used}
 
-    terms = terms_of(table, columns)
+    terms: Mapping[Source, float] = terms_of(table, columns)
     live = table.sum(1) if fit._untracked is None else fit._untracked
     # A shell's * gives 1000 before 500, so the names in a list say which is the latest.
     last = max((point for point, _ in terms), key=lambda x: (x.named_step, x.step))
     if widths and table[:, :-1].any():
         last = by_step.get(steps[-1], last)
-    if fit._ema or not any(point.mean for point, _ in terms):
+    if fit._ema or not _windows.has_history(points):
         return Recipe(fit, terms, terms_of(live[:, None], [None]), last)
-    terms = _by_means(points[: points.index(last) + 1], terms, fit.name)
+    shares = {point: x for (point, _), x in terms.items()}
+    stored = _windows.by_means(points[: points.index(last) + 1], shares, fit.name)
+    terms = {(point, None): x for point, x in stored.items()}
     return Recipe(fit, terms, terms, last.lasting, None if last.is_gone else last)
-
-
-def _by_means(
-    points: Sequence[Point], terms: Mapping[Source, float], name: str
-) -> dict[Source, float]:
-    """The same sum, with a stored mean wherever all its steps have one weight."""
-    by_step, found = {point.step: x for (point, _), x in terms.items()}, {}
-    is_even = {
-        mean: len({by_step.get(step) for step in mean.steps}) == 1
-        for mean in {point.mean for point, _ in terms}
-        if mean
-    }
-    for (point, _), x in terms.items():
-        if point.mean and is_even[point.mean]:
-            found[point.mean, None] = x * len(point.mean.steps)
-        elif point.is_gone:
-            raise ValueError(
-                f"The history cannot give {name}, as it holds step {point.step} only "
-                f"within a mean. Up to step {points[-1].step}, `last` can be one of "
-                f"{_points.windows(points)}."
-            )
-        else:
-            found[point, None] = x
-    return found
 
 
 def warn_if_rough(recipe: Recipe) -> None:
@@ -162,7 +141,7 @@ def plan(
     if not model.checkpoint.is_snapshot:  # Snapshots were compared as they opened.
         points = [*dict.fromkeys(x for x, _ in views if x is not model), model]
         # The steps of a stored mean were compared as they entered it.
-        points = [x for x in points if not x.steps] or [model]
+        points = [x for x in points if not isinstance(x, Mean)] or [model]
         described = _concurrency.each(
             lambda x: (x.checkpoint.path, x.settings), points, 8
         )

@@ -12,6 +12,7 @@ from optax_ema_ext._io.inputs._roles import Kind
 from optax_ema_ext._io.outputs import _provenance
 from optax_ema_ext._tree import _keys, _messages
 from optax_ema_ext.posthoc import _fitting
+from optax_ema_ext.posthoc._history import _windows
 from optax_ema_ext.posthoc._series import _points
 from optax_ema_ext.posthoc._series._points import Point
 from optax_ema_ext.posthoc._snapshots import _folder
@@ -28,8 +29,10 @@ _FILES = {
 }
 
 
-def describe(points: Sequence[Point], step: int | None, is_whole_run: bool) -> str:
-    """Describes the run's steps, and its newest checkpoint that can be read."""
+def describe(
+    points: Sequence[Point], step: int | None, is_whole_run: bool, notes: Sequence[str]
+) -> str:
+    """Describes the run's steps, its newest readable checkpoint, and its history."""
     last = _points.newest_readable(points)
     weights = [k for k in last.paths if last.roles[k].kind is Kind.WEIGHT]
     count = sum(math.prod(last.specs[key].shape) for key in weights)
@@ -40,11 +43,10 @@ def describe(points: Sequence[Point], step: int | None, is_whole_run: bool) -> s
         if last.metrics:
             made.append("The metrics below are the original run's, not this average's.")
         sections.insert(1, made)
-    if any(point.mean for point in points):
-        head.append(
-            "With its history, `last` can be "
-            f"{', '.join(map(str, _points.windows(points)))}."
-        )
+    if _windows.has_history(points):
+        sizes = ", ".join(map(str, _windows.sizes(points))) or "nothing"
+        head.append(f"With its history, `last` can be {sizes}.")
+        head += notes
     if widths := list(last.tracked.averages):
         head.append(f"tracked sigma_rels {widths}, every {last.tracked.every}")
         used = points if step is None else points[: _points.index(points, step) + 1]

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 from optax_ema_ext._io import _storage, _team
 from optax_ema_ext._io._storage import Location
@@ -19,7 +20,7 @@ from optax_ema_ext.posthoc import (
     _report,
 )
 from optax_ema_ext.posthoc._exporting import Export
-from optax_ema_ext.posthoc._history import _leases, _reading
+from optax_ema_ext.posthoc._history import _reading
 from optax_ema_ext.posthoc._searching import _running, _strategies
 from optax_ema_ext.posthoc._searching._trials import Search
 from optax_ema_ext.posthoc._series import _opening, _points
@@ -36,6 +37,7 @@ if TYPE_CHECKING:  # These import JAX, which an export does not need.
 
 
 Strategy = Literal["window", "soup", "interpolate"]
+_T = TypeVar("_T")
 _MEAN = "the plain mean"
 
 
@@ -89,6 +91,7 @@ def load(
         1 GiB for a run in a bucket and for a pass that builds several averages.
       history: The run's history; see `update_history`. Then `steps` has every step that
         entered it, and `last` can reach back to checkpoints that have been deleted.
+        No average crosses one of its breaks, unless `strict` is false.
 
     Returns:
       A `Run`. If the checkpoints hold the state of `track`, it uses those averages
@@ -138,13 +141,14 @@ class Run:
         history: Location | None = None,
     ) -> None:
         options = _opening.options(root, include, exclude, strict, memory)
+        self._history: _reading.Reader | None = None
         if history is None:
             self._points, self._paths = _opening.open_points(directory, options)
         elif isinstance(directory, str | os.PathLike):
             self._paths = [_storage.locate(directory)]
-            self._points = _reading.open_points(
-                self._paths[0], _storage.locate(history), options
-            )
+            folder = _storage.locate(history)
+            self._history = _reading.Reader(self._paths[0], folder, options)
+            self._points = self._history.points
         else:
             raise ValueError(
                 "A history goes with a run's folder, and not with a list. Pass the "
@@ -175,7 +179,30 @@ class Run:
         Args:
           step: With a tracker, the step for which errors are estimated.
         """
-        return _report.describe(self._points, step, is_whole_run=not self._picked)
+        notes = self._history.notes if self._history else ()
+        return self._persist(
+            lambda: _report.describe(self._points, step, not self._picked, notes)
+        )
+
+    @contextlib.contextmanager
+    def _pinned(self) -> Iterator[None]:
+        """Keeps a history's follower from deleting what the points are read from."""
+        if self._history is None:
+            yield
+            return
+        with self._history.pinned(self._points) as self._points:
+            yield
+
+    def _persist(self, read: Callable[[], _T]) -> _T:
+        """Calls `read`, and again if a follower or its trainer deleted an input."""
+        if self._history is None:
+            return read()
+
+        def read_from(points: list[Point]) -> _T:
+            self._points = points
+            return read()
+
+        return self._history.persist(self._points, read_from)
 
     def select(self, steps: Iterable[int]) -> Run:
         """Returns a run of these checkpoints alone, with their real steps.
@@ -263,11 +290,13 @@ class Run:
             fit = _fitting.fit(points, *given.popitem())
         else:
             fit = _fitting.mean(points, self._picked or _MEAN)
-        if any(point.mean for point in points):
+        if self._history:
             _mixing.resolve(points, fit)  # One that the history cannot give fails now.
         return fit
 
     def _up_to(self, step: int | None) -> Sequence[Point]:
+        if step is None and self._history and not self._picked:
+            self._history.require_clear_end()
         end = None if step is None else _points.index(self._points, step) + 1
         return self._points[:end]
 
@@ -311,7 +340,11 @@ class Run:
             ema=ema,
             step=step,
         )
-        return next(self.reconstruct_all([fit], like=like, rename=rename, at_once=1))
+        return self._persist(
+            lambda: next(
+                self.reconstruct_all([fit], like=like, rename=rename, at_once=1)
+            )
+        )
 
     def reconstruct_all(
         self,
@@ -433,9 +466,11 @@ class Run:
         **form: Any,
     ) -> Export:
         def plan() -> _exporting.Job:
-            recipe, path = _mixing.resolve(self._points, fit), _exporting.locate(output)
-            points, paths = self._points, self._paths
-            return _exporting.job(points, paths, recipe, path, overwrite, **form)
+            points = self._points
+            recipe = _mixing.resolve(points, fit)
+            path = _exporting.locate(output)
+            _reading.require_outside(path)
+            return _exporting.job(points, self._paths, recipe, path, overwrite, **form)
 
         if distributed and not _team.is_joined():
             raise ValueError(
@@ -443,9 +478,11 @@ class Run:
                 "every process."
             )
         team = _team.Team(is_shared=distributed)
-        job = team.each(plan)
-        with _leases.reading(self._points):
-            return job.write(progress, team)
+        if distributed:  # One process cannot start again without the others.
+            with contextlib.ExitStack() as pin:
+                team.each(lambda: pin.enter_context(self._pinned()))
+                return team.each(plan).write(progress, team)
+        return self._persist(lambda: plan().write(progress, team))
 
     def search(
         self,
@@ -491,8 +528,10 @@ class Run:
         propose, usual = _strategies.choose(strategy, fits, self._points)
         budget = usual if budget is None else budget
         request = _running.Request(propose, mode, budget, score, record, plot)
-        builder = _builder(self._points[-1].lasting, like, rename, at_once)
-        return _running.in_memory(self._points, self._paths, builder, evaluate, request)
+        with self._pinned():
+            points = self._up_to(None)
+            builder = _builder(points[-1].lasting, like, rename, at_once)
+            return _running.in_memory(points, self._paths, builder, evaluate, request)
 
     def search_files(
         self,
@@ -530,21 +569,24 @@ class Run:
         """
         propose, usual = _strategies.choose(strategy, None, self._points)
         budget = usual if budget is None else budget
-        search = _running.OverFiles(
-            self._points,
-            self._paths,
-            evaluate,
-            output,
-            _running.Request(propose, mode, budget, score, record, plot),
-            jobs=jobs,
-            overwrite=overwrite,
-            progress=progress,
-            dtype=dtype,
-            drop_in=drop_in,
-            optimizer=optimizer,
-        )
-        search.trials.report = report
-        return search.run()
+        if output is not None:
+            _reading.require_outside(_storage.locate(output))
+        with self._pinned():
+            search = _running.OverFiles(
+                self._up_to(None),
+                self._paths,
+                evaluate,
+                output,
+                _running.Request(propose, mode, budget, score, record, plot),
+                jobs=jobs,
+                overwrite=overwrite,
+                progress=progress,
+                dtype=dtype,
+                drop_in=drop_in,
+                optimizer=optimizer,
+            )
+            search.trials.report = report
+            return search.run()
 
     def sweep(
         self,

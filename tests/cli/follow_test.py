@@ -16,10 +16,10 @@ import orbax.checkpoint as ocp
 from absl.testing import absltest, parameterized
 
 import optax_ema_ext as oe
-from optax_ema_ext.posthoc._history import _manifest, _reading
+from optax_ema_ext.posthoc._history import _looking, _manifest
 from tests import commands, common, stored
 from tests.cli.search_test import is_running, lines, wait_for
-from tests.posthoc.history_test import assert_true_means, grow, means, save, weights
+from tests.posthoc.history.runs import assert_true_means, grow, means, save, weights
 
 P = pathlib.Path
 FOLLOW = "follow", "run", "--history=history", "--poll=0.02"
@@ -27,14 +27,14 @@ FOLLOW = "follow", "run", "--history=history", "--poll=0.02"
 TRAINER = """
 import json, pathlib, time
 import numpy as np, optax, orbax.checkpoint as ocp
-from tests.posthoc.history_test import weights
+from tests.posthoc.history.runs import weights
 options = ocp.CheckpointManagerOptions(max_to_keep=3)
 with ocp.CheckpointManager(pathlib.Path("run").resolve(), options=options) as manager:
     for step in range(1, 15):
         params = {"w": weights(step)}
         state = {"params": params, "opt_state": optax.adam(0.1).init(params)}
         path = pathlib.Path("history/history.json")
-        while step > 3 and str(step - 3) not in json.loads(path.read_text())["seen"]:
+        while step > 3 and str(step - 3) not in json.loads(path.read_text())["weights"]:
             time.sleep(0.01)
         manager.save(step, args=ocp.args.StandardSave(state))
 """
@@ -102,11 +102,13 @@ class FollowTest(commands.FolderTestCase):
         os.rename("run", "gone")
         self.assertLen(assert_true_means(values.get).steps, step)
         self.assertCountEqual(os.listdir("history"), [*means(), "history.json"])
-        self.assertLen(means(), 3)
+        history = _manifest.read(P("history").resolve())
+        self.assertLen(history.means, 3)
+        self.assertCountEqual(means(), [*history.means, *history.set_aside])
 
     def test_it_outlives_a_storage_error_and_waits_for_the_first_save(self):
         real, events = (
-            _reading.checkpoints,
+            _looking._checkpoints_in,
             iter(["none", "none", "error", "error", "save"]),
         )
 
@@ -117,7 +119,7 @@ class FollowTest(commands.FolderTestCase):
                 save(1)
             return real(*arguments)
 
-        with mock.patch.object(_reading, "checkpoints", checkpoints):
+        with mock.patch.object(_looking, "_checkpoints_in", checkpoints):
             status, out, err = commands.command(*FOLLOW, "--until=1")
         self.assertEqual(
             (status, out), (0, "Took in step 1. The history's windows are 1.\n")

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Mapping, Sequence
 
 from etils import epath
 
@@ -21,6 +21,8 @@ _TEMPORARY = re.compile(
     r"^(\.|tmp(\b|_))|\.orbax-checkpoint-tmp|\.(tmp|partial|unfinished|replaced|candidate)\b",
     re.IGNORECASE,
 )
+# What a failed save, or a person, leaves beside a step: "checkpoint-300-tmp".
+_LEFTOVER = re.compile(r"\d.*[-_.](tmp|temp|bak|backup|old)$", re.IGNORECASE)
 _ALIAS = re.compile(r"(best|latest|last|final)(\b|_)", re.IGNORECASE)
 
 
@@ -72,6 +74,11 @@ def _families(folder: Entry) -> list[list[Checkpoint]]:
         and not (_TEMPORARY.search(name) or _hugging_face.SHARD.search(name))
         and (not is_model or name.startswith("checkpoint-"))
     ]
+    leftovers = [x for x in entries if _LEFTOVER.search(_stem(x.path))]
+    if 0 < len(leftovers) < len(entries):
+        names = ", ".join(x.path.name for x in leftovers)
+        _messages.warn(f"Ignored in {folder.path}, as leftovers or copies: {names}.")
+        entries = [x for x in entries if x not in leftovers]
     families = collections.defaultdict(list)
     for found in _concurrency.each(formats.identify, entries):
         stem = _stem(found.path)
@@ -110,10 +117,8 @@ def _is_one_checkpoint(folder: Entry, family: Sequence[Checkpoint], rank: int) -
     return not own.is_weak_match or (rank == 3 and is_named)
 
 
-def _finished(
-    by_step: dict[int, Checkpoint], known: Container[int]
-) -> dict[int, Checkpoint]:
-    """Leaves out, by name, the steps whose saves have not ended."""
+def unfinished(by_step: Mapping[int, Checkpoint]) -> dict[int, str]:
+    """The steps whose saves have not ended, and how each shows that."""
     # A save that has just begun has no format yet, so its run's format judges it.
     kinds = (type(x) for x in by_step.values() if not isinstance(x, Unsupported))
     kind = next(kinds, Unsupported)
@@ -130,24 +135,31 @@ def _finished(
         with contextlib.suppress(Unreadable, FileNotFoundError):
             return checkpoint.unfinished()
 
-    causes = dict(zip(by_step, _concurrency.each(cause, by_step.values()), strict=True))
-    skipped = {step: f"{by_step[step].path}, as {x}" for step, x in causes.items() if x}
+    causes = _concurrency.each(cause, by_step.values())
+    return {step: x for step, x in zip(by_step, causes, strict=True) if x}
+
+
+def numbered(folder: Entry) -> dict[int, Checkpoint]:
+    """The finished checkpoints in a folder, in order of step; none if it is no run."""
+    by_step = all_numbered(folder)
+    skipped = {
+        step: f"{by_step[step].path}, as {cause}"
+        for step, cause in unfinished(by_step).items()
+    }
+    if not skipped:
+        return by_step
     if len(skipped) == len(by_step):
         raise Unreadable(
             by_step[max(by_step)].path.parent,
             f"holds no finished checkpoint: {skipped[max(skipped)]}, is unfinished. "
             "Wait for its save.",
         )
-    if news := [text for step, text in skipped.items() if step not in known]:
-        _messages.warn(f"Left out as unfinished: {'; '.join(news)}.")
-    return {step: x for step, x in by_step.items() if not causes[step]}
+    _messages.warn(f"Left out as unfinished: {'; '.join(skipped.values())}.")
+    return {step: x for step, x in by_step.items() if step not in skipped}
 
 
-def numbered(folder: Entry, known: Container[int] = ()) -> dict[int, Checkpoint]:
-    """The finished checkpoints in a folder, in order of step; none if it is no run.
-
-    A `known` step was whole before, so it is being deleted if it looks unfinished.
-    """
+def all_numbered(folder: Entry) -> dict[int, Checkpoint]:
+    """Like `numbered`, with the checkpoints that are unfinished."""
     ranked = [(rank, x) for x in _families(folder) if (rank := _rank(x)) is not None]
     if not ranked:
         return {}
@@ -171,7 +183,7 @@ def numbered(folder: Entry, known: Container[int] = ()) -> dict[int, Checkpoint]
     for step, found in sorted(zip(steps, family, strict=True), key=lambda x: x[0]):
         if by_step.setdefault(step, found) is not found:
             raise _unclear(by_step[step], found, f"both are {step}")
-    return _finished(by_step, known)
+    return by_step
 
 
 def checkpoints_in(

@@ -1,81 +1,126 @@
 """Files by which a process claims something in a history for as long as it lives.
 
-The follower holds one, so that a second is refused. A search holds one, so that the
+The follower holds one, so that a second is refused. A reader holds one, so that the
 follower does not delete the means that it is still to read.
 """
 
 import contextlib
+import functools
 import json
 import os
+import pathlib
+import re
 import socket
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import psutil
 from etils import epath
 
-from optax_ema_ext._io import _storage
-from optax_ema_ext.posthoc._series._points import Point
+from optax_ema_ext._io import _checkpoint, _storage
 
-FOLLOWER, READER = "follower.lease", "reader-"
+FOLLOWER = "follower.lease"
+READER = re.compile(r"reader-[0-9a-f]{8}\.lease")
 _RENEWAL, _EXPIRY = 60, 600  # Seconds.
+_FORM = {"host": str, "pid": int, "token": str, "time": int | float}
 
 
-def holder(path: epath.Path) -> dict[str, Any] | None:
-    """What a lease says, or None if it is missing or its process has ended."""
+@functools.cache
+def _process_table() -> str:
+    """Says where process numbers are valid. Containers may share a host name."""
+    names = [socket.gethostname()]
+    with contextlib.suppress(OSError):  # Only Linux has these.
+        names.append(
+            pathlib.Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        )
+        names.append(os.readlink("/proc/self/ns/pid"))
+    return " ".join(names)
+
+
+def _read(path: epath.Path) -> tuple[bytes | None, dict[str, Any] | None]:
+    """A file's bytes, and what they say if they are a lease."""
     try:
-        lease = json.loads(_storage.read(path))
-    except (FileNotFoundError, ValueError):
-        return None
-    if lease["host"] != socket.gethostname():
-        return lease if time.time() - lease["time"] < _EXPIRY else None
-    with contextlib.suppress(psutil.Error):
-        process = psutil.Process(lease["pid"])
-        is_same = process.create_time() < lease["time"] + 2  # The number may be reused.
-        return lease if is_same and process.status() != psutil.STATUS_ZOMBIE else None
+        data = _storage.read(path)
+    except FileNotFoundError:
+        return None, None
+    with contextlib.suppress(ValueError):
+        if _checkpoint.has_form(terms := json.loads(data), _FORM):
+            return data, terms
+    return data, None
 
 
-@contextlib.contextmanager
-def holding(
-    path: epath.Path, means: Sequence[str] = ()
-) -> Iterator[Callable[[], bool]]:
-    """Takes a lease, and gives a function that says whether it is still this one's."""
-    own = {"host": socket.gethostname(), "pid": os.getpid(), "means": means}
-    own["token"], ended = uuid.uuid4().hex, threading.Event()
+def terms_of(path: epath.Path) -> dict[str, Any] | None:
+    return _read(path)[1]
 
-    def is_held() -> bool:
-        return (holder(path) or own)["token"] == own["token"]
 
-    def renew() -> None:
-        if is_held():
-            _storage.replace(path, json.dumps(own | {"time": time.time()}).encode())
-
-    def keep() -> None:
-        while not ended.wait(_RENEWAL):
-            with contextlib.suppress(OSError):
-                renew()
-
-    renew()
-    threading.Thread(target=keep, daemon=True).start()
+def is_alive(terms: dict[str, Any]) -> bool:
+    """Whether the holder may be running. Of a process elsewhere, only time can tell."""
+    if terms.get("processes") != _process_table():
+        return time.time() - terms["time"] < _EXPIRY
     try:
-        yield is_held
-    finally:
-        ended.set()
-        with contextlib.suppress(OSError):
-            if is_held():
-                _storage.remove(path)
+        process = psutil.Process(terms["pid"])
+        is_same = process.create_time() < terms["time"] + 2  # A number may be reused.
+        return is_same and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
 
 
-@contextlib.contextmanager
-def reading(points: Sequence[Point]) -> Iterator[None]:
-    """Keeps these points' means from being deleted, if a lease can be written."""
-    paths = sorted({point.mean.checkpoint.path for point in points if point.mean})
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):
-            if paths:
-                lease = paths[0].parent / f"{READER}{uuid.uuid4().hex[:8]}.lease"
-                stack.enter_context(holding(lease, [path.name for path in paths]))
-        yield
+class Lease:
+    """One process's claim to a file. It renews itself until it is released.
+
+    Attributes:
+      token: A name that no other holder has.
+    """
+
+    def __init__(self, path: epath.Path, means: Sequence[str] = ()) -> None:
+        self.path = path
+        self.token = uuid.uuid4().hex[:8]
+        self._means = means
+        self._ended = threading.Event()
+        self._lock = threading.Lock()  # A renewal must not follow the release.
+
+    def take(self) -> bool:
+        """Takes it in one atomic step, unless it has a holder that is alive."""
+        data, terms = _read(self.path)
+        if terms and is_alive(terms):
+            return False
+        if not _storage.swap(self.path, data, self._encoded()):
+            return False
+        threading.Thread(target=self._keep_renewing, daemon=True).start()
+        return True
+
+    def is_held(self) -> bool:
+        terms = terms_of(self.path)
+        return terms is not None and terms["token"] == self.token
+
+    def release(self) -> None:
+        self._ended.set()
+        self._replace(None)
+
+    def _encoded(self) -> bytes:
+        terms = {
+            "host": socket.gethostname(),
+            "processes": _process_table(),
+            "pid": os.getpid(),
+            "token": self.token,
+            "time": time.time(),
+            "means": self._means,
+        }
+        return json.dumps(terms).encode()
+
+    def _keep_renewing(self) -> None:
+        while not self._ended.wait(_RENEWAL):
+            self._replace(self._encoded())
+
+    def _replace(self, new: bytes | None) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            data, terms = _read(self.path)
+            if terms and terms["token"] == self.token:
+                _storage.swap(self.path, data, new)
+
+
+def for_reader(folder: epath.Path, means: Sequence[str]) -> Lease:
+    return Lease(folder / f"reader-{uuid.uuid4().hex[:8]}.lease", means)

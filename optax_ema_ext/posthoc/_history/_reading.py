@@ -1,102 +1,267 @@
-"""A run together with its history, as points."""
+"""Opens a run together with its history, while a follower may be changing that."""
 
-import math
-from collections.abc import Mapping
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
-import numpy as np
 from etils import epath
 
-from optax_ema_ext._io import _concurrency, _storage, formats
-from optax_ema_ext._io._checkpoint import Checkpoint, Unreadable
-from optax_ema_ext._io._concurrency import once
-from optax_ema_ext._io._leaves import Spec
-from optax_ema_ext._io.formats._unsupported import Unsupported
-from optax_ema_ext._io.inputs import _discovery
-from optax_ema_ext._io.inputs._roles import Kind, Role
+from optax_ema_ext._io import _concurrency, _storage
+from optax_ema_ext._io._checkpoint import Unreadable
 from optax_ema_ext._io.inputs._selection import Options
-from optax_ema_ext._tree._keys import Key
-from optax_ema_ext.posthoc._history import _manifest
-from optax_ema_ext.posthoc._history._manifest import Manifest
-from optax_ema_ext.posthoc._series import _snapshots
+from optax_ema_ext._io.outputs import _publish
+from optax_ema_ext.posthoc._history import _deciding, _format_1, _leases, _manifest
+from optax_ema_ext.posthoc._history._deciding import Cut
+from optax_ema_ext.posthoc._history._looking import Survey
+from optax_ema_ext.posthoc._history._manifest import Manifest, OtherRun
+from optax_ema_ext.posthoc._history._points import MISSING, Deleted, Mean, Step
+from optax_ema_ext.posthoc._history._windows import Unavailable
 from optax_ema_ext.posthoc._series._points import Point
 
-
-class Mean(Point):
-    """A stored mean. It has the roles and the dtypes of the run's checkpoints."""
-
-    def __init__(
-        self, folder: epath.Path, name: str, manifest: Manifest, options: Options
-    ) -> None:
-        if not (entry := _storage.look_up(folder / name)):
-            raise FileNotFoundError(
-                f"The history's mean {folder / name} is missing. If the follower has "
-                "just merged it, try again."
-            )
-        self.steps, self._dtypes = manifest.means[name], manifest.dtypes
-        options = options._replace(include=(), exclude=())
-        super().__init__(self.steps[-1], formats.identify(entry), options)
-
-    @once
-    def specs(self) -> Mapping[Key, Spec]:
-        stored = self.checkpoint.view(self.checkpoint.leaves).specs
-        return {
-            k: Spec(x.shape, np.dtype(self._dtypes.get(k, x.dtype)))
-            for k, x in stored.items()
-        }
-
-    @once
-    def found_roles(self) -> dict[Key, Role]:
-        weight = Role(Kind.WEIGHT, "the history averages it")
-        other = Role(Kind.STATE, "the history copies it")
-        return {
-            key: weight if key in self._dtypes else other
-            for key in self.checkpoint.leaves
-        }
+_T = TypeVar("_T")
+_ATTEMPTS = 20  # How often a reader starts again, when the follower was quicker.
 
 
-def checkpoints(run: epath.Path, manifest: Manifest) -> dict[int, Checkpoint]:
-    """A run's finished checkpoints. There may be none yet, or none any more."""
-    if not (entry := _storage.look_up(run)):
-        return {}
-    try:
-        found = _discovery.numbered(entry, set(manifest.steps))
-    except Unreadable:
-        return {}
-    is_one = not found and not isinstance(formats.identify(entry), Unsupported)
-    if is_one or _snapshots.holds_snapshots(entry):
-        raise ValueError(
-            "A history follows a folder of checkpoints with steps in their names, and "
-            f"{run} is one checkpoint or a folder of snapshots."
+class Merged(FileNotFoundError):
+    """The follower has replaced a mean since the history was opened."""
+
+
+class _Opened(NamedTuple):
+    points: list[Point]
+    notes: list[str]
+    doubt: str | None  # Why the user must name the step at which an average ends.
+
+
+class Reader:
+    """A run with its history, as the follower would leave them after a look.
+
+    Attributes:
+      points: Every step that counts, and the run's newer ones.
+      notes: Sentences about its breaks, its damage and what was set aside.
+    """
+
+    def __init__(self, run: epath.Path, folder: epath.Path, options: Options) -> None:
+        self._open = functools.partial(_open_patiently, run, folder, options)
+        self._folder = folder
+        self.points, self.notes, self._doubt = self._open()
+
+    def require_clear_end(self) -> None:
+        if self._doubt:
+            raise ValueError(self._doubt)
+
+    @contextlib.contextmanager
+    def pinned(self, points: list[Point]) -> Iterator[list[Point]]:
+        """Gives the same steps, in means that are kept until the block ends."""
+        with contextlib.ExitStack() as stack:
+            for _ in range(_ATTEMPTS):
+                with contextlib.suppress(Merged):
+                    stack.enter_context(pin(points))
+                    break
+                points = self._reopened(points)
+            yield points
+
+    def persist(self, points: list[Point], read: Callable[[list[Point]], _T]) -> _T:
+        """Calls `read` on these steps, and again if their files have been replaced."""
+        attempt = points
+        for _ in range(_ATTEMPTS):
+            try:
+                with self.pinned(attempt) as attempt:
+                    return read(attempt)
+            except (FileNotFoundError, Unreadable):
+                fresh = self._reopened(attempt)
+                if _sources(fresh) == _sources(attempt):
+                    raise
+                attempt = fresh
+            except Unavailable as error:
+                if attempt is points:
+                    raise
+                raise self._changed() from error
+        raise self._changed()
+
+    def _reopened(self, points: list[Point]) -> list[Point]:
+        """The same saves, where they are stored now."""
+        fresh = {point.step: point for point in self._open().points}
+        for point in points:
+            now = fresh.get(point.step)
+            if not (isinstance(point, Step) and isinstance(now, Step)):
+                raise self._changed()
+            if point.hash and point.hash != now.hash:
+                raise self._changed()
+        return [fresh[point.step] for point in points]
+
+    def _changed(self) -> Merged:
+        return Merged(
+            f"The history {self._folder} has changed since it was opened. Load the run "
+            "again."
         )
-    return found
 
 
-def open_points(run: epath.Path, folder: epath.Path, options: Options) -> list[Point]:
-    """Every step that entered the history, and the run's newer ones."""
-    if not (manifest := _manifest.read(folder)):
+def _sources(points: Sequence[Point]) -> set[epath.Path]:
+    return {x.checkpoint.path for point in points for x in (point, point.lasting)}
+
+
+def _open_patiently(run: epath.Path, folder: epath.Path, options: Options) -> _Opened:
+    for _ in range(_ATTEMPTS):
+        with contextlib.suppress(Merged, _storage.Rewritten):
+            return _open(run, folder, options)
+    return _open(run, folder, options)
+
+
+def _open(run: epath.Path, folder: epath.Path, options: Options) -> _Opened:
+    stored = _manifest.read(folder)
+    if stored is None:
         raise FileNotFoundError(
             f"{folder} holds no history. Start one with `optax-ema follow`."
         )
-    live, options = checkpoints(run, manifest), manifest.options_for(folder, options)
-    manifest = manifest.against(
-        folder, run, {k: _manifest.stamp(x) for k, x in live.items()}
+    options = stored.options_for(folder, options)
+    # A step's identity is its weights under the history's own root.
+    survey = Survey(run, options._replace(root=stored.options.root))
+    if stored.format == 1:
+        stored = _format_1.upgraded(stored, folder, survey, to_store=False)
+    survey.identify(stored)
+    if not survey.look.is_steady:
+        raise _storage.Rewritten(f"{run} changed while it was listed. Try again.")
+    require_same_run(stored, folder, survey)
+    decision = _deciding.decide(stored, survey.look)
+    manifest = decision.manifest
+    if decision.break_cause:
+        first = decision.enters[0]
+        manifest = _deciding.with_break(manifest, first, decision.break_cause)
+
+    means = _concurrency.each(
+        lambda x: Mean(folder, x, manifest, options), manifest.means
     )
-    points = {
-        step: Point(step, x, options)
-        for step, x in live.items()
-        if step not in manifest.seen
-    }
-    entered = set(manifest.steps)
-    points |= {step: Point(step, live[step], options) for step in entered & live.keys()}
-    # If the run ends earlier than the history, the trainer has gone back.
-    names = [
-        k for k, x in manifest.means.items() if x[-1] <= max(live, default=math.inf)
-    ]
-    for mean in _concurrency.each(lambda x: Mean(folder, x, manifest, options), names):
+    missing = [mean for mean in means if mean.is_missing]
+    # If the follower went on during this look, the run may seem to have skipped a step.
+    if missing or decision.break_cause:
+        now = _manifest.read(folder)
+        if now and now.means != stored.means:
+            raise Merged(f"The history {folder} changed while it was read. Try again.")
+
+    points: list[Point] = []
+    for mean in means:
         for step in mean.steps:
-            points.setdefault(step, Point(step, mean.checkpoint, options)).mean = mean
+            if step in decision.unchanged:
+                holder = None if mean.is_missing else mean
+                checkpoint = survey.checkpoints[step]
+                points.append(Step(step, checkpoint, options, holder, manifest))
+            else:
+                points.append(Deleted(step, options, mean, manifest))
+    for step in decision.enters:
+        points.append(Step(step, survey.checkpoints[step], options, None, manifest))
     if not points:
         raise ValueError(
             f"Neither {run} nor its history holds a checkpoint yet. Wait for one."
         )
-    return [points[step] for step in sorted(points)]
+
+    doubt = None
+    if not decision.enters and (
+        decision.ends_at is not None or manifest.watch.has_fallen
+    ):
+        doubt = _doubt(decision.ends_at, manifest.last)
+    notes = [*_notes(manifest, folder, missing), *filter(None, [doubt])]
+    return _Opened(points, notes, doubt)
+
+
+def require_same_run(manifest: Manifest, folder: epath.Path, survey: Survey) -> None:
+    """A run in another place is the same if a step has the weights that entered."""
+    if manifest.run == str(survey.run) or not manifest.means:
+        return
+    for step, sighting in survey.sightings.items():
+        if sighting.weights and sighting.weights == manifest.weights.get(step):
+            return
+    raise OtherRun(
+        f"The history {folder} is of another run: {manifest.run}. No step in "
+        f"{survey.run} has the weights that entered it. Give each run a history of its "
+        f"own. If this is that run, follow it with --rewind={manifest.last}."
+    )
+
+
+def _doubt(run_end: int | None, history_end: int) -> str:
+    all_of_it = f"pass --step={history_end} (in Python, step= or select)"
+    if run_end is None:
+        return (
+            "The trainer may have gone back before the run was deleted. To average up "
+            f"to the history's end, {all_of_it}."
+        )
+    return (
+        f"The run ends at step {run_end}, and its history at step {history_end}. If "
+        f"the trainer only tidied up, {all_of_it}. If it has gone back, pass "
+        f"--step={run_end}."
+    )
+
+
+def _notes(
+    manifest: Manifest, folder: epath.Path, missing: Sequence[Mean]
+) -> list[str]:
+    notes = [describe_break(manifest, step) for step in sorted(manifest.breaks)]
+    notes += [f"{mean.checkpoint.path} {MISSING}" for mean in missing]
+    for name, steps in manifest.set_aside.items():
+        notes.append(f"Set aside: {folder / name}, which holds {_span(steps)}.")
+    if manifest.left_out:
+        notes.append(f"Left out: {', '.join(map(str, sorted(manifest.left_out)))}.")
+    return notes
+
+
+def _span(steps: Sequence[int]) -> str:
+    if len(steps) == 1:
+        return f"step {steps[0]}"
+    return f"the {len(steps)} steps from {steps[0]} to {steps[-1]}"
+
+
+def describe_break(manifest: Manifest, step: int) -> str:
+    before = max((x for x in manifest.steps if x < step), default=step - 1)
+    return f"There is a break after step {before}. {manifest.breaks[step]}"
+
+
+def describe_cut(cut: Cut, before: Manifest, after: Manifest) -> str:
+    lost = before.steps[len(after.steps) :]
+    text = cut.cause
+    if lost:
+        text += f" The means that hold {_span(lost)} are set aside; `info` lists them."
+    if unentered := sorted(set(cut.abandoned).difference(before.steps)):
+        text += f" Also left out: {_span(unentered)}."
+    return text
+
+
+@contextlib.contextmanager
+def pin(points: Sequence[Point]) -> Iterator[None]:
+    """Keeps these points' means from being deleted, if a lease can be written.
+
+    Raises:
+      Merged: If it is too late for that.
+    """
+    means = {x.mean for x in points if isinstance(x, Step) and x.mean}
+    paths = sorted(mean.checkpoint.path for mean in means)
+    if not paths:
+        yield
+        return
+    folder, names = paths[0].parent, [path.name for path in paths]
+    lease = _leases.for_reader(folder, names)
+    with contextlib.suppress(OSError):  # The history may be read-only.
+        lease.take()
+    try:
+        # The follower commits, then reads the leases, and only then deletes.
+        manifest = _manifest.read(folder)
+        if manifest and not manifest.means.keys() >= set(names):
+            raise Merged(f"The history {folder} has changed. Load the run again.")
+        yield
+    finally:
+        lease.release()
+
+
+def require_outside(output: epath.Path) -> None:
+    """Raises if an output would be in a history, where it could replace a mean."""
+    folder = _publish.real(output).parent
+    if _manifest.MEAN.fullmatch(folder.name):
+        folder = folder.parent
+    try:
+        is_history = _manifest.read(folder) is not None
+    except (ValueError, OSError):  # Other programs write a history.json too.
+        is_history = False
+    if is_history:
+        raise ValueError(
+            f"The output {output} is inside the history {folder}, which only its "
+            "follower writes to. Choose another output."
+        )

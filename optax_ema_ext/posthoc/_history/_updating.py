@@ -1,270 +1,284 @@
 """Takes a run's new checkpoints into its history."""
 
 import contextlib
-import dataclasses
-import itertools
 import numbers
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
-
-import numpy as np
+from collections.abc import Iterator
 
 from optax_ema_ext._io import _storage
 from optax_ema_ext._io._checkpoint import Unreadable
-from optax_ema_ext._io._contents import FileKind
 from optax_ema_ext._io._storage import Location
 from optax_ema_ext._io.engine._executor import NotFinite
-from optax_ema_ext._io.inputs import _discovery, _sameness
+from optax_ema_ext._io.inputs import _discovery
 from optax_ema_ext._io.inputs._selection import Options
 from optax_ema_ext._io.outputs import _publish
 from optax_ema_ext._tree import _messages
-from optax_ema_ext.posthoc import _exporting, _mixing
-from optax_ema_ext.posthoc._history import _leases, _manifest, _reading
+from optax_ema_ext.posthoc._history import (
+    _deciding,
+    _folder,
+    _format_1,
+    _means,
+    _reading,
+)
+from optax_ema_ext.posthoc._history._deciding import Cut, Decision
+from optax_ema_ext.posthoc._history._looking import Survey
 from optax_ema_ext.posthoc._history._manifest import Manifest, OtherRun
-from optax_ema_ext.posthoc._history._reading import Mean
-from optax_ema_ext.posthoc._mixing import Recipe
+from optax_ema_ext.posthoc._history._points import MISSING, Mean
 from optax_ema_ext.posthoc._series import _opening
 from optax_ema_ext.posthoc._series._opening import Globs
 from optax_ema_ext.posthoc._series._points import Point
-from optax_ema_ext.posthoc._solver import Fit
 
 KEEP = 8
-# What a follower or a search writes in a history, and may have left behind.
-_OWN = re.compile(
-    r"mean_\d+(\..*)?|.*\.lease(\.unfinished)?|history\.json\.unfinished|average\.candidate-.*"
-)
-
-
-def to_merge(counts: Sequence[int]) -> int:
-    """The first of the two neighbours whose merging leaves the closest windows.
-
-    `counts` are the sizes of the means, oldest first. The newest is never merged.
-    """
-    windows = [sum(counts[n:]) for n in range(len(counts))]
-    return min(range(len(counts) - 2), key=lambda n: windows[n] / windows[n + 2])
 
 
 class Writer:
     """The one follower of a history. Use it in a `with` block.
 
     Attributes:
-      manifest: What the history holds.
-      newest_saved: The run's last step at the latest update, or -1.
+      folder: The history's folder, once the block has begun.
+      newest_saved: The run's last finished step at the latest update, or -1.
     """
 
+    folder: _folder.Folder
+
     def __init__(
-        self, directory: Location, history: Location, keep: int, options: Options
+        self,
+        directory: Location,
+        history: Location,
+        keep: int,
+        options: Options,
+        rewind: int | None = None,
     ) -> None:
         if not isinstance(keep, numbers.Integral) or keep < 2:
             raise ValueError(
                 f"`keep` must be a whole number, at least 2; got {keep!r}."
             )
-        self.run, self.folder = _storage.locate(directory), _storage.locate(history)
-        self._keep, self.options, self.newest_saved = keep, options, -1
-        run, folder = _publish.real(self.run), _publish.real(self.folder)
+        if not (
+            rewind is None or (isinstance(rewind, numbers.Integral) and rewind >= 0)
+        ):
+            raise ValueError(f"`rewind` must be a step; got {rewind!r}.")
+        self.run = _storage.locate(directory)
+        self.path = _storage.locate(history)
+        self.options = options
+        self.newest_saved = -1
+        self._keep = keep
+        self._rewind = None if rewind is None else int(rewind)
+        self._damaged: set[str] = set()  # The means that cannot be read.
+        self._settled: Survey | None = None  # The last look, if it left nothing to do.
+        run, folder = _publish.real(self.run), _publish.real(self.path)
         if run in (folder, *folder.parents) or folder in run.parents:
             raise ValueError(
-                f"The history {self.folder} overlaps the run {self.run}, which is only "
+                f"The history {self.path} overlaps the run {self.run}, which is only "
                 "ever read. Choose a folder beside it."
             )
-        names = _storage.listing(self.folder)
-        if _manifest.NAME not in names and not all(map(_OWN.fullmatch, names)):
-            raise ValueError(
-                f"{self.folder} holds other things than a history. Name a new folder."
-            )
+        _folder.require_usable(self.path)
+
+    @property
+    def manifest(self) -> Manifest:
+        return self.folder.manifest
 
     def __enter__(self) -> "Writer":
-        with contextlib.ExitStack() as stack:
-            lease = _leases.holding(self.folder / _leases.FOLLOWER)
-            self._is_held = stack.enter_context(lease)
-            self._require_lease()
-            found = _manifest.read(self.folder)
-            # Until a step has entered, the options may still be corrected.
-            if not (found and found.serial):
-                self._commit(found := Manifest(str(self.run), self.options))
-            self.manifest = found
-            self.options = self.manifest.options_for(self.folder, self.options)
+        self.folder = _folder.Folder(self.path, Manifest(str(self.run), self.options))
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self.folder.close)
+            self.options = self.manifest.options_for(self.path, self.options)
             if self.options.root != self.manifest.options.root:
                 raise ValueError(
-                    f"The history {self.folder} was made with no root. Leave it out."
+                    f"The history {self.path} was made with no root. Leave it out."
                 )
-            for name in _storage.listing(self.folder):
-                if name.startswith("average.candidate-"):
-                    _storage.remove(self.folder / name)
-            self._stack = stack.pop_all()
+            on_failure.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stack.close()
-
-    def _require_lease(self) -> None:
-        if not self._is_held():
-            other = _leases.holder(self.folder / _leases.FOLLOWER) or {}
-            raise OtherRun(
-                f"The history {self.folder} has another follower: process "
-                f"{other.get('pid')} on {other.get('host')}. If that was killed on "
-                "another machine, try again in ten minutes."
-            )
-
-    def _commit(self, manifest: Manifest) -> None:
-        self._require_lease()
-        manifest.write(self.folder)
-        self.manifest = manifest
-
-    def tidy(self) -> None:
-        """Deletes the means that no longer count, unless a search is reading them."""
-        names, kept = _storage.listing(self.folder), set(self.manifest.means)
-        for name in names:
-            if name.startswith(_leases.READER) and name.endswith(".lease"):
-                if lease := _leases.holder(self.folder / name):
-                    kept.update(lease["means"])
-                else:
-                    _storage.remove(self.folder / name)
-        for name in names:
-            if name.startswith("mean_") and _OWN.fullmatch(name) and name not in kept:
-                _storage.remove(self.folder / name)
+        self.folder.close()
 
     def update(self, until: int | None = None) -> Iterator[int]:
         """Takes in the new steps, and yields each once it is in the history."""
-        # A write that seemed to fail may have succeeded, so the file is the authority.
-        before = self.manifest = _manifest.read(self.folder) or self.manifest
-        live = _reading.checkpoints(self.run, before)
-        stamps = {step: _manifest.stamp(x) for step, x in live.items()}
-        manifest = before.against(self.folder, self.run, stamps)
-        if lost := sorted(set(before.steps).difference(manifest.steps)):
-            _messages.warn(
-                f"The trainer has gone back, so the means of steps {lost[0]} to "
-                f"{lost[-1]} stop counting."
-            )
-            self._commit(manifest)
-        self.manifest = manifest
-        self.tidy()
-        newest = max(manifest.steps, default=-1)
-        self.newest_saved = max(live, default=-1)
-        new = [x for x in live if x > newest and x not in manifest.seen]
-        new = [step for step in new if until is None or step <= until]
-        if new and manifest.means and newest not in live:
-            _warn_of_a_gap(manifest.steps, new)
-        failed: dict[int, Exception] = {}
-        for step in new:
-            # Once a later step is in, those that failed can never enter.
-            seen = {**self.manifest.seen, **{x: stamps[x] for x in (*failed, step)}}
+        self.folder.require_lease()
+        self.folder.recover()
+        self.folder.empty_trash()
+        if self._settled and self._settled.is_current():
+            return
+        self._settled = None
+        survey = Survey(self.run, self.options)
+        decision = self._first_decision(survey)
+        errors: dict[int, ValueError] = {}
+        while decision.enters and (until is None or decision.enters[0] <= until):
+            step = decision.enters[0]
             try:
-                self._take_in(Point(step, live[step], self.options), seen)
+                self._take_in(decision, survey)
             except OtherRun:
                 raise
             except FileNotFoundError:
+                del survey.sightings[step]
                 _messages.warn(
                     f"Step {step} is left out: the trainer deleted it before it was "
-                    f"read. {_BEHIND}"
+                    "read."
                 )
             except NotFinite as error:
-                _messages.warn(
-                    f"Step {step} is left out. {str(error).partition(' Leave')[0]}"
-                )
+                seen = survey.sightings[step]
                 self._commit(
-                    dataclasses.replace(
-                        self.manifest, seen={**self.manifest.seen, step: stamps[step]}
-                    )
+                    _deciding.with_left_out(decision.manifest, step, seen, error.cause)
                 )
             except ValueError as error:
-                failed[step] = error
+                errors[step] = error
+                survey.refuse(step, str(error))
             else:
-                for earlier in list(failed):
-                    _messages.warn(f"Step {earlier} is left out. {failed.pop(earlier)}")
-                yield step
-        for step, error in failed.items():
-            if not isinstance(error, Unreadable):
-                raise error
-            _messages.warn(f"Step {step} waits, as its save may be under way. {error}")
+                if self.manifest.last == step:
+                    yield step
+            decision = _deciding.decide(self.manifest, survey.look)
+        self._conclude(decision, survey, errors)
 
-    def _take_in(self, point: Point, seen: Mapping[int, str]) -> None:
-        """Writes the step as a mean of its own, and merges older ones to make room."""
+    def _first_decision(self, survey: Survey) -> Decision:
+        """Decides on a new look, and commits what holds even if no step enters."""
         manifest = self.manifest
-        if manifest.means:
-            newest = Mean(
-                self.folder, next(reversed(manifest.means)), manifest, self.options
+        if manifest.format == 1:
+            manifest = _format_1.upgraded(manifest, self.path, survey, to_store=True)
+        survey.identify(manifest)
+        decision = _deciding.decide(manifest, survey.look, self._rewind)
+        if self._rewind is None:
+            _reading.require_same_run(manifest, self.path, survey)
+        else:
+            self._check_rewind(decision)
+        if decision.cut:  # A touched file must not bring an abandoned step back.
+            for step in decision.cut.abandoned:
+                if not survey.sightings[step].weights:
+                    survey.hash(step)
+            decision = _deciding.decide(manifest, survey.look, self._rewind)
+
+        self._commit(decision.manifest.replace(run=str(self.run)), decision.cut)
+        self._rewind = None
+        if self.manifest.writers or self.manifest.trash:
+            self.folder.claim()
+            self.folder.empty_trash()
+        for name in self.manifest.means.keys() - _storage.listing(self.path).keys():
+            self._note_damage(name, f"{self.path / name} {MISSING}")
+        return _deciding.decide(self.manifest, survey.look)
+
+    def _check_rewind(self, decision: Decision) -> None:
+        """A flag that was left in a job's script would set good steps aside."""
+        step = self._rewind
+        is_repeated = step == self.manifest.watch.rewound_to
+        if is_repeated and decision.manifest.means != self.manifest.means:
+            raise ValueError(
+                f"The history {self.path} was already rewound to step {step}, and has "
+                "taken in steps since. Leave out --rewind. To set those aside too, "
+                f"pass --rewind={(step or 0) + 1}."
             )
-            _check_follows(newest, point)
-        dtypes = {key: spec.dtype.name for key, spec in point.weights.items()}
-        manifest = dataclasses.replace(manifest, dtypes=dtypes, seen=seen)
+
+    def _commit(self, manifest: Manifest, cut: Cut | None = None) -> None:
+        """Commits a change, and says what users should know of it."""
+        before = self.manifest
+        if manifest == before:
+            return
+        self.folder.commit(manifest)
+        if cut:
+            _messages.warn(_reading.describe_cut(cut, before, manifest))
+        for step, (cause, _) in manifest.left_out.items():
+            if step not in before.left_out:
+                _messages.warn(f"Step {step} is left out. {cause}")
+        for step in manifest.breaks.keys() - before.breaks.keys():
+            _messages.warn(_reading.describe_break(manifest, step))
+
+    def _conclude(
+        self, decision: Decision, survey: Survey, errors: dict[int, ValueError]
+    ) -> None:
+        sightings = survey.sightings
+        finished = [step for step, x in sightings.items() if not x.problem]
+        self.newest_saved = max([*finished, *errors], default=-1)
+        for step, problem in decision.waits.items():
+            if step in errors and not isinstance(errors[step], Unreadable):
+                raise errors[step]
+            _messages.warn(f"Step {step} waits. {problem}")
+        known = {*self.manifest.steps, *self.manifest.left_out}
+        is_pending = any(
+            x.problem and step not in known for step, x in sightings.items()
+        )
+        if sightings and survey.look.is_steady and not (is_pending or decision.enters):
+            self._settled = survey
+
+    def _take_in(self, decision: Decision, survey: Survey) -> None:
+        """Writes a step as a mean of its own, and merges older ones to make room."""
+        step = decision.enters[0]
+        point = Point(step, survey.checkpoints[step], self.options)
+        if self._replaces_a_half_read_step(point, decision, survey):
+            return
+        self._check_follows(point)
+        self.folder.claim()
+        decision = _deciding.decide(self.manifest, survey.look)
         try:
-            manifest = self._with_mean(
-                manifest, {point: [point.step]}, list(manifest.means), ()
-            )
-            while len(names := list(manifest.means)) > self._keep:
-                n = to_merge([len(steps) for steps in manifest.means.values()])
-                pair = [
-                    Mean(self.folder, x, manifest, self.options)
-                    for x in names[n : n + 2]
-                ]
-                manifest = self._with_mean(
-                    manifest, {x: x.steps for x in pair}, names[:n], names[n + 2 :]
-                )
+            name = self.folder.new_mean()
+            weights = _means.write_step(point, self.path / name)
+            survey.require_unchanged(step)
+            manifest = _deciding.with_step(decision, survey.look, name, weights)
+            dtypes = {key: spec.dtype.name for key, spec in point.weights.items()}
+            self._commit(self._merged(manifest.replace(dtypes=dtypes)))
         except BaseException:
-            with contextlib.suppress(OSError):
-                self.tidy()
+            with contextlib.suppress(OSError, OtherRun):
+                self.folder.discard_drafts()
             raise
-        self._commit(manifest)
-        self.tidy()
+        survey.sightings[step] = self.manifest.seen[step]
+        self.folder.empty_trash()
 
-    def _with_mean(
-        self,
-        manifest: Manifest,
-        parts: Mapping[Point, Sequence[int]],
-        before: Sequence[str],
-        after: Sequence[str],
-    ) -> Manifest:
-        """Writes the mean of these parts, and lists it between those other means."""
-        steps = [step for own in parts.values() for step in own]
-        terms: Any = {(x, None): len(own) / len(steps) for x, own in parts.items()}
-        fit, name = Fit(np.ones((1, 1)), 0), f"mean_{manifest.serial:06}"
-        fit.name = f"the mean of {len(steps)} steps from {steps[0]} to {steps[-1]}"
-        recipe = Recipe(fit, terms, terms, list(parts)[-1])
-        _exporting.stored_mean(recipe, self.folder / name).write(None)
-        means = {x: manifest.means[x] for x in before} | {name: steps}
-        means |= {x: manifest.means[x] for x in after}
-        return dataclasses.replace(manifest, means=means, serial=manifest.serial + 1)
+    def _replaces_a_half_read_step(
+        self, point: Point, decision: Decision, survey: Survey
+    ) -> bool:
+        """Sets a first step aside if it is gone, and the second has more weights."""
+        manifest = self.manifest
+        if len(manifest.steps) != 1 or manifest.last in decision.unchanged:
+            return False
+        if not _means.has_more_weights(point, manifest):
+            return False
+        cause = f"Step {manifest.last} was read before its save had ended."
+        cut = Cut(manifest.last - 1, cause, abandoned=())
+        self._commit(_deciding.cut_back(manifest, survey.look, cut), cut)
+        return True
 
+    def _check_follows(self, point: Point) -> None:
+        for name in reversed(list(self.manifest.means)):
+            if newest := self._sound_mean(name, self.manifest):
+                return _means.check_follows(newest, point)
 
-_BEHIND = "To keep up, poll more often, or have the trainer keep more checkpoints."
+    def _merged(self, manifest: Manifest) -> Manifest:
+        """Merges means until `keep` are left, or until no two can be merged."""
+        while len(manifest.means) > self._keep:
+            pair = _means.to_merge(manifest, self._damaged)
+            if pair is None:
+                break
+            older, newer = (self._sound_mean(name, manifest) for name in pair)
+            if not (older and newer):
+                continue
+            name = self.folder.new_mean()
+            try:
+                _means.write_merged(older, newer, self.path / name)
+            except (Unreadable, NotFinite, FileNotFoundError) as error:
+                for damaged in pair:
+                    self._note_damage(damaged, f"The history is damaged. {error}")
+                continue
+            means = {k: x for k, x in manifest.means.items() if k not in pair}
+            means[name] = [*older.steps, *newer.steps]
+            manifest = manifest.replace(
+                means=dict(sorted(means.items(), key=lambda item: item[1][0])),
+                trash=(*manifest.trash, *pair),
+            )
+        return manifest
 
+    def _sound_mean(self, name: str, manifest: Manifest) -> Mean | None:
+        """A mean that opens. New steps go on entering beside one that does not."""
+        if name in self._damaged:
+            return None
+        mean = Mean(self.path, name, manifest, self.options)
+        try:
+            _ = mean.weights
+        except (Unreadable, FileNotFoundError) as error:
+            prefix = "" if mean.is_missing else "The history is damaged. "
+            self._note_damage(name, f"{prefix}{error}")
+            return None
+        return mean
 
-def _warn_of_a_gap(entered: Sequence[int], new: Sequence[int]) -> None:
-    gaps = [b - a for own in (entered[-2:], new) for a, b in itertools.pairwise(own)]
-    if gaps and new[0] - entered[-1] > 1.5 * max(gaps):
-        _messages.warn(
-            f"The steps between {entered[-1]} and {new[0]} are left out: the trainer "
-            f"deleted them before they were read. {_BEHIND}"
-        )
-
-
-def _check_follows(newest: Mean, point: Point) -> None:
-    """Raises unless a step can be merged with the history later, and is complete."""
-    terms: Any = {(newest, None): 0.5, (point, None): 0.5}
-    _mixing.plan(
-        [Recipe(Fit(np.ones((1, 1)), 0), terms, terms, point)],
-        point,
-        point.weights,
-        True,
-    )
-    places = {
-        key[0] for key in newest.settings
-    }  # A mean has only a plain output's files.
-    ours = {key: x for key, x in point.settings.items() if key[0] in places}
-    pair = {newest.checkpoint.path: newest.settings, point.checkpoint.path: ours}
-    _sameness.check(pair, strict=point.options.strict)
-    companions = [
-        k for k, x in newest.checkpoint.files.items() if x.kind is FileKind.COMPANION
-    ]
-    if point.options.strict and (
-        missing := set(companions) - point.checkpoint.files.keys()
-    ):
-        raise Unreadable(
-            point.checkpoint.path,
-            f"lacks {min(missing)}, which the step before it has.",
-        )
+    def _note_damage(self, name: str, message: str) -> None:
+        if name not in self._damaged:
+            self._damaged.add(name)
+            _messages.warn(message)
 
 
 def update_history(
@@ -272,6 +286,7 @@ def update_history(
     history: Location,
     *,
     keep: int = KEEP,
+    rewind: int | None = None,
     root: str | None = None,
     include: Globs = None,
     exclude: Globs = None,
@@ -280,13 +295,16 @@ def update_history(
 ) -> list[int]:
     """Takes a run's new checkpoints into its history, which `load` can then use.
 
-    A step that holds NaN, or that is deleted before it is read, is left out with a
-    warning. The other arguments are those of `load`.
+    It warns of each step that is left out, each rollback and each break. The other
+    arguments are those of `load`.
 
     Args:
       directory: A folder of checkpoints with steps in their names. It is only read.
       history: The history's folder, local or in a bucket. It is made if it is missing.
-      keep: The most means to store. Each is a float32 copy of the weights.
+      keep: The most means to store, unless breaks force more. Each is a float32 copy of
+        the weights.
+      rewind: A step that the trainer has gone back to. All that came after it is set
+        aside, with the later steps that are in the run now.
 
     Returns:
       The steps that it added.
@@ -298,7 +316,7 @@ def update_history(
       {'w': array([250.], dtype=float32)}
     """
     options = _opening.options(root, include, exclude, strict, memory)
-    writer = Writer(directory, history, keep, options)
+    writer = Writer(directory, history, keep, options, rewind)
     _discovery.require(writer.run)
     with writer:
         return list(writer.update())

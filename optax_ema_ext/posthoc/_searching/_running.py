@@ -1,6 +1,5 @@
 """Puts a search together, for averages in memory and for written ones."""
 
-import contextlib
 import dataclasses
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +13,7 @@ from optax_ema_ext._io._team import Team
 from optax_ema_ext._io.engine._executor import Progress
 from optax_ema_ext._io.inputs import _discovery
 from optax_ema_ext.posthoc import _exporting, _fitting, _mixing
-from optax_ema_ext.posthoc._history import _leases
+from optax_ema_ext.posthoc._history import _windows
 from optax_ema_ext.posthoc._mixing import Recipe
 from optax_ema_ext.posthoc._searching import _plot, _record, _scores, _strategies
 from optax_ema_ext.posthoc._searching._evaluation import Command
@@ -121,8 +120,7 @@ def in_memory(
     if builder.is_shared:  # All must take the same turns, even if their scores differ.
         trials.agree = lambda x: team.gather(float(x))[0]
     team.first(open_record)
-    with _leases.reading(points):
-        request.strategy(trials)
+    request.strategy(trials)
     found = trials.result()
     if plot:
         plot.search(found)
@@ -168,9 +166,7 @@ class OverFiles:
 
         self._live: Point | None = None  # A copy of the newest checkpoint.
         self._inputs = inputs
-        self._pins = contextlib.ExitStack()
-        self._is_pinned = False
-        self._needs_copy = form["drop_in"] and any(x.mean for x in points)
+        self._needs_copy = form["drop_in"] and _windows.has_history(points)
         is_command = isinstance(evaluate, str)
         score = Command(evaluate, request.score, jobs > 1) if is_command else call
         unused = beside or _storage.locate(tempfile.gettempdir()) / "average"
@@ -203,12 +199,6 @@ class OverFiles:
                 request.record, _setup(points, inputs, request, **setup)
             )
 
-    def pin(self) -> None:
-        """Keeps a history's means from being deleted until `run` has ended."""
-        if not self._is_pinned:
-            self._pins.enter_context(_leases.reading(self.trials.points))
-            self._is_pinned = True
-
     def _copy_newest(self) -> None:
         """The trainer may delete it before the last drop-in candidate is written."""
         points = self.trials.points
@@ -221,8 +211,7 @@ class OverFiles:
         self._live = Point(points[-1].step, copied, points[-1].options)
 
     def run(self) -> Search:
-        self.pin()
-        with self._pins, self.written:
+        with self.written:
             if self._needs_copy:
                 self._copy_newest()
             self._request.strategy(self.trials)

@@ -9,8 +9,8 @@ from typing import Any
 from optax_ema_ext._io.inputs import _averages, _discovery
 from optax_ema_ext._tree import _messages
 from optax_ema_ext.posthoc import _fitting, _mixing
+from optax_ema_ext.posthoc._history import _windows
 from optax_ema_ext.posthoc._searching._trials import Trials
-from optax_ema_ext.posthoc._series import _points
 from optax_ema_ext.posthoc._series._points import Point
 from optax_ema_ext.posthoc._solver import Fit
 
@@ -66,7 +66,7 @@ class _Line:
         for end in range(trials.width, len(places) + trials.width, trials.width):
             self.run(places[:end])
             tried = [names[x] for x in places[:end]]
-            if trials.points[0].mean:  # A history's means outlast a deleted step.
+            if _windows.has_history(trials.points):  # Means outlast a deleted step.
                 tried = [x for x in tried if not trials.is_skipped(x)]
             best = trials.ranked({_LAST, *tried})[:1]
             misses = len(
@@ -116,7 +116,7 @@ class _Line:
 
 def _followed(trials: Trials) -> dict[int, int]:
     """With a history, the best window in the record at each step up to this one."""
-    if not (trials.record and trials.points[0].mean):
+    if not (trials.record and _windows.has_history(trials.points)):
         return {}
     return {
         step: int(best["name"].removeprefix("last="))
@@ -130,7 +130,7 @@ def window(trials: Trials) -> None:
     points, budget, followed = trials.points, trials.left, _followed(trials)
     recorded = followed.pop(points[-1].step, None)
     start = next(reversed(followed.values()), 1)
-    sizes = _points.windows(points) or [1]
+    sizes = _windows.sizes(points) or [1]
     windows = _Line(trials, "last", {math.log(k): k for k in sizes})
     widths = [
         x for x in _WIDTHS if points[-1].tracked.averages and _is_accurate(points, x)
@@ -245,7 +245,7 @@ def choose(
     paths = [point.checkpoint.path for point in points]
     steps = _discovery.steps_of(paths) or ()
     is_list = [point.step for point in points] == list(range(1, len(points) + 1))
-    has_steps = points[0].checkpoint.is_snapshot or points[0].mean
+    has_steps = points[0].checkpoint.is_snapshot or _windows.has_history(points)
     is_unnamed = len(set(steps)) < len(paths) > 1 and not has_steps
     if name == "window" and is_list and is_unnamed:
         _messages.warn(

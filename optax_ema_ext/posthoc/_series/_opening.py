@@ -93,7 +93,7 @@ def _in_folder(
         points = _snapshots.open_points(path.parent if end else path, options, end)
         return points, [points[-1].checkpoint.path]
     names = entry.children if entry else ()
-    if "history.json" in names and any(re.fullmatch(r"mean_\d{6,}", x) for x in names):
+    if "history.json" in names and any(re.match(r"mean_\d{6}", x) for x in names):
         raise ValueError(
             f"{path} is a history. Name the run's folder, even if that is gone, and "
             f"pass --history={path} (in Python, history=)."

@@ -1,6 +1,5 @@
 """What a run stored at each step, whatever it was read from."""
 
-import itertools
 import math
 import numbers
 from collections.abc import Mapping, Sequence
@@ -41,12 +40,10 @@ class Point(Selection):
       step: The step.
       named_step: The step in its name. In a list of checkpoints, `step` counts from 1.
       tracked: The tracker's averages. Without a tracker there are none.
-      mean: The stored mean that holds this step, if it entered a history.
-      steps: If this point is such a mean itself, the steps that it holds.
+      is_gone: Whether the trainer has deleted it, so that only a history has it.
     """
 
-    mean: "Point | None" = None
-    steps: Sequence[int] = ()
+    is_gone = False
 
     def __init__(
         self,
@@ -60,15 +57,9 @@ class Point(Selection):
         self.named_step = step if named_step is None else named_step
 
     @property
-    def is_gone(self) -> bool:
-        """Whether the trainer has deleted it. Then `checkpoint` is that of its mean."""
-        return self.mean is not None and self.mean.checkpoint is self.checkpoint
-
-    @property
     def lasting(self) -> "Point":
-        """The history's copy of this step, if any, which the trainer cannot delete."""
-        mean = self.mean
-        return mean if mean and (self.is_gone or len(mean.steps) == 1) else self
+        """A copy of this step that the trainer cannot delete, or else this one."""
+        return self
 
     @property
     def noun(self) -> str:
@@ -103,7 +94,7 @@ class Point(Selection):
     def metrics(self) -> dict[str, float]:
         """The numbers among the trainer's metrics. Nested names are joined by "/"."""
         try:
-            stored = {} if self.is_gone else self.checkpoint.metrics()
+            stored = self.checkpoint.metrics()
         except FileNotFoundError:  # The trainer has deleted it.
             return {}
         except Unreadable as error:
@@ -134,20 +125,6 @@ def index(points: Sequence[Point], step: int) -> int:
             f"{steps if len(steps) <= 40 else span}."
         )
     return steps.index(step)
-
-
-def windows(points: Sequence[Point]) -> list[int]:
-    """The values that `last` can have. With a history, those are only some."""
-    found, count = [], 0
-    for mean, group in itertools.groupby(reversed(points), lambda x: x.mean):
-        are_live = list(itertools.accumulate((not x.is_gone for x in group), min))
-        found += [count + n for n, is_live in enumerate(are_live, 1) if is_live]
-        count += len(are_live)
-        if not are_live[-1]:
-            if not mean or len(mean.steps) != len(are_live):
-                break
-            found.append(count)
-    return found
 
 
 def metrics(points: Sequence[Point]) -> dict[int, dict[str, float]]:

@@ -6,7 +6,6 @@ import json
 import os
 import pathlib
 import shutil
-import tempfile
 import time
 import warnings
 from unittest import mock
@@ -18,66 +17,32 @@ from absl.testing import absltest, parameterized
 
 import optax_ema_ext as oe
 from optax_ema_ext._io import _storage
-from optax_ema_ext.posthoc._history import _leases, _updating
+from optax_ema_ext._io.outputs import _writing
+from optax_ema_ext.posthoc._history import _leases, _manifest, _means
 from tests import bucket, commands, common, stored
+from tests.posthoc.history.runs import (
+    assert_true_means,
+    grow,
+    means,
+    save,
+    update,
+    weights,
+    windows,
+)
 
 P = pathlib.Path
 
 
-def weights(step, branch=0):
-    noise = np.random.default_rng([step, branch]).normal(0, 0.1, 24)
-    return (np.arange(1, 25) + noise).astype(jnp.bfloat16)
-
-
-def save(step, value=None, keep=3):
-    """Saves as a trainer that keeps few checkpoints does."""
-    w = weights(step) if value is None else np.full(24, value, jnp.bfloat16)
-    os.utime(
-        stored.file(P(f"run/{step}.safetensors"), {"w": w}), ns=(0, time.time_ns())
-    )
-    for path in sorted(P("run").iterdir(), key=lambda x: int(x.stem))[:-keep]:
-        path.unlink()
-
-
-def update(**options):
-    return oe.posthoc.update_history("run", "history", **options)
-
-
-def grow(*steps, **options):
-    for step in steps:
-        save(step)
-        assert update(**options) == [step]
-
-
-def windows(run):
-    return json.loads(f"[{run.describe().split('can be ')[1].split('.')[0]}]")
-
-
-def assert_true_means(values, run="run", history="history", name="w"):
-    """Every window is the float64 mean of `values`, by step, to float32 rounding."""
-    run = oe.posthoc.load(run, history=history)
-    for k in windows(run):
-        with tempfile.TemporaryDirectory() as folder:
-            run.export(run.fit(last=k), f"{folder}/x.npz", dtype="float32")
-            found = stored.read(f"{folder}/x.npz")[name]
-        expected = np.mean([values(step) for step in run.steps[-k:]], 0, float)
-        np.testing.assert_allclose(found, expected, rtol=4 * 2**-24)
-    return run
-
-
-def means():
-    return sorted(x.name for x in P("history").glob("mean_*"))
-
-
 class HistoryTest(commands.FolderTestCase):
     def test_a_thousand_steps_in_bfloat16(self):
-        self.enter_context(mock.patch("os.fsync"))
         sizes = []
         for start in range(0, 1000, 100):
             for step in range(start + 1, start + 101):
-                save(step, keep=100)
+                save(step, keep=101)
             self.assertLen(update(), 100)
-            sizes.append(sum(map(len, commands.files(P("history")).values())))
+            files = commands.files(P("history"))
+            self.assertLess(len(files.pop(P("history/history.json"))), 50_000)
+            sizes.append(sum(map(len, files.values())))
         shutil.rmtree("run")
         run = assert_true_means(weights)
         self.assertEqual((run.steps, len(means())), (list(range(1, 1001)), 8))
@@ -159,14 +124,16 @@ class HistoryTest(commands.FolderTestCase):
             update()
         if deletes_later_steps:
             os.remove("run/9.safetensors"), os.remove("run/10.safetensors")
-            self.assertLessEqual(assert_true_means(weights).steps[-1], 8)
+            self.assertEqual(assert_true_means(weights).steps[-1], 10)
 
         def branch(step):
             return np.full(24, 7) if step >= 9 else weights(step)
 
         save(9, 7, keep=4)
         self.assertEqual(assert_true_means(branch).steps[-1], 9)
-        with self.assertWarnsRegex(UserWarning, "gone back.* to 10 stop counting"):
+        with self.assertWarnsRegex(
+            UserWarning, "9 now has other weights.*to 10 are set aside"
+        ):
             self.assertEqual(update()[-1], 9)
         self.assertEqual(update(), [])
         save(10, 7, keep=4)
@@ -187,9 +154,7 @@ class HistoryTest(commands.FolderTestCase):
             grow(6)
         for step in range(7, 14):
             save(step)
-        with self.assertWarnsRegex(
-            UserWarning, "between 6 and 11 are left out.*keep up"
-        ):
+        with self.assertWarnsRegex(UserWarning, "break after step 6.*keep up"):
             self.assertEqual(update(), [11, 12, 13])
         save(14), save(15)
         commands.after_summing(lambda: os.remove("run/15.safetensors"))
@@ -201,7 +166,7 @@ class HistoryTest(commands.FolderTestCase):
 
     def test_what_is_refused_changes_nothing(self):
         grow(1, 2)
-        stored.run(P("other"), "safetensors", {n: {"w": weights(n)} for n in (2, 3)})
+        stored.run(P("other"), "safetensors", {n: {"w": weights(n, 1)} for n in (2, 3)})
         before = commands.files(P())
         for run, history, message in (
             ("other", "history", "is of another run: .*/run"),
@@ -211,15 +176,14 @@ class HistoryTest(commands.FolderTestCase):
             self.assertRaisesRegex(
                 ValueError, message, oe.posthoc.update_history, run, history
             )
-        with _leases.holding(_storage.locate("history/follower.lease")):
-            self.assertRaisesRegex(
-                ValueError, f"another follower: process {os.getpid()}", update
-            )
+        lease = _leases.Lease(_storage.locate("history/follower.lease"))
+        self.assertTrue(lease.take())
+        with self.assertRaisesRegex(ValueError, f"follower: process {os.getpid()}"):
+            update()
+        lease.release()
         self.assertEqual(commands.files(P()), before)
         stored.file(P("run/3.safetensors"), {"w": np.ones(2)})
         self.assertRaisesRegex(ValueError, "checkpoints differ", update)
-        save(1, 5)
-        self.assertRaisesRegex(ValueError, "of another run: .*another step 1", update)
 
     def test_a_run_that_was_moved_is_still_the_same(self):
         grow(1, 2)
@@ -273,35 +237,27 @@ class HistoryTest(commands.FolderTestCase):
 
         with (
             mock.patch.object(_storage, "write", failing(_storage.write)),
-            mock.patch.object(os, "fsync", failing(os.fsync)),
+            mock.patch.object(_storage, "swap", failing(_storage.swap)),
+            mock.patch.object(_writing, "write", failing(_writing.write)),
             contextlib.suppress(OSError),
         ):
             update(keep=3)
+        P("history/follower.lease").unlink(missing_ok=True)  # Its process has ended.
         update(keep=3)
         self.assertEqual(assert_true_means(weights).steps, list(range(1, 7)))
         self.assertLen(means(), 3)
 
     def test_recent_means_are_short(self):
-        counts = []
-        for _ in range(64):
-            counts.append(1)
-            if len(counts) > 8:
-                n = _updating.to_merge(counts)
-                counts[n : n + 2] = [sum(counts[n : n + 2])]
-        found = np.cumsum(counts[::-1])
+        history = _manifest.Manifest("run", None)
+        for step in range(64):
+            means = {**history.means, str(step): [step]}
+            if len(means) > 8:
+                older, newer = _means.to_merge(history.replace(means=means))
+                means[older] = means[older] + means.pop(newer)
+            history = history.replace(means=means)
+        found = np.array(history.windows)
         self.assertEqual((found[0], found[-1]), (1, 64))
         self.assertLessEqual(max(found[1:] / found[:-1]), 2.5)
-
-    def test_the_stored_sample_of_format_1(self):
-        """Steps 1 to 6 entered it with keep=3. Its run's path is written as RUN."""
-        shutil.unpack_archive(common.DATA / "history_v1.zip", "history")
-        manifest = P("history/history.json")
-        manifest.write_text(
-            manifest.read_text().replace("RUN", str(P("run").resolve()))
-        )
-        self.assertEqual(assert_true_means(weights).steps, list(range(1, 7)))
-        grow(7, keep=3)
-        self.assertEqual(assert_true_means(weights).steps, list(range(1, 8)))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Follows a run while it trains, and scores its averages beside that."""
 
-import itertools
+import contextlib
 import threading
 import time
 from collections.abc import Callable
@@ -48,31 +48,38 @@ class _Scoring:
     def start_if_due(self) -> None:
         """Starts a search, if none is running and the newest mean has had none."""
         writer = self._writer
-        newest = next(reversed(writer.manifest.means), None)
-        if self.is_running() or newest == self._newest:
+        newest = next(reversed(list(writer.manifest.means)), None)
+        if self.is_running() or newest in (None, self._newest):
             return
-        points = _reading.open_points(writer.run, writer.folder, writer.options)
-        points = [x for x in points if x.step <= writer.manifest.steps[-1]]
+        points = _reading.Reader(writer.run, writer.path, writer.options).points
+        points = [x for x in points if x.step <= writer.manifest.last]
+        if not points or points[-1].lasting.checkpoint.path.name != newest:
+            return  # The trainer has just gone back.
         self._newest = newest
+        writer.folder.claim()
         self._search = search = OverFiles(
             points,
             [writer.run],
             self._evaluate,
             None,
             self._request,
-            beside=writer.folder / "average",
+            beside=writer.folder.scratch,
             overwrite=False,
             progress=self._check_stopped,
             **self._options,
         )
-        search.pin()  # Now, before the next step's merging deletes any mean.
-        self._thread = threading.Thread(target=self._run, args=(search,), daemon=True)
+        pin = contextlib.ExitStack()
+        pin.enter_context(_reading.pin(points))  # Now, before the next step merges any.
+        self._thread = threading.Thread(
+            target=self._run, args=(search, pin), daemon=True
+        )
         self._thread.start()
 
-    def _run(self, search: OverFiles) -> None:
+    def _run(self, search: OverFiles, pin: contextlib.ExitStack) -> None:
         step, record = search.trials.points[-1].step, search.trials.record
         try:
-            found = search.run()
+            with pin:
+                found = search.run()
             self._report(
                 f"At step {step}, {found.name} is best, with the {found.label} "
                 f"{found.score:.7g} against {found.scores['last=1']:.7g} for the live "
@@ -111,6 +118,7 @@ def follow(
     poll: float = 30,
     once: bool = False,
     until: int | None = None,
+    rewind: int | None = None,
     evaluate: str | Callable[[str], Any] | None = None,
     score: str | None = None,
     mode: Literal["min", "max"] = "min",
@@ -158,6 +166,7 @@ def follow(
         history,
         keep,
         _opening.options(root, include, exclude, strict, memory),
+        rewind,
     )
     scoring = None
     if evaluate is not None:
@@ -167,7 +176,7 @@ def follow(
             mode,
             budget,
             score,
-            record or writer.folder / "scores.jsonl",
+            record or writer.path / "scores.jsonl",
         )
         form = {"dtype": dtype, "drop_in": drop_in, "optimizer": optimizer}
         scoring = _Scoring(
@@ -181,7 +190,6 @@ def follow(
         finally:
             if scoring:
                 scoring.stop()
-        writer.tidy()
     if scoring and scoring.error:
         raise scoring.error
     if until is not None and not writer.manifest.means:
@@ -204,16 +212,12 @@ def _loop(
         try:
             for step in writer.update(until):
                 added.append(step)
-                counts = [
-                    len(x) for x in reversed(list(writer.manifest.means.values()))
-                ]
-                windows = ", ".join(map(str, itertools.accumulate(counts)))
+                windows = ", ".join(map(str, writer.manifest.windows))
                 report(f"Took in step {step}. The history's windows are {windows}.")
-            newest = max(writer.manifest.steps, default=-1)
             is_past = until is not None and (
-                newest >= until
+                writer.manifest.last >= until
                 or writer.newest_saved > until
-                or until in writer.manifest.seen
+                or until in writer.manifest.left_out
             )
             if scoring and (once or is_past):
                 scoring.wait()  # So that the last step is searched too.
@@ -221,21 +225,24 @@ def _loop(
                 scoring.start_if_due()
             if once or is_past:
                 return scoring.wait() if scoring else None
+            has_begun = True
             if writer.newest_saved < 0:
                 raise FileNotFoundError(f"{writer.run} holds no finished checkpoint.")
-            trouble, has_begun = None, True
+            trouble = None
         except (OSError, ValueError) as error:
             # What is wrong from the start is the command's fault, and will not pass.
             is_misuse = isinstance(error, ValueError) and not has_begun
             if once or is_misuse or isinstance(error, OtherRun):
                 raise
-            if trouble != (trouble := str(error)):
+            if str(error) != trouble:
                 _messages.warn(f"{error} Trying again every {poll:g} seconds.")
+            trouble = str(error)
         if was_busy and len(added) > 1:
             _messages.warn(
                 f"The trainer saved {len(added)} steps while the last ones were read, "
                 "so following cannot keep up. Give it a larger --memory, or save less "
                 "often."
             )
-        if not (was_busy := bool(added)):
+        was_busy = bool(added)
+        if not was_busy:
             time.sleep(poll)
