@@ -8,13 +8,22 @@ SITE ?= out/site
 
 .PHONY: demo test lint docs notebooks bench bench-gpu bench-posthoc bench-checkpoints \
 	bench-buckets bench-distributed bench-memory bench-search bench-follow evidence peers producers \
-	constraints
+	constraints simulation
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/train_mnist.py
 
 test: $(VENV)/has-test
 	$(BIN)/python -m pytest -q -n auto --dist worksteal
+
+# Far more of what tests/posthoc/history samples. It takes about half an hour.
+simulation: $(VENV)/has-test
+	$(BIN)/python -m tests.posthoc.history.beside_a_manager
+	$(SIMULATE) local hugging_face 0 1600
+	$(SIMULATE) local orbax 1600 2000
+	for where in gs s3; do for kind in hugging_face orbax; do \
+		$(SIMULATE) $$where $$kind 2000 2010 || exit; done; done
+SIMULATE = $(BIN)/python -m tests.posthoc.history.simulation
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .
@@ -58,8 +67,7 @@ bench-memory: $(VENV)/has-posthoc
 bench-search: $(VENV)/has-examples
 	$(BIN)/python -m benchmarks.search
 
-bench-follow: $(VENV)/has-examples
-	$(BIN)/python -m pip install -q huggingface-hub
+bench-follow: $(VENV)/has-test
 	$(BIN)/python -m benchmarks.follow
 
 evidence: $(VENV)/has-examples

@@ -1,14 +1,16 @@
 """What following a run costs.
 
-    python -m benchmarks.follow [cost] [growth] [curve]
+    python -m benchmarks.follow [cost] [idle] [growth] [curve]
 
-Each part plays a trainer that keeps three checkpoints. `curve` redraws docs/follow.png.
+Each part but `idle` plays a trainer that keeps three checkpoints.
+`curve` redraws docs/follow.png.
 """
 
 import pathlib
 import shutil
 import statistics
 import tempfile
+from unittest import mock
 
 import numpy as np
 from absl import app, logging
@@ -16,33 +18,69 @@ from safetensors import numpy as safetensors
 
 import optax_ema_ext as oe
 from benchmarks import checkpoints, evidence, measuring, training
+from optax_ema_ext._io.inputs._selection import Options
+from optax_ema_ext.posthoc._history import _hashing, _updating
+from tests import bucket, commands
 
 PLOT = pathlib.Path(__file__).parent.parent / "docs/follow.png"
 
 
 def cost(folder):
-    """Once the history is full, so that each step also merges two means."""
+    """Once the history is full, so that each step also merges two means.
+
+    A second history takes in the same steps without hashing them, and they take turns.
+    """
     measuring.fresh(checkpoints.prepare, folder, "full")
     for kind in "hf", "orbax":
-        run, history, pairs = folder / "run", folder / "history", []
+        run, rows = folder / "run", []
         sources = sorted(x for x in (folder / kind).iterdir() if x.is_dir())
 
         def export(run=run):
             opened = oe.posthoc.load(run)
             opened.export(opened.fit(last=1), folder / "one", dtype="float32")
 
-        def take_in(run=run, history=history):
-            oe.posthoc.update_history(run, history)
+        def hashed(run=run):
+            oe.posthoc.update_history(run, folder / "hashed")
 
-        for step in range(1, 14):
+        def unhashed(run=run):
+            with mock.patch.object(_hashing.Hasher, "write", lambda *_: None):
+                oe.posthoc.update_history(run, folder / "unhashed")
+
+        for step in range(1, 18):
             training.keep(sources[step % len(sources)], run, step)
-            seconds = measuring.call(take_in)[0]
+            order = (hashed, unhashed) if step % 2 else (unhashed, hashed)
+            seconds = {call: measuring.call(call)[0] for call in order}
             if step > 8:
-                pairs.append((seconds, measuring.call(export)[0]))
+                once = measuring.call(export)[0]
+                rows.append((seconds[hashed], seconds[unhashed], once))
                 shutil.rmtree(folder / "one")
-        ours, once = map(statistics.median, zip(*pairs, strict=True))
-        print(f"{kind}: {ours:.2f} s, {ours / once:.2f} times an export's {once:.2f} s")
-        shutil.rmtree(run), shutil.rmtree(history)
+        ours, _, once = map(statistics.median, zip(*rows, strict=True))
+        ratios = sorted(ours / without for ours, without, _ in rows)
+        print(
+            f"{kind}: {ours:.2f} s, {ours / once:.2f} times an export's {once:.2f} s, "
+            f"and {statistics.median(ratios):.2f} ({ratios[0]:.2f}-{ratios[-1]:.2f}) "
+            "times the same without hashing"
+        )
+        for name in ("run", "hashed", "unhashed"):
+            shutil.rmtree(folder / name)
+
+
+def idle(folder):
+    """The requests of a look that finds nothing, if the trainer keeps every step."""
+    server, url = bucket.fresh("gs")
+    with _updating.Writer(f"{url}/run", f"{url}/history", 8, Options()) as writer:
+        for step in range(1, 101):
+            safetensors.save_file(
+                {"w": np.float32([step])}, folder / "model.safetensors"
+            )
+            server.upload(folder, f"{url}/run/checkpoint-{step}")
+            if step in (10, 100):
+                list(writer.update())
+                server.reset()
+                with commands.reads() as reads:
+                    list(writer.update())
+                requests = server.counts["requests"]
+                print(f"Idle at {step} steps: {requests} requests, {len(reads)} reads")
 
 
 def growth(folder):
@@ -85,7 +123,7 @@ def curve(folder):
 
 def main(arguments):
     logging.set_verbosity(logging.ERROR)
-    parts = {"cost": cost, "growth": growth, "curve": curve}
+    parts = {"cost": cost, "idle": idle, "growth": growth, "curve": curve}
     for name in arguments[1:] or parts:
         with tempfile.TemporaryDirectory() as folder:
             parts[name](pathlib.Path(folder))

@@ -121,8 +121,11 @@ def cooled(name, peak, seed, end, *, length=None, rate=None, average=None):
 def keep(source, run, step):
     """Copies a checkpoint into the run as this step, and deletes the oldest."""
     run.mkdir(exist_ok=True)
-    copy = shutil.copytree if source.is_dir() else shutil.copy
-    copy(source, run / f"{step}{source.suffix}")
+    target = run / f"{step}{source.suffix}"
+    if source.is_dir():  # The files get new times, as those of a new save do.
+        shutil.copytree(source, target, copy_function=shutil.copy)
+    else:
+        shutil.copy(source, target)
     for old in sorted(run.iterdir(), key=lambda x: int(x.stem))[:-KEPT]:
         (shutil.rmtree if old.is_dir() else os.remove)(old)
 

@@ -1,0 +1,62 @@
+"""The follower polls as fast as it can, beside a real `CheckpointManager`.
+
+    python -m tests.posthoc.history.beside_a_manager [SAVES]
+
+The manager never waits, so the follower may miss steps. It must see no rollback.
+"""
+
+import pathlib
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+
+import numpy as np
+import orbax.checkpoint as ocp
+
+import optax_ema_ext as oe
+from optax_ema_ext._io import _storage
+from optax_ema_ext.posthoc._history import _manifest
+
+
+def check(folder, saves, kept):
+    run, history, log = folder / "run", folder / "history", folder / "log"
+    flags = f"--history={history}", "--poll=1e-9", f"--until={saves}"
+    command = [sys.executable, "-m", "optax_ema_ext", "follow", run, *flags]
+    options = ocp.CheckpointManagerOptions(max_to_keep=kept, keep_period=500)
+    with (
+        open(log, "w") as out,
+        subprocess.Popen(command, stdout=out, stderr=out) as child,
+    ):
+        try:
+            while not (history / _manifest.NAME).exists():
+                time.sleep(0.05)
+            with ocp.CheckpointManager(run, options=options) as manager:
+                for step in range(saves + 1):
+                    weights = {"w": np.full(8, step, np.float32)}
+                    manager.save(step, args=ocp.args.StandardSave(weights))
+            assert child.wait(600) == 0, log.read_text()
+        finally:
+            child.send_signal(signal.SIGKILL)
+
+    manifest = _manifest.read(_storage.locate(history))
+    entered = log.read_text().count("Took in step")
+    assert not (manifest.abandoned or manifest.set_aside), "It saw a rollback."
+    assert len(manifest.steps) == entered
+    whole = oe.posthoc.load(run, history=history).select(
+        manifest.steps[-manifest.windows[-1] :]
+    )
+    mean = whole.reconstruct(last=len(whole.steps))["w"]
+    np.testing.assert_allclose(mean, np.mean(whole.steps), rtol=1e-5)
+    print(
+        f"Keeping {kept}: {entered} of {saves + 1} saves entered, with no rollback and "
+        f"{len(manifest.breaks)} breaks."
+    )
+
+
+if __name__ == "__main__":
+    count = int(sys.argv[1]) if sys.argv[1:] else 2000
+    for most in (3, 1):
+        with tempfile.TemporaryDirectory() as name:
+            check(pathlib.Path(name), count, most)
