@@ -4,6 +4,7 @@ A mean counts once this file names it, and the file is replaced in one step. So 
 kill, each step is in the history once or not at all.
 """
 
+import bisect
 import collections
 import dataclasses
 import itertools
@@ -161,7 +162,12 @@ class Manifest:
 
     def break_before(self, step: int) -> int | None:
         """The latest break that separates this step from earlier ones."""
-        return max((start for start in self.breaks if start <= step), default=None)
+        count = bisect.bisect_right(self._break_steps, step)
+        return self._break_steps[count - 1] if count else None
+
+    @once
+    def _break_steps(self) -> list[int]:
+        return sorted(self.breaks)
 
     def options_for(self, folder: epath.Path, given: Options) -> Options:
         """The user's options, with the history's own where none was given."""

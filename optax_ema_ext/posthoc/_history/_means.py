@@ -1,5 +1,6 @@
 """Writes a history's means: one for a new step, and one for two that merge."""
 
+import itertools
 import math
 from collections.abc import Container, Mapping
 from typing import Any
@@ -30,10 +31,11 @@ def to_merge(
     """
     names = list(manifest.means)
     counts = [len(steps) for steps in manifest.means.values()]
+    windows = list(itertools.accumulate(reversed(counts)))[::-1]
     breaks = [manifest.break_before(steps[0]) for steps in manifest.means.values()]
     pair, smallest = None, math.inf
     for n in range(len(names) - 2):
-        ratio = sum(counts[n:]) / sum(counts[n + 2 :])  # Of the windows around the gap.
+        ratio = windows[n] / windows[n + 2]  # Merging removes the window between.
         is_sound = names[n] not in damaged and names[n + 1] not in damaged
         if is_sound and breaks[n] == breaks[n + 1] and ratio < smallest:
             pair, smallest = (names[n], names[n + 1]), ratio

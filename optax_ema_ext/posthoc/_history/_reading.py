@@ -1,5 +1,6 @@
 """Opens a run together with its history, while a follower may be changing that."""
 
+import bisect
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -211,7 +212,8 @@ def _span(steps: Sequence[int]) -> str:
 
 
 def describe_break(manifest: Manifest, step: int) -> str:
-    before = max((x for x in manifest.steps if x < step), default=step - 1)
+    count = bisect.bisect_left(manifest.steps, step)
+    before = manifest.steps[count - 1] if count else step - 1
     return f"There is a break after step {before}. {manifest.breaks[step]}"
 
 

@@ -243,6 +243,11 @@ class Writer:
         while len(manifest.means) > self._keep:
             pair = _means.to_merge(manifest, self._damaged)
             if pair is None:
+                _messages.warn(
+                    f"The history holds more than {self._keep} means, since none can "
+                    "merge across a break or with a damaged one. Each further break "
+                    "takes the disk space of one more."
+                )
                 break
             older, newer = (self._sound_mean(name, manifest) for name in pair)
             if not (older and newer):

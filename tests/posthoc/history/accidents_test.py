@@ -221,8 +221,10 @@ class RollbackTest(commands.FolderTestCase):
         followed("safetensors")
         shutil.rmtree("run")
         write("safetensors", 900), write("safetensors", 1000)
-        with self.assertWarnsRegex(UserWarning, "break after step 600"):
+        with common.caught_warnings() as caught:
             update(keep=2)
+        messages = " ".join(str(x.message) for x in caught)
+        self.assertRegex(messages, "break after step 600.*holds more than 2 means")
         self.assertEqual(list(manifest().means.values()), [STEPS, [900], [1000]])
         report = self.succeeds("info", *FLAGS)
         self.assertRegex(report, "can be 1, 2.\nThere is a break after step 600. Step")

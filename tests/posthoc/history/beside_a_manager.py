@@ -2,7 +2,8 @@
 
     python -m tests.posthoc.history.beside_a_manager [SAVES]
 
-The manager never waits, so the follower may miss steps. It must see no rollback.
+It must see no rollback. Where the manager waits for the follower to keep up, there must
+be no break either. Where it does not, the follower misses steps.
 """
 
 import pathlib
@@ -20,7 +21,11 @@ from optax_ema_ext._io import _storage
 from optax_ema_ext.posthoc._history import _manifest
 
 
-def check(folder, saves, kept):
+def read(history):
+    return _manifest.read(_storage.locate(history))
+
+
+def check(folder, saves, kept, waits):
     run, history, log = folder / "run", folder / "history", folder / "log"
     flags = f"--history={history}", "--poll=1e-9", f"--until={saves}"
     command = [sys.executable, "-m", "optax_ema_ext", "follow", run, *flags]
@@ -34,16 +39,20 @@ def check(folder, saves, kept):
                 time.sleep(0.05)
             with ocp.CheckpointManager(run, options=options) as manager:
                 for step in range(saves + 1):
+                    while waits and read(history).last < step - max(kept - 1, 1):
+                        manager.wait_until_finished()
+                        time.sleep(0.005)
                     weights = {"w": np.full(8, step, np.float32)}
                     manager.save(step, args=ocp.args.StandardSave(weights))
             assert child.wait(600) == 0, log.read_text()
         finally:
             child.send_signal(signal.SIGKILL)
 
-    manifest = _manifest.read(_storage.locate(history))
+    manifest = read(history)
     entered = log.read_text().count("Took in step")
     assert not (manifest.abandoned or manifest.set_aside), "It saw a rollback."
     assert len(manifest.steps) == entered
+    assert not waits or (entered, manifest.breaks) == (saves + 1, {}), manifest.breaks
     whole = oe.posthoc.load(run, history=history).select(
         manifest.steps[-manifest.windows[-1] :]
     )
@@ -57,6 +66,6 @@ def check(folder, saves, kept):
 
 if __name__ == "__main__":
     count = int(sys.argv[1]) if sys.argv[1:] else 2000
-    for most in (3, 1):
+    for most, is_patient in ((3, True), (1, True), (3, False)):
         with tempfile.TemporaryDirectory() as name:
-            check(pathlib.Path(name), count, most)
+            check(pathlib.Path(name), count, most, is_patient)
