@@ -5,6 +5,7 @@ docs/follow.md states the rules.
 """
 
 import itertools
+import math
 import statistics
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
@@ -99,7 +100,7 @@ class _Run:
     Attributes:
       unchanged: Those with the weights that entered.
       changed: Those that entered, and now have other weights.
-      new: Those that never entered, can be read, and have not been refused as they are.
+      new: Those that can be read, have no known hash, and were not refused as they are.
       top: The newest that is not known to be abandoned, or None.
       is_behind: Whether that lies before the history's newest.
     """
@@ -111,7 +112,6 @@ class _Run:
         self.new: set[int] = set()
         self.abandoned: set[int] = set()
         self._watch = manifest.watch
-        entered = set(manifest.steps)
         for step, (stamp, weights, problem) in look.steps.items():
             known = manifest.weights.get(step)
             refusal = manifest.left_out.get(step)
@@ -120,12 +120,12 @@ class _Run:
                 self.unchanged.add(step)
             elif known:
                 # With other leaves it may be half saved. So may a first step have been.
-                is_first = len(entered) == 1
+                is_first = len(manifest.steps) == 1
                 if weights and (is_first or _hashing.are_of_one_model(weights, known)):
                     self.changed.add(step)
             elif {weights, stamp.digest} & set(manifest.abandoned.get(step, ())):
                 self.abandoned.add(step)
-            elif not (step in entered or problem or is_refused):
+            elif not (problem or is_refused):
                 self.new.add(step)
         self.top = max(look.steps.keys() - self.abandoned, default=None)
         self.is_behind = self.top is not None and self.top < manifest.last
@@ -153,6 +153,9 @@ def _noted(manifest: Manifest, look: Look) -> Manifest:
         falls = run.is_behind and watch.top is not None and (run.top or 0) < watch.top
         has_fallen = watch.has_fallen or (falls and not was_copied)
         watch = watch._replace(top=run.top, has_fallen=has_fallen)
+        if falls:
+            recent = manifest.seen.keys() & manifest.steps[-2:]
+            watch = watch._replace(fell_by_one=recent == {manifest.last})
     if manifest.last in run.unchanged:
         watch = watch._replace(has_fallen=False)
     seen = {step: x for step, x in manifest.seen.items() if step in look.steps}
@@ -163,11 +166,12 @@ def _noted(manifest: Manifest, look: Look) -> Manifest:
 def _saved_below_the_newest(manifest: Manifest, run: _Run) -> set[int]:
     """The new steps that lie before the history's newest, and were written after it."""
     saved_at = manifest.watch.saved_at
+    known = {*manifest.left_out, *manifest.steps}  # These may have been copied.
     return {
         step
         for step in run.new
         if step < manifest.last and run.time(step) > saved_at
-        if step not in manifest.left_out or run.was_saved_after(step, saved_at)
+        if step not in known or run.was_saved_after(step, saved_at)
     }
 
 
@@ -178,6 +182,8 @@ def _after_any_rollback(manifest: Manifest, look: Look) -> tuple[Manifest, Cut |
     arrivals = set()
     if watch.has_fallen:
         arrivals = saved_below | {step for step in run.new if step > manifest.last}
+        if watch.fell_by_one and _is_the_usual_next(manifest, arrivals):
+            arrivals = set()  # This trainer deletes its one step before it saves.
     elif run.is_behind and look.is_steady:
         arrivals = saved_below
     if run.changed:
@@ -257,7 +263,8 @@ def with_left_out(
 
 def _without_late_steps(manifest: Manifest, run: _Run) -> Manifest:
     """Leaves out the steps that appear below the newest. A new save makes a break."""
-    unknown = {x for x in run.new if x < manifest.last and x not in manifest.left_out}
+    known = {*manifest.left_out, *manifest.steps}
+    unknown = {step for step in run.new - known if step < manifest.last}
     saves = unknown & _saved_below_the_newest(manifest, run)
     for step in sorted(unknown):
         manifest = with_left_out(manifest, step, run.steps[step], _LATE)
@@ -303,7 +310,12 @@ def _break_cause(manifest: Manifest, run: _Run, enters: list[int]) -> str | None
     is_separated = (manifest.break_before(step) or 0) > last
     if is_separated or last in run.unchanged or step in run.unchanged:
         return None
-    if len(enters) == 1 and _is_usual_gap(manifest, step - last):
+    # A later save that failed or diverged is a reason for a trainer to go back.
+    has_failed = any(
+        other > last and other != step and run.time(other) <= run.time(step)
+        for other in run.steps.keys() - run.abandoned
+    )
+    if _is_the_usual_next(manifest, enters) and not has_failed:
         return None
     return (
         f"Step {last} had left the run when step {step} was seen, so the trainer may "
@@ -312,14 +324,23 @@ def _break_cause(manifest: Manifest, run: _Run, enters: list[int]) -> str | None
     )
 
 
-def _is_usual_gap(manifest: Manifest, gap: int) -> bool:
+def _is_the_usual_next(manifest: Manifest, steps: Collection[int]) -> bool:
+    """Whether there is exactly one step, at about the usual gap after the newest."""
+    if len(steps) != 1:
+        return False
+    gap = min(steps) - manifest.last
     recent = manifest.steps[-_RECENT_GAPS - 1 :]
     gaps = [b - a for a, b in itertools.pairwise(recent)]
     return not gaps or 1 / _USUAL <= gap / statistics.median(gaps) <= _USUAL
 
 
-def with_step(decision: Decision, look: Look, name: str, weights: str) -> Manifest:
-    """The history once the decision's first step has entered, as the mean `name`."""
+def with_step(
+    decision: Decision, look: Look, name: str, weights: str, now: float = math.inf
+) -> Manifest:
+    """The history once the decision's first step has entered, as the mean `name`.
+
+    A time after `now` is not kept, since every later save would seem older.
+    """
     manifest, step = decision.manifest, decision.enters[0]
     if decision.break_cause:
         manifest = with_break(manifest, step, decision.break_cause)
@@ -329,7 +350,7 @@ def with_step(decision: Decision, look: Look, name: str, weights: str) -> Manife
     stamp = look.steps[step].stamp
     watch = manifest.watch._replace(
         late=None,
-        saved_at=max(manifest.watch.saved_at, stamp.time),
+        saved_at=min(max(manifest.watch.saved_at, stamp.time), now),
         is_vouched=manifest.watch.is_vouched and step in decision.unchanged,
     )
     return manifest.replace(

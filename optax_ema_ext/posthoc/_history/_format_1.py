@@ -40,12 +40,16 @@ def upgraded(
     hashes = {step: x.weights for step, x in sightings.items() if x.weights}
     weights = {step: hashes[step] for step in hashes.keys() - refused}
 
+    of_means: dict[int, str] = {}
     for name, (step, *others) in manifest.means.items():
         is_needed = to_store or step in survey.sightings
-        if not others and step not in weights and is_needed:
+        if not others and is_needed and (to_store or step not in weights):
             mean = Mean(folder, name, manifest, manifest.options)
             if not mean.is_missing:
-                weights[step] = _hashing.of(mean)
+                of_means[step] = _hashing.of(mean)
+    if any(weights.get(step, x) != x for step, x in of_means.items()):
+        weights = {}  # The times have misled, as they do if the history was copied.
+    weights |= of_means
 
     return manifest.replace(
         format=_manifest.FORMAT,

@@ -80,6 +80,7 @@ class Watch(NamedTuple):
     Attributes:
       top: The run's newest step at the last look, or None if it had none.
       has_fallen: Whether that was seen to fall below the history's newest.
+      fell_by_one: Whether that fall took only the one recent step that the run had.
       late: The lowest step that was saved below the newest, since that one entered.
       saved_at: When the latest of the steps that entered was written.
       copied_at: Files up to this time may be copies, whose times show no order.
@@ -89,6 +90,7 @@ class Watch(NamedTuple):
 
     top: int | None = None
     has_fallen: bool = False
+    fell_by_one: bool = False
     late: int | None = None
     saved_at: float = 0
     copied_at: float = 0

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -105,12 +105,25 @@ def check_follows(newest: Mean, point: Point) -> None:
     pair = {newest.checkpoint.path: newest.settings, point.checkpoint.path: settings}
     _sameness.check(pair, strict=strict)
 
-    files = newest.checkpoint.files
-    companions = {name for name, x in files.items() if x.kind is FileKind.COMPANION}
-    if strict and (missing := companions - point.checkpoint.files.keys()):
+
+def check_companions(latest: Sequence[Mean], point: Point) -> None:
+    """Raises if a step still lacks a file, such as a config, that these all have."""
+    companions = [
+        {
+            name
+            for name, x in mean.checkpoint.files.items()
+            if x.kind is FileKind.COMPANION
+        }
+        for mean in latest
+    ]
+    missing = set.intersection(*companions) - point.checkpoint.files.keys()
+    if missing and point.options.strict:
         raise _incomplete(point, min(missing))
 
 
 def _incomplete(point: Point, lacking: str) -> Unreadable:
-    problem = f"lacks {lacking}, which the step before it has."
+    problem = (
+        f"lacks {lacking}, which the step before it has. To take such steps in, pass "
+        "--nostrict."
+    )
     return Unreadable(point.checkpoint.path, problem)

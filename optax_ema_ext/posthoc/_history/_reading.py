@@ -12,8 +12,9 @@ from optax_ema_ext._io import _concurrency, _storage
 from optax_ema_ext._io._checkpoint import Unreadable
 from optax_ema_ext._io.inputs._selection import Options
 from optax_ema_ext._io.outputs import _publish
+from optax_ema_ext._tree import _messages
 from optax_ema_ext.posthoc._history import _deciding, _format_1, _leases, _manifest
-from optax_ema_ext.posthoc._history._deciding import Cut
+from optax_ema_ext.posthoc._history._deciding import Cut, Decision
 from optax_ema_ext.posthoc._history._looking import Survey
 from optax_ema_ext.posthoc._history._manifest import Manifest, OtherRun
 from optax_ema_ext.posthoc._history._points import MISSING, Deleted, Mean, Step
@@ -124,7 +125,7 @@ def _open(run: epath.Path, folder: epath.Path, options: Options) -> _Opened:
     if not survey.look.is_steady:
         raise _storage.Rewritten(f"{run} changed while it was listed. Try again.")
     require_same_run(stored, folder, survey)
-    decision = _deciding.decide(stored, survey.look)
+    decision = _decide(stored, survey)
     manifest = decision.manifest
     if decision.break_cause:
         first = decision.enters[0]
@@ -163,6 +164,21 @@ def _open(run: epath.Path, folder: epath.Path, options: Options) -> _Opened:
         doubt = _doubt(decision.ends_at, manifest.last)
     notes = [*_notes(manifest, folder, missing), *filter(None, [doubt])]
     return _Opened(points, notes, doubt)
+
+
+def _decide(manifest: Manifest, survey: Survey) -> Decision:
+    """As the follower would, it leaves out a newest step that is half written."""
+    decision = _deciding.decide(manifest, survey.look)
+    if decision.enters:
+        checkpoint = survey.checkpoints[decision.enters[-1]]
+        try:
+            checkpoint.view(checkpoint.leaves)
+        except (Unreadable, FileNotFoundError) as error:
+            survey.refuse(decision.enters[-1], str(error))
+            decision = _deciding.decide(manifest, survey.look)
+    for step, problem in decision.waits.items():
+        _messages.warn(f"Step {step} is left out for now. {problem}")
+    return decision
 
 
 def require_same_run(manifest: Manifest, folder: epath.Path, survey: Survey) -> None:
@@ -221,7 +237,7 @@ def describe_cut(cut: Cut, before: Manifest, after: Manifest) -> str:
     lost = before.steps[len(after.steps) :]
     text = cut.cause
     if lost:
-        text += f" The means that hold {_span(lost)} are set aside; `info` lists them."
+        text += f" It sets aside {_span(lost)}; `info` shows where."
     if unentered := sorted(set(cut.abandoned).difference(before.steps)):
         text += f" Also left out: {_span(unentered)}."
     return text
@@ -255,15 +271,15 @@ def pin(points: Sequence[Point]) -> Iterator[None]:
 
 def require_outside(output: epath.Path) -> None:
     """Raises if an output would be in a history, where it could replace a mean."""
-    folder = _publish.real(output).parent
-    if _manifest.MEAN.fullmatch(folder.name):
-        folder = folder.parent
-    try:
-        is_history = _manifest.read(folder) is not None
-    except (ValueError, OSError):  # Other programs write a history.json too.
-        is_history = False
-    if is_history:
-        raise ValueError(
-            f"The output {output} is inside the history {folder}, which only its "
-            "follower writes to. Choose another output."
-        )
+    for folder in list(_publish.real(output).parents)[:2]:
+        if _storage.is_remote(folder) and not str(folder).partition("://")[2]:
+            return  # This is above the bucket.
+        try:
+            is_history = _manifest.read(folder) is not None
+        except (ValueError, OSError):  # Other programs write a history.json too.
+            is_history = False
+        if is_history:
+            raise ValueError(
+                f"The output {output} is inside the history at {folder}, which only "
+                "its follower writes to. Choose another output."
+            )

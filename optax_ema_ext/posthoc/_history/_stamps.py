@@ -53,5 +53,5 @@ def of(entry: Entry) -> Stamp | None:
     if not files:
         return None
     hashes = sorted(digest((k, files[k].version, files[k].time), 8) for k in names)
-    _, time = max(((files[k].size, files[k].time) for k in names), default=(0, 0.0))
+    _, time = max((files[k].size, files[k].time) for k in names or files)
     return Stamp(digest(hashes), time, len(hashes), tuple(hashes[:_SAMPLES]))

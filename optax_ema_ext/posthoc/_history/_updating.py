@@ -1,7 +1,9 @@
 """Takes a run's new checkpoints into its history."""
 
 import contextlib
+import itertools
 import numbers
+import time
 from collections.abc import Iterator
 
 from optax_ema_ext._io import _storage
@@ -108,7 +110,11 @@ class Writer:
                 self._take_in(decision, survey)
             except OtherRun:
                 raise
-            except FileNotFoundError:
+            except FileNotFoundError as error:
+                if _storage.look_up(survey.checkpoints[step].path):
+                    survey.refuse(step, str(error))  # Its files are still changing.
+                    decision = _deciding.decide(self.manifest, survey.look)
+                    continue
                 del survey.sightings[step]
                 _messages.warn(
                     f"Step {step} is left out: the trainer deleted it before it was "
@@ -133,6 +139,11 @@ class Writer:
         manifest = self.manifest
         if manifest.format == 1:
             manifest = _format_1.upgraded(manifest, self.path, survey, to_store=True)
+        if self._rewind == manifest.last and manifest.run != str(self.run):
+            # The user says that the run has moved, so its newer steps still count.
+            watch = manifest.watch._replace(is_vouched=True)
+            manifest = manifest.replace(run=str(self.run), watch=watch)
+            self._rewind = None
         survey.identify(manifest)
         decision = _deciding.decide(manifest, survey.look, self._rewind)
         if self._rewind is None:
@@ -158,10 +169,10 @@ class Writer:
         """A flag that was left in a job's script would set good steps aside."""
         step = self._rewind
         is_repeated = step == self.manifest.watch.rewound_to
-        if is_repeated and decision.manifest.means != self.manifest.means:
+        if is_repeated and decision.manifest.abandoned != self.manifest.abandoned:
             raise ValueError(
-                f"The history {self.path} was already rewound to step {step}, and has "
-                "taken in steps since. Leave out --rewind. To set those aside too, "
+                f"The history {self.path} was already rewound to step {step}, and the "
+                "run has gone on since. Leave out --rewind. To rewind again, "
                 f"pass --rewind={(step or 0) + 1}."
             )
 
@@ -202,14 +213,16 @@ class Writer:
         point = Point(step, survey.checkpoints[step], self.options)
         if self._replaces_a_half_read_step(point, decision, survey):
             return
-        self._check_follows(point)
+        self._check_follows(point, survey)
         self.folder.claim()
         decision = _deciding.decide(self.manifest, survey.look)
         try:
             name = self.folder.new_mean()
             weights = _means.write_step(point, self.path / name)
             survey.require_unchanged(step)
-            manifest = _deciding.with_step(decision, survey.look, name, weights)
+            manifest = _deciding.with_step(
+                decision, survey.look, name, weights, time.time()
+            )
             dtypes = {key: spec.dtype.name for key, spec in point.weights.items()}
             self._commit(self._merged(manifest.replace(dtypes=dtypes)))
         except BaseException:
@@ -233,10 +246,16 @@ class Writer:
         self._commit(_deciding.cut_back(manifest, survey.look, cut), cut)
         return True
 
-    def _check_follows(self, point: Point) -> None:
-        for name in reversed(list(self.manifest.means)):
-            if newest := self._sound_mean(name, self.manifest):
-                return _means.check_follows(newest, point)
+    def _check_follows(self, point: Point, survey: Survey) -> None:
+        names = reversed(list(self.manifest.means))
+        sound = filter(None, (self._sound_mean(x, self.manifest) for x in names))
+        latest = list(itertools.islice(sound, 2))
+        if not latest:
+            return
+        _means.check_follows(latest[0], point)
+        # Once the trainer has moved on, a file that is missing was an evaluation's.
+        if point.step == max(survey.sightings):
+            _means.check_companions(latest, point)
 
     def _merged(self, manifest: Manifest) -> Manifest:
         """Merges means until `keep` are left, or until no two can be merged."""

@@ -88,6 +88,32 @@ class HarmlessTest(commands.FolderTestCase):
         stored.npz(P("run/step-100/eval/samples.npz"), {"x": np.ones(2)})
         self.assert_goes_on(kind)
 
+    @parameterized.parameters(1, 3)
+    def test_an_extra_file_in_one_step_is_not_required_of_the_next(self, count):
+        for step in STEPS[:count]:
+            path = write("hugging_face", step)
+        (path / "eval_results.json").write_text("{}")
+        update()
+        with common.caught_warnings():
+            for step in STEPS[count:]:
+                write("hugging_face", step)
+                update()
+        self.assertEqual(manifest().steps, STEPS)
+
+    def test_a_time_in_the_future_holds_no_later_step_back(self):
+        grow(1)
+        save(2)
+        os.utime("run/2.safetensors", (time.time() + 9999,) * 2)
+        update()
+        grow(3, 4)
+
+    def test_a_reader_leaves_out_a_newest_step_that_is_half_written(self):
+        followed("hugging_face")
+        file = write("hugging_face", 700) / "model.safetensors"
+        file.write_bytes(file.read_bytes()[:-4])
+        found = self.average(*FLAGS, "--last=2", warning="Step 700 is left out for now")
+        self.assertEqual(found["w"], 550)
+
     def test_a_levanter_step_is_made_permanent(self):
         followed("levanter")
         path = P("run/step-400/metadata.json")
@@ -164,7 +190,7 @@ class HarmlessTest(commands.FolderTestCase):
         if not is_kept:
             shutil.rmtree("run/checkpoint-1")
         component(2, "unet_ema"), component(2, "unet")
-        with self.assertWarnsRegex(UserWarning, "set aside"):
+        with self.assertWarnsRegex(UserWarning, "sets aside"):
             self.assertEqual(update(), [1, 2] if is_kept else [2])
         component(3, "unet_ema")
         with self.assertWarnsRegex(UserWarning, "Step 3 waits.*lacks unet/w"):
@@ -191,7 +217,7 @@ class RollbackTest(commands.FolderTestCase):
         update(keep=3)
         write(kind, 650)
         self.assertEqual(mean(2), 525)  # Also before the follower has looked.
-        with self.assertWarnsRegex(UserWarning, "fell, and then step 650.*set aside"):
+        with self.assertWarnsRegex(UserWarning, "fell, and then step 650.*sets aside"):
             update(keep=3)
         self.assertEqual(mean(2), 525)
         report = self.succeeds("info", *FLAGS)
@@ -252,9 +278,17 @@ class RollbackTest(commands.FolderTestCase):
         os.mkdir("moved")
         with self.assertRaisesRegex(ValueError, "another run.*--rewind=2"):
             oe.posthoc.update_history("moved", "history")
+        stored.file(P("moved/5.safetensors"), {"w": weights(5)})
+        oe.posthoc.update_history("moved", "history", rewind=2)
+        self.assertEqual(windows(assert_true_means(weights, "moved")), [1, 2, 3])
+
+    def test_a_rewind_that_was_left_in_a_script_spares_new_steps(self):
+        grow(1, 2, 3)
         with self.assertWarnsRegex(UserWarning, "rewound"):
-            oe.posthoc.update_history("moved", "history", rewind=2)
-        self.assertEqual(assert_true_means(weights, "moved").steps, [1, 2])
+            update(rewind=2)
+        save(3, 7)
+        self.assertRaisesRegex(ValueError, "already rewound", update, rewind=2)
+        self.assertEqual(update(), [3])
 
 
 class FolderTest(commands.FolderTestCase):
@@ -382,8 +416,9 @@ class FolderTest(commands.FolderTestCase):
             trainer = pool.submit(train)
             try:
                 for n in range(25):
-                    self.succeeds("info", *FLAGS)
-                    self.succeeds("average", *FLAGS, "--last=2", f"--output={n}.npz")
+                    self.succeeds("info", *FLAGS, warning="^")
+                    flags = "--last=2", f"--output={n}.npz"
+                    self.succeeds("average", *FLAGS, *flags, warning="^")
             finally:
                 stop.set()
             trainer.result()
@@ -511,13 +546,21 @@ class StoredTest(commands.FolderTestCase):
         with mock.patch.object(_hashing, "of", side_effect=AssertionError):
             self.assertIn("can be 1, 2, 3, 6.", self.succeeds("info", *FLAGS))
 
-    def test_format_1_sees_a_rollback_from_before_the_upgrade(self):
+    @parameterized.parameters(5, -5)  # The history may have been copied afterwards.
+    def test_format_1_sees_a_rollback_from_before_the_upgrade(self, later):
         self.unpack("history_v1", (4, 5))
         stored.file(P("run/6.safetensors"), {"w": weights(6, branch=1)})
-        os.utime("run/6.safetensors", (time.time() + 5,) * 2)
+        os.utime("run/6.safetensors", (time.time() + later,) * 2)
         with self.assertWarnsRegex(UserWarning, "Step 6 now has other weights"):
             self.assertEqual(update(), [6])
         assert_true_means(lambda step: weights(step, branch=int(step == 6)))
+
+    def test_format_1_sees_a_new_save_of_a_step_within_a_mean(self):
+        self.unpack("history_v1", ())
+        stored.file(P("run/2.safetensors"), {"w": weights(2)})
+        touch("run")
+        with self.assertWarnsRegex(UserWarning, "step 2 arrived.*sets aside"):
+            self.assertEqual(update(), [2])
 
     def test_format_2(self):
         """Steps 1 to 4 entered with keep=4, then 7 and 8 after a break. An earlier

@@ -71,6 +71,18 @@ class DecidingTest(parameterized.TestCase):
             [],
         ),
         ("other_weights_and_no_base", [look((500, 700))], ALL[:5], [500]),
+        (
+            "a_trainer_that_deletes_before_it_saves",
+            [look(100, 600), look(100), look(100, 700), look(100), look(100, 800)],
+            [*ALL, 700, 800],
+            [],
+        ),
+        (
+            "two_steps_fall_and_the_next_is_at_the_usual_gap",
+            [look(100, 400), look(100, 400, 700)],
+            [100, 200, 300, 400, 700],
+            [],
+        ),
         ("a_new_run", [look((100, 700))], [100], []),
         (
             "an_old_step_that_never_entered",
@@ -101,6 +113,11 @@ class DecidingTest(parameterized.TestCase):
     def test_after(self, looks, steps, breaks):
         history = followed(*looks, history=START)
         self.assertEqual((history.steps, list(history.breaks)), (steps, breaks))
+
+    def test_a_failed_save_above_the_newest_does_not_hide_a_rollback(self):
+        seen = look(400, (690, 800), 750)
+        seen.steps[750] = seen.steps[750]._replace(weights=None, problem="Half.")
+        self.assertEqual(list(followed(seen, history=START).breaks), [690])
 
     def test_only_the_means_of_the_latest_rollback_stay_set_aside(self):
         once = followed(look(400, (500, 700)), history=START)

@@ -132,7 +132,7 @@ class HistoryTest(commands.FolderTestCase):
         save(9, 7, keep=4)
         self.assertEqual(assert_true_means(branch).steps[-1], 9)
         with self.assertWarnsRegex(
-            UserWarning, "9 now has other weights.*to 10 are set aside"
+            UserWarning, "9 now has other weights.*sets aside .* to 10"
         ):
             self.assertEqual(update()[-1], 9)
         self.assertEqual(update(), [])
