@@ -83,6 +83,7 @@ def decide(manifest: Manifest, look: Look, rewind: int | None = None) -> Decisio
     run = _Run(manifest, look)
     manifest = _without_late_steps(manifest, run)
     enters, waits = _queue(manifest, run)
+    manifest = _with_old_steps_apart(manifest, run, enters)
     return Decision(
         manifest,
         cut,
@@ -288,18 +289,40 @@ def _queue(manifest: Manifest, run: _Run) -> tuple[list[int], dict[int, str]]:
         if sighting.problem and step > manifest.last and step not in run.abandoned
     }
     queue = sorted(step for step in run.new | run.unchanged if step > manifest.last)
-    # A step that is older than an earlier one may be left from a rollback. It waits
-    # until it is saved again, or until the trainer saves past it.
+    # An old step waits until it is saved again, or until the trainer saves past it.
+    old = _old_steps(manifest, run, queue)
+    while queue and queue[-1] in old:
+        waits[queue.pop()] = (
+            "It is older than an earlier step, as if left from a rollback."
+        )
+    return queue, dict(sorted(waits.items()))
+
+
+def _old_steps(manifest: Manifest, run: _Run, queue: list[int]) -> set[int]:
+    """Those that were written before an earlier step, as if left from a rollback."""
+    old: set[int] = set()
     latest = manifest.watch.saved_at
-    count = 0
-    for position, step in enumerate(queue, 1):
-        is_old = latest > max(run.time(step) + _DISORDER, manifest.watch.copied_at)
-        if step in run.unchanged or not is_old:
-            count = position
+    for step in queue:
+        if latest > max(run.time(step) + _DISORDER, manifest.watch.copied_at):
+            old.add(step)
         latest = max(latest, run.time(step))
-    for step in queue[count:]:
-        waits[step] = "It is older than an earlier step, as if left from a rollback."
-    return queue[:count], waits
+    return old - run.unchanged
+
+
+def _with_old_steps_apart(manifest: Manifest, run: _Run, enters: list[int]) -> Manifest:
+    """Puts a break on each side of the old steps that the trainer has saved past."""
+    old = _old_steps(manifest, run, enters)
+    for is_old, group in itertools.groupby(enters, old.__contains__):
+        steps = list(group)
+        after = steps[-1] + 1
+        if is_old and after not in manifest.breaks:
+            cause = (
+                f"Step {steps[0]} is older than an earlier step, so it may be left "
+                "from a rollback."
+            )
+            manifest = with_break(manifest, steps[0], cause)
+            manifest = with_break(manifest, after, cause)
+    return manifest
 
 
 def _break_cause(manifest: Manifest, run: _Run, enters: list[int]) -> str | None:
@@ -326,7 +349,7 @@ def _break_cause(manifest: Manifest, run: _Run, enters: list[int]) -> str | None
 
 def _is_the_usual_next(manifest: Manifest, steps: Collection[int]) -> bool:
     """Whether there is exactly one step, at about the usual gap after the newest."""
-    if len(steps) != 1:
+    if len(steps) != 1 or min(steps) < manifest.last:
         return False
     gap = min(steps) - manifest.last
     recent = manifest.steps[-_RECENT_GAPS - 1 :]

@@ -162,7 +162,8 @@ def _open(run: epath.Path, folder: epath.Path, options: Options) -> _Opened:
         decision.ends_at is not None or manifest.watch.has_fallen
     ):
         doubt = _doubt(decision.ends_at, manifest.last)
-    notes = [*_notes(manifest, folder, missing), *filter(None, [doubt])]
+    notes = _notes(manifest, folder, missing, decision.enters)
+    notes += filter(None, [doubt])
     return _Opened(points, notes, doubt)
 
 
@@ -210,9 +211,12 @@ def _doubt(run_end: int | None, history_end: int) -> str:
 
 
 def _notes(
-    manifest: Manifest, folder: epath.Path, missing: Sequence[Mean]
+    manifest: Manifest,
+    folder: epath.Path,
+    missing: Sequence[Mean],
+    entering: Sequence[int],
 ) -> list[str]:
-    notes = [describe_break(manifest, step) for step in sorted(manifest.breaks)]
+    notes = [describe_break(manifest, x, entering) for x in sorted(manifest.breaks)]
     notes += [f"{mean.checkpoint.path} {MISSING}" for mean in missing]
     for name, steps in manifest.set_aside.items():
         notes.append(f"Set aside: {folder / name}, which holds {_span(steps)}.")
@@ -227,9 +231,10 @@ def _span(steps: Sequence[int]) -> str:
     return f"the {len(steps)} steps from {steps[0]} to {steps[-1]}"
 
 
-def describe_break(manifest: Manifest, step: int) -> str:
-    count = bisect.bisect_left(manifest.steps, step)
-    before = manifest.steps[count - 1] if count else step - 1
+def describe_break(manifest: Manifest, step: int, entering: Sequence[int]) -> str:
+    steps = [*manifest.steps, *entering]
+    count = bisect.bisect_left(steps, step)
+    before = steps[count - 1] if count else step - 1
     return f"There is a break after step {before}. {manifest.breaks[step]}"
 
 

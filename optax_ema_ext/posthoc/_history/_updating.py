@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import numbers
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from optax_ema_ext._io import _storage
 from optax_ema_ext._io._checkpoint import Unreadable
@@ -156,7 +156,8 @@ class Writer:
                     survey.hash(step)
             decision = _deciding.decide(manifest, survey.look, self._rewind)
 
-        self._commit(decision.manifest.replace(run=str(self.run)), decision.cut)
+        manifest = decision.manifest.replace(run=str(self.run))
+        self._commit(manifest, decision.cut, decision.enters)
         self._rewind = None
         if self.manifest.writers or self.manifest.trash:
             self.folder.claim()
@@ -176,7 +177,9 @@ class Writer:
                 f"pass --rewind={(step or 0) + 1}."
             )
 
-    def _commit(self, manifest: Manifest, cut: Cut | None = None) -> None:
+    def _commit(
+        self, manifest: Manifest, cut: Cut | None = None, entering: Sequence[int] = ()
+    ) -> None:
         """Commits a change, and says what users should know of it."""
         before = self.manifest
         if manifest == before:
@@ -187,8 +190,8 @@ class Writer:
         for step, (cause, _) in manifest.left_out.items():
             if step not in before.left_out:
                 _messages.warn(f"Step {step} is left out. {cause}")
-        for step in manifest.breaks.keys() - before.breaks.keys():
-            _messages.warn(_reading.describe_break(manifest, step))
+        for step in sorted(manifest.breaks.keys() - before.breaks.keys()):
+            _messages.warn(_reading.describe_break(manifest, step, entering))
 
     def _conclude(
         self, decision: Decision, survey: Survey, errors: dict[int, ValueError]

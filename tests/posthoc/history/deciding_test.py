@@ -104,6 +104,12 @@ class DecidingTest(parameterized.TestCase):
         ),
         ("an_unseen_old_step_waits", [look(600, (700, 900), 800)], [*ALL, 700], []),
         (
+            "old_steps_that_the_trainer_saves_past",
+            [look(600, (700, 1000), 800, 850, (900, 1100))],
+            [*ALL, 700, 800, 850, 900],
+            [851, 800],
+        ),
+        (
             "an_upload_out_of_order",
             [look(600, (700, 830), 800)],
             [*ALL, 700, 800],
@@ -113,6 +119,11 @@ class DecidingTest(parameterized.TestCase):
     def test_after(self, looks, steps, breaks):
         history = followed(*looks, history=START)
         self.assertEqual((history.steps, list(history.breaks)), (steps, breaks))
+
+    def test_a_new_run_below_the_only_step_sets_it_aside(self):
+        history = followed(look(120), look((76, 500)))
+        self.assertEqual(history.steps, [76])
+        self.assertEqual(list(history.set_aside.values()), [[120]])
 
     def test_a_failed_save_above_the_newest_does_not_hide_a_rollback(self):
         seen = look(400, (690, 800), 750)

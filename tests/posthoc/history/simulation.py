@@ -127,6 +127,7 @@ class Simulation:
         self.follower, self.is_up = None, True
         self.may_cut = self.may_break = self.has_gone_back = False
         self.awaits_save = False  # The trainer has gone back, and has not saved since.
+        self.is_touch_unseen = False
 
     def chance(self, probability):
         return self.rng.random() < probability
@@ -242,6 +243,7 @@ class Simulation:
             self.excuse = self.excuse or "a copy hid which steps were left behind"
 
     def touch(self):
+        self.is_touch_unseen = True
         self.hide_times()
         for name in self.rng.permutation(list(self.files)):
             self.now += 10
@@ -356,6 +358,7 @@ class Simulation:
         if self.chance(0.12):
             self.kill()
         self.update()
+        self.is_touch_unseen = False
         after = self.follower.manifest
         self.events.append(f"look: {list(after.means.values())} {list(after.breaks)}")
         if before and not self.may_cut:
@@ -370,6 +373,8 @@ class Simulation:
     def note_what_files_cannot_show(self, manifest):
         if not manifest or not manifest.means:
             return self.hide_times()  # At its first look, any run may be a copy.
+        if self.is_touch_unseen:
+            self.hide_times()
         last = manifest.last
         is_abandoned = last not in [x.step for x in self.lineage if x in self.offered]
         new = [step for step in self.on_disk if step > last]
