@@ -173,6 +173,8 @@ def _saved_below_the_newest(manifest: Manifest, run: _Run) -> set[int]:
         for step in run.new
         if step < manifest.last and run.time(step) > saved_at
         if step not in known or run.was_saved_after(step, saved_at)
+        # A left-out step has no hash, so only an unchanged step can rule out a copy.
+        if step not in manifest.left_out or run.unchanged
     }
 
 
@@ -264,10 +266,12 @@ def with_left_out(
 
 def _without_late_steps(manifest: Manifest, run: _Run) -> Manifest:
     """Leaves out the steps that appear below the newest. A new save makes a break."""
-    known = {*manifest.left_out, *manifest.steps}
-    unknown = {step for step in run.new - known if step < manifest.last}
-    saves = unknown & _saved_below_the_newest(manifest, run)
-    for step in sorted(unknown):
+    below = {step for step in run.new - set(manifest.steps) if step < manifest.last}
+    # A step that was skipped as half written may finish once without a break.
+    skipped = {step for step, x in manifest.left_out.items() if x.cause != _LATE}
+    finished = {step for step in below & skipped if run.was_saved_after(step, 0)}
+    saves = (below - skipped) & _saved_below_the_newest(manifest, run)
+    for step in sorted((below - skipped) | finished):
         manifest = with_left_out(manifest, step, run.steps[step], _LATE)
     if not saves:
         return manifest

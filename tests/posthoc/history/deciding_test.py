@@ -125,6 +125,18 @@ class DecidingTest(parameterized.TestCase):
         self.assertEqual(history.steps, [76])
         self.assertEqual(list(history.set_aside.values()), [[120]])
 
+    def test_a_skipped_step_may_finish_once_and_its_next_save_makes_a_break(self):
+        seen = look(600, 700, 800)
+        seen.steps[700] = seen.steps[700]._replace(weights=None, problem="Half.")
+        finished = followed(seen, look(600, (700, 850), 800), history=START)
+        self.assertEqual((finished.steps, finished.breaks), ([*ALL, 800], {}))
+        saved_again = followed(look(600, (700, 900), 800), history=finished)
+        self.assertEqual(list(saved_again.breaks), [801])
+
+    def test_a_left_out_step_that_is_restored_first_is_no_rollback(self):
+        history = followed(look(250, 600), look((250, 900)), history=START)
+        self.assertEqual((history.steps, history.set_aside), (ALL, {}))
+
     def test_a_failed_save_above_the_newest_does_not_hide_a_rollback(self):
         seen = look(400, (690, 800), 750)
         seen.steps[750] = seen.steps[750]._replace(weights=None, problem="Half.")
