@@ -406,6 +406,11 @@ class Simulation:
             return  # A new step among the old ones gives a break after those.
         if newest.tag == NAN and run.steps[-1] > newest.step:
             return
+        if newest.step in manifest.left_out and run.steps[-1] > max(self.on_disk):
+            # It may be a copy of the step that was left out, so the user must choose.
+            with np.testing.assert_raises_regex(ValueError, "If it has gone back"):
+                run.reconstruct(last=1)
+            return
         sizes = _windows.sizes(run._points)
         for size in sizes[-1:] if only_the_longest else sizes:
             abandoned = self.saves_in(run, size) - {save.tag for save in self.lineage}
