@@ -17,6 +17,7 @@ _USUAL = 1.5  # A gap is usual if it is within this factor of the recent ones' m
 _RECENT_GAPS = 9
 _DISORDER = 60  # The seconds by which uploads may finish out of order.
 _LATE = "It appeared after a later step had entered."
+_SKIPPED = "A later step was complete first."
 
 
 class Look(NamedTuple):
@@ -268,7 +269,9 @@ def _without_late_steps(manifest: Manifest, run: _Run) -> Manifest:
     """Leaves out the steps that appear below the newest. A new save makes a break."""
     below = {step for step in run.new - set(manifest.steps) if step < manifest.last}
     # A step that was skipped as half written may finish once without a break.
-    skipped = {step for step, x in manifest.left_out.items() if x.cause != _LATE}
+    skipped = {
+        step for step, x in manifest.left_out.items() if x.cause.endswith(_SKIPPED)
+    }
     finished = {step for step in below & skipped if run.was_saved_after(step, 0)}
     saves = (below - skipped) & _saved_below_the_newest(manifest, run)
     for step in sorted((below - skipped) | finished):
@@ -373,7 +376,8 @@ def with_step(
         manifest = with_break(manifest, step, decision.break_cause)
     for earlier, problem in decision.waits.items():
         if earlier < step and earlier not in manifest.weights:
-            manifest = with_left_out(manifest, earlier, look.steps[earlier], problem)
+            cause = f"{problem} {_SKIPPED}"
+            manifest = with_left_out(manifest, earlier, look.steps[earlier], cause)
     stamp = look.steps[step].stamp
     watch = manifest.watch._replace(
         late=None,

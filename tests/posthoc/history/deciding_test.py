@@ -133,6 +133,13 @@ class DecidingTest(parameterized.TestCase):
         saved_again = followed(look(600, (700, 900), 800), history=finished)
         self.assertEqual(list(saved_again.breaks), [801])
 
+    def test_a_diverged_step_that_is_saved_again_makes_a_break(self):
+        history = _deciding.with_left_out(START, 700, look(700).steps[700], "NaN.")
+        history = followed(look(600, 700, 800), history=history)
+        self.assertEqual((history.steps, history.breaks), ([*ALL, 800], {}))
+        history = followed(look(600, (700, 900), 800), history=history)
+        self.assertEqual(list(history.breaks), [801])
+
     def test_a_left_out_step_that_is_restored_first_is_no_rollback(self):
         history = followed(look(250, 600), look((250, 900)), history=START)
         self.assertEqual((history.steps, history.set_aside), (ALL, {}))

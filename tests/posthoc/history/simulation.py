@@ -258,6 +258,8 @@ class Simulation:
         if not self.is_up:
             return self.touch()
         self.hide_times()
+        # A diverged step that comes back after the newest looks like a new save.
+        self.may_break |= any(save.tag == NAN for save in self.on_disk.values())
         files = dict(self.files)
         for name in files:
             self.delete(name)
@@ -402,8 +404,8 @@ class Simulation:
             if NAN in [save.tag for save in self.on_disk.values()]:
                 return  # Without the follower, an average of it fails and says why.
         run = oe.posthoc.load(self.run, history=self.history)
-        if self.stale() and run.steps[-1] + 1 in breaks_of(run):
-            return  # A new step among the old ones gives a break after those.
+        if self.stale() and any(step > newest.step for step in breaks_of(run)):
+            return  # A new step among the old ones gives a break, and no cut yet.
         if newest.tag == NAN and run.steps[-1] > newest.step:
             return
         if newest.step in manifest.left_out and run.steps[-1] > max(self.on_disk):
