@@ -8,7 +8,7 @@ SITE ?= out/site
 
 .PHONY: demo test lint docs notebooks bench bench-gpu bench-posthoc bench-checkpoints \
 	bench-buckets bench-distributed bench-memory bench-search bench-follow evidence peers producers \
-	constraints simulation
+	constraints simulation score-samples
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/train_mnist.py
@@ -90,6 +90,13 @@ peers:
 	python3.12 -m venv .venv-keras
 	.venv-keras/bin/pip install -q keras==3.16.0 kauldron==1.4.4 jax==0.10.2
 	for name in objax tensorflow torch keras; do .venv-$$name/bin/python tests/record_peers.py $$name || exit; done
+
+# Records what real evaluation tools print, for tests/posthoc/scores_test.py.
+score-samples:
+	$(PYTHON) -m venv .venv-scores
+	.venv-scores/bin/pip install -q torch==2.13.0 transformers==5.27.1 accelerate==1.16.0 \
+		lm-eval==0.4.13 sacrebleu==2.6.0
+	HF_DATASETS_OFFLINE=1 .venv-scores/bin/python tests/record_scores.py
 
 # Real transformers, diffusers, PEFT, timm and ema-pytorch on either side of this library.
 producers:

@@ -2,6 +2,8 @@
 
 import json
 import math
+import pprint
+import re
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +19,8 @@ TRAINER = {
     "epoch": 3.0,
 }
 BAR = "100%|██████████| 50/50 [00:03<00:00, 14.2it/s"
+NESTED = '{"val": {"loss": 2.31}, "train": {"loss": 1.5}}'
+LISTED = '[{"score": 2.31}, {"score": 50.0}, {"score": 7.0}]'
 # Each has the score 2.31, under the name in front of it.
 READ = (
     ("eval_loss", str(TRAINER)),
@@ -67,6 +71,20 @@ READ = (
     ("acc", "acc 2.31 acc@5 92.8"),
     ("FID", "FID:  2.31"),
     ("val loss", "train loss 1.5, val loss 2.31"),
+    ("val loss", "val  loss: 2.31\ntrain loss: 1.0\neval loss: 3"),
+    ("val/loss", NESTED),
+    ("val/loss", str(json.loads(NESTED))),
+    ("val/loss", pprint.pformat(json.loads(NESTED), width=10)),
+    ("val/loss", f"INFO [rank 0] It's done: {NESTED} (in 3 s)"),
+    ("val/loss", "{'val': {'loss': Array(2.31, dtype=float32)}, 'x': nan, 'y': -1}"),
+    ("val/loss", "defaultdict(<class 'dict'>, {'val': {'loss': 2.31}})"),
+    ("0/score", LISTED),
+    ("loss", '{"loss": 2.31, "note": "loss: 9 }"}'),
+    ("loss", 'batch loss 9.5\n{"loss": 2.31}\nSaved the loss to a file'),
+    ("loss", '{"step": 1, "loss": 9.5}\n{"step": 2, "loss": 2.31}'),
+    ("loss", "{'loss': 9.5, 'epoch': 1}\nloss: 2.31"),
+    ("loss", "batch loss: 9.5\nloss: 2.31"),
+    ("loss", "Computing the loss\nval loss: 2.31\nbest loss: 2.31"),
     (None, "2.31"),
     (None, "Evaluating 3 batches\nheld-out loss: 2.31\n\n"),
     (None, "top1=2.31%"),
@@ -85,6 +103,30 @@ REFUSED = (
     ("loss", "loss information 4", "not followed by"),
     ("correct", "correct: 912/1000", "not followed by"),
     ("loss", "train/loss 1.5 val/loss 2.31", r"any of \['train/loss', 'val/loss'\]"),
+    ("loss", NESTED, r"any of \['train/loss', 'val/loss'\]"),
+    ("score", LISTED, r"any of \['0/score', '1/score', '2/score'\]"),
+    ("loss", '{"loss": true}', "not followed by"),
+    ("loss", '{"loss": [2.31, 2.45]}', "not followed by"),
+    ("loss", "| metric | train | val |\n| loss | 1.5 | 2.31 |", "not followed by"),
+    ("loss", "val loss: 2.31\ntrain loss: 1.0", "'val loss: 2.31', 'train loss: 1.0'"),
+    *(
+        ("loss", text, "different numbers.*--score_pattern")
+        for text in (
+            "val loss 2.31, train loss 1.5",
+            "step 1: val loss 9, train loss 8\nstep 2: val loss 2.31, train loss 1.5",
+            "val loss: 1,234\ntrain loss: 1.0",
+            "val:\n  loss: 2.31\ntrain:\n  loss: 1.5",
+            "task1 loss 2.31\ntask2 loss 1.5",
+            "0-shot loss 2.31\n5-shot loss 1.5",
+            "| | loss | 2.31 |\n| | loss | 1.5 |",
+            '{"split": "val", "loss": 2.31}\n{"split": "train", "loss": 1.5}',
+            'val {"loss": 2.31}\ntrain {"loss": 1.5}',
+            '{"loss": 2.31}\ntrain loss 1.5',
+            "{'val': {'loss': 2.31}, 'model': <Net>, 'train': {'loss': 1.5}}",
+            "{'val': {'loss': 2.31},\n 'model': <Net>,\n 'train': {'loss': 1.5}}",
+            json.dumps(json.loads(NESTED), indent=1)[:-1],
+        )
+    ),
     ("loss", '{"eval_loss": 2.31}', "printed no 'loss'.*eval_loss"),
     ("loss", "Submitted batch job 4101", "printed no 'loss'.*job 4101"),
     *(
@@ -104,6 +146,40 @@ REFUSED = (
     ),
 )
 
+# `make score-samples` records these. Each case has the tool, which of its outputs, the
+# name or pattern, and either the tool's own name for that number or None for an error.
+SAMPLES = json.loads((common.DATA / "scores.json").read_text(encoding="utf-8"))
+REAL = (
+    ("sacrebleu", "one", "score", "bleu"),
+    ("sacrebleu", "one", "BLEU", None),
+    ("sacrebleu", "one", None, None),
+    ("sacrebleu", "bare", None, "bleu"),
+    ("sacrebleu", "three", "score", None),
+    ("sacrebleu", "three", "0/score", "bleu"),
+    ("sacrebleu", "three", "1/score", "chrf"),
+    ("sacrebleu", "text", "BLEU", None),
+    ("sacrebleu", "text", "TER", None),
+    ("sacrebleu", "text", None, None),
+    ("sacrebleu", "text", re.compile(r"BLEU\S+ = (\S+)"), "bleu"),
+    ("trainer", "returned", "eval_loss", "eval_loss"),
+    ("trainer", "returned", None, None),
+    ("trainer", "log", "eval_loss", None),
+    ("trainer", "table", "eval_loss", "eval_loss"),
+    ("trainer", "table", "loss", None),
+    ("trainer", "table", "eval_runtime", None),
+    ("lm_eval", "one", "acc", "cities"),
+    ("lm_eval", "one", "cities", None),
+    ("lm_eval", "groups", "acc", None),
+    ("lm_eval", "groups", "acc_norm", None),
+    ("lm_eval", "groups", "animals", None),
+    ("lm_eval", "groups", None, None),
+    ("lm_eval", "groups", re.compile(r"\|quiz .*?\|acc +\|↑ +\| *([\d.]+)"), "quiz"),
+    ("lm_eval", "groups", re.compile(r"acc +\|↑ +\| *([\d.]+)"), None),
+    ("lm_eval", "json", "acc,none", None),
+    ("lm_eval", "json", "acc", None),
+    ("lm_eval", "json", "nature/acc,none", "nature"),
+)
+
 
 class ScoresTest(common.TestCase):
     @parameterized.parameters(*READ)
@@ -113,6 +189,34 @@ class ScoresTest(common.TestCase):
     @parameterized.parameters(*REFUSED)
     def test_it_is_refused(self, name, text, message):
         self.assertRaisesRegex(ValueError, message, _scores.from_text, text, name)
+
+    @parameterized.parameters(*REAL)
+    def test_what_a_real_tool_prints(self, tool, form, how, expected):
+        arguments = (None, how) if isinstance(how, re.Pattern) else (how,)
+        text = SAMPLES[tool]["printed"][form]
+        if expected is None:
+            self.assertRaises(ValueError, _scores.from_text, text, *arguments)
+            return
+        number = SAMPLES[tool]["numbers"][expected]
+        self.assertAlmostEqual(_scores.from_text(text, *arguments).value, number, 3)
+
+    @parameterized.parameters(
+        (r"^mean (\S+)", "matches different numbers"),
+        (r"^median (\S+)", "Nothing .* matches"),
+        (r"(mean 9)", "caught 'mean 9'"),
+        (r"mean \S+", "exactly one group"),
+        (r"(mean) (\S+)", "exactly one group"),
+        (r"mean (", "not a regular expression"),
+    )
+    def test_a_pattern_that_gives_no_one_number(self, pattern, message):
+        with self.assertRaisesRegex(ValueError, message):
+            _scores.from_text("mean 9\nmean 2", None, _scores.compile_pattern(pattern))
+
+    def test_a_pattern_can_take_the_last(self):
+        pattern = _scores.compile_pattern(r"(?s).*mean (\S+)")
+        self.assertEqual(
+            _scores.from_text("mean 9\nmean 2", "m", pattern), (2, "m", {})
+        )
 
     @parameterized.parameters(
         ("-2.5e-3", -0.0025), ("\u22122", -2), ("-Infinity", -math.inf)
@@ -132,6 +236,14 @@ class ScoresTest(common.TestCase):
         self.assertEqual(found, (0.5, "acc/top1", {"loss": 2, "acc/top1": 0.5}))
         with self.assertRaisesRegex(ValueError, r"\['acc/top1', 'loss'\].*`score`"):
             _scores.from_value(result, None)
+
+    def test_the_end_of_a_path_in_a_dict_from_python(self):
+        result = json.loads(NESTED)
+        self.assertRaisesRegex(
+            ValueError, "val/loss", _scores.from_value, result, "loss"
+        )
+        del result["train"]
+        self.assertEqual(_scores.from_value(result, "loss").value, 2.31)
 
 
 if __name__ == "__main__":
