@@ -18,7 +18,6 @@ py_library(
     testonly = True,
     srcs = [
         "tests/bucket.py",
-        "tests/cli/search_test.py",
         "tests/commands.py",
         "tests/common.py",
         "tests/distributed/exports.py",
@@ -28,6 +27,7 @@ py_library(
         "tests/loopback.py",
         "tests/models.py",
         "tests/posthoc/accuracy_test.py",
+        "tests/posthoc/following/runs.py",
         "tests/posthoc/history/runs.py",
         "tests/posthoc/history/simulation.py",
         "tests/s3.py",

@@ -11,6 +11,8 @@ import time
 import zipfile
 from unittest import mock
 
+import psutil
+
 from optax_ema_ext import _cli
 from optax_ema_ext._io.engine import _executor
 from tests import common, stored
@@ -125,6 +127,25 @@ def command(*words):
             _cli.run()
         except SystemExit as end:
             return end.code, out.getvalue(), err.getvalue()
+
+
+def lines(name):
+    path = pathlib.Path(name)
+    return path.read_text().splitlines() if path.exists() else []
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def files(folder):

@@ -1,12 +1,14 @@
 """The `optax-ema` command. It is a client of `posthoc.Run`."""
 
 import contextlib
+import functools
 import gc
 import logging
 import os
 import signal
 import sys
 import threading
+import time
 import warnings
 from collections.abc import Sequence
 from typing import NoReturn
@@ -20,9 +22,11 @@ _INTERRUPTED = 130
 _PATIENCE = 8  # The seconds that cleaning up may take after a signal.
 
 
-def _report(message: object, *_: object) -> None:
+def _report(message: object, *_: object, is_timed: bool = False) -> None:
+    moment = time.strftime("%Y-%m-%d %H:%M:%S ") if is_timed else ""
+    line = " ".join(str(message).splitlines())
     with contextlib.suppress(OSError):  # After SIGHUP there may be no terminal.
-        print(f"optax-ema: {' '.join(str(message).splitlines())}", file=sys.stderr)
+        sys.stderr.write(f"{moment}optax-ema: {line}\n")
 
 
 def _leave(status: int) -> NoReturn:
@@ -52,20 +56,21 @@ def _main(argv: Sequence[str]) -> int:
         _report(error)
         return 1
 
+    report = functools.partial(_report, is_timed=command == "follow")
     gc.freeze()  # Or Python spends time at exit on what the imports made.
     logging.disable(logging.CRITICAL)  # gcsfs logs each error, with a traceback.
     try:
         with warnings.catch_warnings(action="default", category=UserWarning):
             warnings.filterwarnings("error", "The checkpoints are given out of order")
-            warnings.showwarning = _report
+            warnings.showwarning = report
             getattr(_commands, command)(paths, options)
     except (OSError, ValueError, ImportError, MemoryError, UserWarning) as error:
-        _report(error)
+        report(error)
         if options.distributed and isinstance(error, ConnectionError):
             _leave(1)  # A process is lost.
         return 1
     except KeyboardInterrupt:
-        _report("Interrupted.")
+        report("Interrupted.")
         if options.distributed:
             _leave(_INTERRUPTED)
         return _INTERRUPTED

@@ -192,7 +192,7 @@ def search(paths: Sequence[str], options: FlagValues) -> None:
         scores[name] = score
         print(f"{name}: {score:.7g}", flush=True)
 
-    names = "budget", "score", "record", "strategy", "plot", "jobs"
+    names = "budget", "score", "score_pattern", "record", "strategy", "plot", "jobs"
     try:
         with _bar() as bar:
             found = run.search_files(
@@ -249,7 +249,7 @@ def follow(paths: Sequence[str], options: FlagValues) -> None:
         for x in _flags.COMMANDS["follow"].flags
         if options[x].present
     }
-    posthoc.follow(paths[0], report=lambda line: print(line, flush=True), **given)
+    posthoc.follow(paths[0], **given)
 
 
 def extract(paths: Sequence[str], options: FlagValues) -> None:

@@ -29,8 +29,8 @@ _INPUTS = (
     "strict",
     *_READING,
 )
-_FOLLOWING = "history", "keep", "poll", "once", "until", "rewind"
-_SCORING = "evaluate", "score", "record", "budget", "jobs", "plot"
+_FOLLOWING = "history", "keep", "poll", "once", "until", "idle", "rewind"
+_SCORING = "evaluate", "score", "score_pattern", "record", "budget", "jobs", "plot"
 PEERS = "coordinator", "num_processes", "process_id"
 OUTPUTS = "output", "drop_in", "optimizer", "dtype", "overwrite"
 TARGETS = "last", "weights", "anneal", "sigma_rel", "decay", "ema"
@@ -58,13 +58,14 @@ COMMANDS = {
     "follow": _Command(
         "follow FOLDER --history=DIR [--evaluate=COMMAND]",
         "Runs beside a training job, and remembers its checkpoints in a few stored "
-        "means. With --evaluate, it also scores the live weights and the best average "
-        "as it goes.",
-        "follow ckpts --history=history",
+        "means. With --evaluate, it also scores averages, and keeps the best.",
+        'follow ckpts --history=history --evaluate="python eval.py {}" --output=best',
         (
             *_FOLLOWING,
             *_SCORING,
+            "tensorboard",
             "mode",
+            "output",
             "drop_in",
             "optimizer",
             "dtype",
@@ -126,13 +127,17 @@ _HELP = {
     "num_processes": "With --coordinator, how many processes there are.",
     "process_id": "With --coordinator, this process's number, counted from 0.",
     "evaluate": "The command that scores an average. {} stands for its path, {name} "
-    "for its name, and {job} for a number below --jobs that no other running one has.",
+    "for its name, {step} for its last step, and {job} for a number below --jobs that "
+    "no other running one has.",
     "score": "The name before the score in what the command prints. Without it, the "
     "last line must be one number, or `name: number`.",
+    "score_pattern": "A regular expression with one group, around the score. It reads "
+    "output that --score cannot.",
     "record": "A JSON Lines file that gets each score, so that none is repeated.",
     "budget": "The most evaluations. The default is 12, or all that a soup needs.",
     "jobs": "How many evaluations run at once.",
     "plot": "A .png or .svg file to draw the scores in.",
+    "tensorboard": "A folder in which to write the scores for TensorBoard.",
     "strategy": "window, for one run's checkpoints; soup, for several fine-tunes; or "
     "interpolate, for a mix of two models.",
     "history": "The folder in which `follow` remembers the run's checkpoints.",
@@ -140,6 +145,7 @@ _HELP = {
     "poll": "The seconds between looks at the run. The default is 30.",
     "once": "End after the steps that are there now.",
     "until": "End after this step.",
+    "idle": "End when no step has arrived for this many seconds.",
     "rewind": "Set aside all that came after this step, to which the trainer has gone "
     "back. Pass it once.",
     "name": "The average to extract, if there are several.",
@@ -154,7 +160,7 @@ _PARSERS = {
         ("last", "step", "best", "budget", "jobs", "keep", "until"),
         flags.IntegerParser(),
     ),
-    **dict.fromkeys(("sigma_rel", "decay", "poll"), flags.FloatParser()),
+    **dict.fromkeys(("sigma_rel", "decay", "poll", "idle"), flags.FloatParser()),
     "weights": flags.ListParser(),
     "anneal": flags.EnumParser(["linear", "cosine", "sqrt"]),
     "num_processes": flags.IntegerParser(lower_bound=1),

@@ -285,6 +285,13 @@ def read(path: epath.Path) -> bytes:
         return bucket.cat_file(os.fspath(path))
 
 
+def read_if_there(path: epath.Path) -> bytes | None:
+    try:
+        return read(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
 def replace(path: epath.Path, data: bytes) -> None:
     """Writes a small file in one step: a crash leaves the old one or the new."""
     if is_remote(path):
@@ -335,17 +342,17 @@ def append(path: epath.Path, data: bytes) -> None:
         os.fsync(file.fileno())
 
 
-def move(source: epath.Path, target: epath.Path, last: re.Pattern[str]) -> None:
-    """Moves a file or a folder. A bucket copies it, and ends with files that match."""
-    if not is_remote(source):
-        os.rename(source, target)
-        return
-    entry = look_up(source) or Entry(source, False)
-    files = {target / k: x for k, x in entry.files().items()} or {target: entry}
-    for is_last in (False, True):
-        paths = [x for x in files if bool(last.fullmatch(x.name)) == is_last]
-        _concurrency.each(lambda x: files[x].copy_to(x), paths)
-    remove(source)
+def append_line(path: epath.Path, line: bytes) -> None:
+    """Adds a line to a local file, also after one that a killed writer left torn."""
+    with open(path, "a+b") as file:
+        # Over NFS, appending is not atomic. Some file systems have no locks.
+        with contextlib.suppress(OSError):
+            os.lockf(file.fileno(), os.F_LOCK, 0)
+        file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
+        is_torn = file.read(1) not in (b"", b"\n")
+        file.write((b"\n" if is_torn else b"") + line + b"\n")
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def remove(path: epath.Path) -> None:

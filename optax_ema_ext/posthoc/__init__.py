@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from optax_ema_ext.posthoc._exporting import Export
-    from optax_ema_ext.posthoc._following import follow
+    from optax_ema_ext.posthoc._following._loop import follow
     from optax_ema_ext.posthoc._history._updating import update_history
     from optax_ema_ext.posthoc._run import Run, Sweep, load
     from optax_ema_ext.posthoc._searching._trials import Search
@@ -26,7 +26,7 @@ else:
         "Search": "_searching._trials",
         "SnapshotWriter": "_snapshots._writer",
         "Sweep": "_run",
-        "follow": "_following",
+        "follow": "_following._loop",
         "load": "_run",
         "track": "_tracker",
         "update_history": "_history._updating",

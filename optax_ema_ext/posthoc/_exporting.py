@@ -84,6 +84,23 @@ def locate(output: Location) -> epath.Path:
     return path
 
 
+class Form(NamedTuple):
+    """What an output is to hold; see `Run.export`."""
+
+    dtype: Any
+    drop_in: bool
+    optimizer: bool
+
+    def check(self, path: epath.Path) -> None:
+        """Raises if no run could be written to `path` in this form."""
+        checked_dtype(self.dtype)
+        if self.drop_in and formats.by_suffix(path):
+            raise ValueError(
+                f"A drop-in output is a folder, as the run is, and {path.name} names a "
+                "file. Leave out the suffix, or --drop_in."
+            )
+
+
 class Job(NamedTuple):
     """An export that has been worked out, but not written."""
 
@@ -159,18 +176,14 @@ def _prepare(
     With `tree`, the output is a copy of those stored leaves and no others.
     """
     last, template = recipe.last, recipe.last.checkpoint
-    is_file, dtype = formats.by_suffix(path) is not None, _checked(dtype)
+    is_file, dtype = formats.by_suffix(path) is not None, checked_dtype(dtype)
     if drop_in and template.is_snapshot:
         raise ValueError(
             "A drop-in output is a copy of a training checkpoint, and snapshots hold "
             "only weights. Export without drop_in, or lay the average over your state "
             "with reconstruct(like=...)."
         )
-    if drop_in and is_file:
-        raise ValueError(
-            f"A drop-in output is a folder, as the run is, and {path.name} names a "
-            "file. Leave out the suffix, or --drop_in."
-        )
+    Form(dtype, drop_in, optimizer).check(path)
     if tree is None:
         kept = last.kept(whole=drop_in, optimizer=optimizer)
         specs = {key: last.specs[key] for key in kept if key in last.specs}
@@ -199,7 +212,7 @@ def _prepare(
     )
 
 
-def _checked(dtype: Any) -> np.dtype | None:
+def checked_dtype(dtype: Any) -> np.dtype | None:
     try:
         name = None if dtype is None else np.dtype(dtype).name
     except (TypeError, ValueError, SyntaxError):

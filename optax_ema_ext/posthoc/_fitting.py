@@ -91,7 +91,17 @@ def _last(count: int, times: Sequence[int]) -> np.ndarray:
     return (np.arange(len(times)) >= len(times) - count) / count
 
 
+def require_in_the_run(point: Point) -> None:
+    """Raises if the averages that the optimizer kept at this step are lost."""
+    if point.is_gone:
+        raise ValueError(
+            f"The trainer has deleted step {point.step}, and a history does not hold "
+            "the averages that the optimizer kept. End at a step that the run has."
+        )
+
+
 def _checked_name(point: Point, name: str) -> str:
+    require_in_the_run(point)
     if name not in (known := _averages.names(point.checkpoint.leaves.values())):
         raise ValueError(
             f"{point.checkpoint.path} holds no average named {name!r}. "

@@ -179,7 +179,7 @@ class Run:
         Args:
           step: With a tracker, the step for which errors are estimated.
         """
-        notes = self._history.notes if self._history else ()
+        notes = self._history.describe() if self._history else ()
         return self._persist(
             lambda: _report.describe(self._points, step, not self._picked, notes)
         )
@@ -210,7 +210,7 @@ class Run:
         Args:
           steps: Some of this run's `steps`.
         """
-        chosen = sorted({_points.index(self._points, step) for step in steps})
+        chosen = _points.indices(self._points, steps)
         if not chosen:
             raise ValueError(
                 f"The selection matches no {self._points[0].noun}. The steps here run "
@@ -451,6 +451,7 @@ class Run:
                 "takes no --include or --exclude. `average --ema=NAME` writes them "
                 "with the rest of the model."
             )
+        _fitting.require_in_the_run(points[0])
         name, tree = _embedded.stored_average(points[0].checkpoint, name)
         fit = _fitting.fit(points, "ema", name)
         form = {"drop_in": True} if drop_in else {"tree": _embedded.without_gaps(tree)}
@@ -527,7 +528,8 @@ class Run:
         """
         propose, usual = _strategies.choose(strategy, fits, self._points)
         budget = usual if budget is None else budget
-        request = _running.Request(propose, mode, budget, score, record, plot)
+        history = self._history and self._history.folder
+        request = _running.Request(propose, mode, budget, score, record, plot, history)
         with self._pinned():
             points = self._up_to(None)
             builder = _builder(points[-1].lasting, like, rename, at_once)
@@ -541,6 +543,7 @@ class Run:
         mode: Literal["min", "max"] = "min",
         budget: int | None = None,
         score: str | None = None,
+        score_pattern: str | None = None,
         record: Location | None = None,
         strategy: Strategy = "window",
         plot: Location | None = None,
@@ -561,6 +564,8 @@ class Run:
             written average's path, which is called in another thread.
           output: Where to put the best. Candidates are written beside it, or else in
             the temporary folder.
+          score_pattern: A regular expression with one group, which reads the score from
+            what the command prints. `score` is then only its name.
           jobs: How many evaluations run at once.
           report: Called with each candidate's name and score as it arrives.
 
@@ -569,24 +574,23 @@ class Run:
         """
         propose, usual = _strategies.choose(strategy, None, self._points)
         budget = usual if budget is None else budget
+        history = self._history and self._history.folder
+        path = None
         if output is not None:
-            _reading.require_outside(_storage.locate(output))
+            path = _exporting.locate(output)
+            _reading.require_outside(path)
         with self._pinned():
             search = _running.OverFiles(
                 self._up_to(None),
                 self._paths,
-                evaluate,
-                output,
-                _running.Request(propose, mode, budget, score, record, plot),
-                jobs=jobs,
-                overwrite=overwrite,
-                progress=progress,
-                dtype=dtype,
-                drop_in=drop_in,
-                optimizer=optimizer,
+                _running.Evaluation(evaluate, score, score_pattern, jobs),
+                _running.Request(propose, mode, budget, score, record, plot, history),
+                _exporting.Form(dtype, drop_in, optimizer),
+                progress,
+                beside=path,
             )
             search.trials.report = report
-            return search.run()
+            return search.run(is_published=path is not None, overwrite=overwrite)
 
     def sweep(
         self,

@@ -18,10 +18,12 @@ from absl.testing import absltest, parameterized
 import optax_ema_ext as oe
 from optax_ema_ext.posthoc._history import _looking, _manifest
 from tests import commands, common, stored
-from tests.cli.search_test import is_running, lines, wait_for
+from tests.commands import is_running, lines, wait_for
 from tests.posthoc.history.runs import assert_true_means, grow, means, save, weights
 
 P = pathlib.Path
+TIME = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d"
+TRUE = "--evaluate='true {}'"
 FOLLOW = "follow", "run", "--history=history", "--poll=0.02"
 # It waits for the follower before it lets the manager delete a step.
 TRAINER = """
@@ -68,7 +70,7 @@ class FollowTest(commands.FolderTestCase):
             out, err = follower.communicate(timeout=60)
         self.assertEqual(follower.returncode, 0, err)
         self.assertEqual(
-            [x.split()[3] for x in out.splitlines()], [f"{n}." for n in range(1, 15)]
+            [x.split()[5] for x in out.splitlines()], [f"{n}." for n in range(1, 15)]
         )
         self.assertCountEqual(os.listdir("run"), ["12", "13", "14"])
         self.assertLen(assert_true_means(weights, name="params.w").steps, 14)
@@ -121,9 +123,8 @@ class FollowTest(commands.FolderTestCase):
 
         with mock.patch.object(_looking, "_checkpoints_in", checkpoints):
             status, out, err = commands.command(*FOLLOW, "--until=1")
-        self.assertEqual(
-            (status, out), (0, "Took in step 1. The history's windows are 1.\n")
-        )
+        self.assertEqual(status, 0)
+        self.assertRegex(out, rf"\A{TIME} Took in step 1. .* windows are 1.\n\Z")
         self.assertRegex(
             err, r"\A.*no finished checkpoint.*\n.*is away. Trying again.*\n\Z"
         )
@@ -162,7 +163,9 @@ class FollowTest(commands.FolderTestCase):
         # The next search starts at the window that is nearest to that one.
         self.assertIn(rows[5], [(12, f"last={k}") for k in (7, 8, 9)])
         self.assertIn("<!-- best average -->", P("curve.svg").read_text())
-        self.assertCountEqual(os.listdir("history"), [*means(), "history.json"])
+        self.assertCountEqual(
+            os.listdir("history"), [*means(), "history.json", "best", "best.json"]
+        )
         self.assertLen(means(), 8)
 
     def test_a_search_with_its_record_writes_its_best_and_evaluates_nothing(self):
@@ -179,6 +182,31 @@ class FollowTest(commands.FolderTestCase):
         self.assertGreater(int(best[5:]), 4)  # A new search would not get so far.
         self.assertLen(lines("started"), count)
 
+    def test_each_line_has_a_time_and_an_evaluations_has_its_candidate(self):
+        grow(1, 2)
+        flag = "--evaluate=sh -c 'echo from {step} >&2; echo loss: 1' {}"
+        status, out, err = commands.command(*FOLLOW, flag, "--once")
+        self.assertEqual(status, 0, err)
+        for line in (out + err).splitlines():
+            self.assertRegex(line, rf"\A{TIME} ")
+        self.assertIn(" [step 2, last=2] from 2\n", err)
+        self.assertIn(" [step 2, last=1] loss: 1\n", err)
+
+    def test_info_says_whether_a_follower_is_alive(self):
+        grow(1)
+        with commands.started(*FOLLOW) as follower:
+            wait_for(P("history/follower.lease").exists)
+            out = self.succeeds("info", *FOLLOW[1:3])
+            self.assertIn(f"A follower is running: process {follower.pid} ", out)
+        self.assertIn("No follower is running.", self.succeeds("info", *FOLLOW[1:3]))
+
+    def test_tensorboard_without_its_extra(self):
+        with mock.patch.dict(sys.modules, tensorboardX=None):
+            status, _, err = commands.command(*FOLLOW, *evaluating(), "--tensorboard=x")
+        self.assertEqual(status, 1)
+        self.assertRegex(err, r"\A.*`tensorboard` extra.\n\Z")
+        self.assertEqual(os.listdir(), ["eval.py"])
+
     def test_once_fails_if_its_search_does(self):
         grow(1)
         P("broken").touch()
@@ -190,27 +218,39 @@ class FollowTest(commands.FolderTestCase):
         with commands.started(*FOLLOW, *evaluating()) as follower:
             wait_for(lambda: lines("started"))
             follower.send_signal(signal.SIGTERM)
-            self.assertEqual(
-                follower.communicate(timeout=60)[1], "optax-ema: Interrupted.\n"
-            )
+            _, err = follower.communicate(timeout=60)
+        self.assertRegex(err, rf"\A{TIME} optax-ema: Interrupted.\n\Z")
         self.assertFalse(is_running(lines("started")[0].split()[1]))
         self.assertCountEqual(
-            os.listdir("history"), [*means(), "history.json", "scores.jsonl"]
+            os.listdir("history"),
+            [*means(), "history.json", "scores.jsonl", "best.json"],
         )
 
     @parameterized.parameters(
         ("--keep=1", "at least 2"),
         ("--until=0", "No step up to 0"),
         ("--poll=0", "above 0"),
-        ("--plot=a.png", "need --evaluate"),
+        ("--plot=a.png", "needs --evaluate"),
+        ("--output=best", "needs --evaluate"),
+        ("--idle=0", "above 0"),
+        ("--idle=1 --once", "Pass only one"),
+        (f"{TRUE} --score_pattern=loss", "exactly one group"),
+        (f"{TRUE} --jobs=0", "`jobs` must be"),
+        (f"{TRUE} --dtype=int8", "`dtype` must be"),
+        (f"{TRUE} --output=a.npz --drop_in", "names a file"),
+        (f"{TRUE} --output=run/best", "overlaps the input"),
+        (f"{TRUE} --output=.", "overlaps the input"),
+        (f"{TRUE} --output=history/best", "overlaps --history"),
+        (f"{TRUE} --output=out --plot=out/a.png", "overlaps --plot"),
+        (f"{TRUE} --tensorboard=run/1.safetensors", "needs a folder"),
         ("--evaluate=true", "needs {}"),
         ("--root=typo", "no arrays under the root"),
     )
     def test_bad_input_ends_it_at_once(self, flag, message):
         stored.file(P("run/1.safetensors"), stored.level(1))
-        status, _, err = commands.command(*FOLLOW, flag)
+        status, _, err = commands.command(*FOLLOW, *shlex.split(flag))
         self.assertEqual(status, 1)
-        self.assertRegex(err, rf"\Aoptax-ema: .*{message}.*\n\Z")
+        self.assertRegex(err, rf"\A{TIME} optax-ema: .*{message}.*\n\Z")
         self.succeeds(*FOLLOW, "--once")
 
 

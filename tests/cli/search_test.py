@@ -12,10 +12,10 @@ import time
 from unittest import mock
 
 import numpy as np
-import psutil
 from absl.testing import absltest, parameterized
 
 from tests import bucket, commands, stored
+from tests.commands import is_running, lines, wait_for
 
 P = pathlib.Path
 # It reads a weight from the safetensors file, and is best where that is 6.5.
@@ -41,24 +41,6 @@ def search(more="pass"):
     P("eval.py").write_text(EVALUATE.format(more=more))
     command = f"{shlex.quote(sys.executable)} -S eval.py {{}} {{name}} {{job}}"
     return "search", "run", f"--evaluate={command}", "--score=loss"
-
-
-def lines(name):
-    return P(name).read_text().splitlines() if P(name).exists() else []
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
-
-
-def is_running(pid):
-    try:
-        return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 class SearchCommandTest(commands.FolderTestCase):
@@ -140,6 +122,20 @@ os.rmdir("job" + job)"""
             )
         self.assertRegex(out, r"loss\nlast=1 .*\nlast=2 .*\nlast=4 +0  best")
 
+    def test_the_step_is_filled_in_and_other_words_in_braces_stay(self):
+        flag = "--evaluate=sh -c 'echo \"$0\" > seen; echo 1' {step}-{other}-{name} {}"
+        self.succeeds("search", "run", flag, "--step=7", "--budget=1", warning="1")
+        self.assertEqual(lines("seen"), ["7-{other}-last=1"])
+
+    def test_a_pattern_reads_the_score(self):
+        flags = *search()[:3], r'--score_pattern=loss": ([\d.]+)'
+        self.assertRegex(self.succeeds(*flags, warning="Eval"), r"last=4 +0  best")
+
+    def test_it_says_if_the_score_is_only_on_standard_error(self):
+        status, _, err = commands.command(*search("sys.stdout = sys.stderr"))
+        self.assertEqual(status, 1)
+        self.assertRegex(err, "optax-ema: .*'loss' only on its standard error")
+
     def test_after_a_failure_the_other_jobs_finish_and_are_recorded(self):
         more = """
 while len(open("started").readlines()) < 3: time.sleep(0.01)
@@ -220,6 +216,7 @@ if name != "last=1":
         ("--evaluate=true '{}", "cannot be split"),
         ("--output=run/best", "overlaps the input"),
         ("--output=taken", "exists. Pass --overwrite"),
+        ("--score_pattern=loss", "exactly one group"),
         ("--jobs=0", "`jobs` must be a whole number"),
         ("--strategy=interpolate", "takes two inputs"),
         ("--record=run", "is a folder"),

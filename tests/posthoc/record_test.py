@@ -5,12 +5,16 @@ import math
 import os
 import pathlib
 import shutil
+from concurrent import futures
+from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 
 import optax_ema_ext as oe
+from optax_ema_ext._io import _storage
+from optax_ema_ext.posthoc._searching import _lines
 from tests import bucket, commands, common, stored
 
 P = pathlib.Path
@@ -82,6 +86,49 @@ class RecordTest(commands.FolderTestCase):
         self.assertLen(self.search(budget=3)[1], 1)
         self.assertEmpty(self.search(budget=3)[1])
 
+    @parameterized.parameters("local", *bucket.SCHEMES)
+    def test_several_writers_lose_no_line(self, where):
+        folder = "." if where == "local" else bucket.fresh(where)[1]
+        path = _storage.locate(f"{folder}/scores.jsonl")
+        self.enter_context(mock.patch.object(_lines, "PART_SIZE", 40))
+        lines = [f"{n} {k}".encode() for n in range(3) for k in range(12)]
+
+        def write(start):
+            own = _lines.Lines(path)
+            for line in lines[start::3]:
+                own.add(line)
+
+        with futures.ThreadPoolExecutor(3) as pool:
+            list(pool.map(write, range(3)))
+        self.assertCountEqual([x for _, _, x in _lines.Lines(path).read()], lines)
+
+    @parameterized.parameters(*bucket.SCHEMES)
+    def test_in_a_bucket_a_score_rewrites_only_the_last_part(self, scheme):
+        server, url = bucket.fresh(scheme)
+        self.enter_context(mock.patch.object(_lines, "PART_SIZE", 500))
+        self.search(f"{url}/a/s.jsonl", budget=3)
+        first = server.under(f"{url}/a")["s.jsonl"]
+        self.search(f"{url}/a/s.jsonl")
+        parts = server.under(f"{url}/a")
+        self.assertEqual(parts["s.jsonl"], first)
+        self.assertLess(max(map(len, parts.values())), 1000)
+        server.download(f"{url}/a", P("copy"))
+        self.assertEmpty(self.search("copy/s.jsonl")[1])
+        os.remove("copy/s.jsonl")
+        self.assertRaisesRegex(ValueError, "is missing", self.search, "copy/s.jsonl")
+
+    def test_a_line_that_another_writer_tore_does_not_spoil_the_next(self):
+        lines = _lines.Lines(_storage.locate("scores.jsonl"))
+        P("scores.jsonl").write_bytes(b"torn")
+        lines.add(b"whole")
+        self.assertEqual([x for _, _, x in lines.read()], [b"torn", b"whole"])
+
+    def test_it_says_if_another_step_scored_better(self):
+        self.search(budget=3)
+        self.save(9)
+        with self.assertWarnsRegex(UserWarning, "better loss at step 8: 0 for last=4"):
+            self.search(budget=3)
+
     def test_as_an_editor_saves_it(self):
         self.search()
         text = P("scores.jsonl").read_text().replace("\n", "\r\n\r\n")
@@ -94,7 +141,8 @@ class RecordTest(commands.FolderTestCase):
         os.utime(path, (0, 0))
         self.assertEqual(self.search(budget=3)[1], [7.5])  # Only last=4 has step 6.
         self.save(9)
-        self.assertLen(self.search(budget=3)[1], 3)
+        with self.assertWarnsRegex(UserWarning, "better loss at step 8"):
+            self.assertLen(self.search(budget=3)[1], 3)
 
     def test_a_record_of_something_else_says_what_differs(self):
         self.search()

@@ -6,6 +6,7 @@ An export never changes an input, or deletes a file that it did not write.
 import contextlib
 import dataclasses
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -19,6 +20,9 @@ from optax_ema_ext._io._storage import Entry
 from optax_ema_ext._io.formats._file import SingleFile
 from optax_ema_ext._io.inputs import _discovery
 from optax_ema_ext._io.outputs import _replacing
+
+# The files by which a reader takes a folder for complete.
+_LAST_FILES = re.compile(r"commit_success\.txt|metadata\.json|.*\.index.*\.json")
 
 
 def real(path: epath.Path) -> epath.Path:
@@ -87,6 +91,12 @@ class Destination:
                 f"{self.path} exists. Pass --overwrite, or overwrite=True, to replace "
                 "it."
             )
+
+    def check_place(self) -> None:
+        """Raises if no output can ever be here, whatever the place holds now."""
+        self._check_apart()
+        if os.path.isdir(self.path):
+            self._check_movable(real(self.path))
 
     def check_shared(self, work: epath.Path) -> None:
         """Raises unless this process sees the place that process 0 is writing to."""
@@ -164,7 +174,8 @@ class Destination:
                 self.check()  # Much may have happened there since the first check.
                 if self.is_file and not self.overwrite:
                     _storage.write(target, b"", exclusive=True)
-                _move_in(work / self.path.name, target)
+                aside = f"{target.name}.replaced-{uuid.uuid4().hex[:8]}"
+                move_in(work / self.path.name, target, target.with_name(aside))
             finally:  # After a process is lost, the others may still be writing.
                 shutil.rmtree(work, ignore_errors=True)
 
@@ -213,9 +224,17 @@ class Destination:
         _concurrency.each(_storage.remove, [files[name].path for name in own])
 
 
-def _move_in(new: epath.Path, target: epath.Path) -> None:
-    """Puts `new` at `target`, and only then deletes what was there."""
-    old = target.with_name(f"{target.name}.replaced-{uuid.uuid4().hex[:8]}")
+def copy(source: epath.Path, target: epath.Path) -> None:
+    """Copies an output. It ends with the files that show a checkpoint as complete."""
+    entry = _storage.look_up(source) or Entry(source, False)
+    files = {target / k: x for k, x in entry.files().items()} or {target: entry}
+    for is_last in (False, True):
+        paths = [x for x in files if bool(_LAST_FILES.fullmatch(x.name)) == is_last]
+        _concurrency.each(lambda x: files[x].copy_to(x), paths)
+
+
+def move_in(new: epath.Path, target: epath.Path, old: epath.Path) -> None:
+    """Puts `new` at `target`. What was there waits at `old`, and is then deleted."""
     try:
         if target.is_dir():  # One rename cannot replace a full folder.
             if new.is_dir():

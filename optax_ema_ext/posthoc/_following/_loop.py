@@ -1,7 +1,6 @@
 """Follows a run while it trains, and scores its averages beside that."""
 
 import contextlib
-import threading
 import time
 from collections.abc import Callable
 from typing import Any, Literal
@@ -9,105 +8,19 @@ from typing import Any, Literal
 from optax_ema_ext._io._storage import Location
 from optax_ema_ext._io.inputs import _discovery
 from optax_ema_ext._tree import _messages
-from optax_ema_ext.posthoc._history import _reading
+from optax_ema_ext.posthoc._exporting import Form
+from optax_ema_ext.posthoc._following import _scoring
+from optax_ema_ext.posthoc._following._scoring import OnScore, Results, Scoring
 from optax_ema_ext.posthoc._history._manifest import OtherRun
 from optax_ema_ext.posthoc._history._updating import KEEP, Writer
-from optax_ema_ext.posthoc._searching import _plot, _strategies
-from optax_ema_ext.posthoc._searching._evaluation import Command
-from optax_ema_ext.posthoc._searching._running import OverFiles, Request
+from optax_ema_ext.posthoc._searching import _evaluation, _strategies
+from optax_ema_ext.posthoc._searching._running import Evaluation, Request
 from optax_ema_ext.posthoc._series import _opening
 from optax_ema_ext.posthoc._series._opening import Globs
 
 
-class _Scoring:
-    """Runs one search at a time, in a thread, so that it never delays a checkpoint."""
-
-    def __init__(
-        self,
-        writer: Writer,
-        evaluate: str | Callable[[str], Any],
-        request: Request,
-        plot: Location | None,
-        report: Callable[[str], object],
-        once: bool,
-        **options: Any,
-    ) -> None:
-        if isinstance(evaluate, str):
-            Command(evaluate, None, False)  # A bad one fails now.
-        self._writer, self._evaluate, self._request = writer, evaluate, request
-        self._plot = None if plot is None else _plot.Plot(plot)
-        self._report, self._options = report, options
-        self._search: OverFiles | None = None
-        self._thread, self._newest = threading.Thread(), None
-        self._is_stopped, self._once = False, once
-        self.error: Exception | None = None  # Only if no other search will follow.
-
-    def is_running(self) -> bool:
-        return self._thread.is_alive()
-
-    def start_if_due(self) -> None:
-        """Starts a search, if none is running and the newest mean has had none."""
-        writer = self._writer
-        newest = next(reversed(list(writer.manifest.means)), None)
-        if self.is_running() or newest in (None, self._newest):
-            return
-        points = _reading.Reader(writer.run, writer.path, writer.options).points
-        points = [x for x in points if x.step <= writer.manifest.last]
-        if not points or points[-1].lasting.checkpoint.path.name != newest:
-            return  # The trainer has just gone back.
-        self._newest = newest
-        writer.folder.claim()
-        self._search = search = OverFiles(
-            points,
-            [writer.run],
-            self._evaluate,
-            None,
-            self._request,
-            beside=writer.folder.scratch,
-            overwrite=False,
-            progress=self._check_stopped,
-            **self._options,
-        )
-        pin = contextlib.ExitStack()
-        pin.enter_context(_reading.pin(points))  # Now, before the next step merges any.
-        self._thread = threading.Thread(
-            target=self._run, args=(search, pin), daemon=True
-        )
-        self._thread.start()
-
-    def _run(self, search: OverFiles, pin: contextlib.ExitStack) -> None:
-        step, record = search.trials.points[-1].step, search.trials.record
-        try:
-            with pin:
-                found = search.run()
-            self._report(
-                f"At step {step}, {found.name} is best, with the {found.label} "
-                f"{found.score:.7g} against {found.scores['last=1']:.7g} for the live "
-                "weights."
-            )
-            if self._plot and record:
-                self._plot.curve(record.curve(self._request.mode), found.label)
-        except (OSError, ValueError) as error:
-            if self._once:
-                self.error = error
-            elif not self._is_stopped:
-                _messages.warn(
-                    f"The search at step {step} failed, and following goes on. {error}"
-                )
-
-    def _check_stopped(self, *_: int) -> None:
-        if self._is_stopped:
-            raise InterruptedError
-
-    def wait(self) -> None:
-        if self.is_running():
-            self._thread.join()
-
-    def stop(self) -> None:
-        self._is_stopped = True
-        if self._search and self.is_running():
-            self._search.written.stop()
-            self._thread.join(4)
+def _print_with_time(line: str) -> None:
+    print(time.strftime(_evaluation.TIME), line, flush=True)
 
 
 def follow(
@@ -118,14 +31,19 @@ def follow(
     poll: float = 30,
     once: bool = False,
     until: int | None = None,
+    idle: float | None = None,
     rewind: int | None = None,
     evaluate: str | Callable[[str], Any] | None = None,
     score: str | None = None,
+    score_pattern: str | None = None,
     mode: Literal["min", "max"] = "min",
     budget: int | None = None,
     jobs: int = 1,
+    output: Location | None = None,
     record: Location | None = None,
     plot: Location | None = None,
+    tensorboard: Location | None = None,
+    on_score: OnScore | None = None,
     dtype: Any = None,
     drop_in: bool = False,
     optimizer: bool = True,
@@ -134,7 +52,7 @@ def follow(
     exclude: Globs = None,
     strict: bool = True,
     memory: int | None = None,
-    report: Callable[[str], object] = print,
+    report: Callable[[str], object] = _print_with_time,
 ) -> None:
     """Keeps a run's history up to date, as `optax-ema follow` does.
 
@@ -143,106 +61,184 @@ def follow(
 
     Args:
       poll: The seconds between looks at the run.
-      once: Whether to end after the steps that are there now.
-      until: The step after which to end. By default it never does.
+      once: Whether to end after the steps that are there now. Then any failure raises.
+      until: The step after which to end.
+      idle: End when no step has arrived for this many seconds. Without this, `once` or
+        `until`, it never ends.
       evaluate: If given, a search starts at the newest step whenever the last has
-        ended.
+        ended, and the best candidate of the whole run is kept.
+      output: Where that model goes. By default it is "best" in the history. In a
+        bucket, each new best has this name followed by its step and a token.
       record: Where the scores go. By default it is "scores.jsonl" in the history.
       plot: A .png or .svg file for the live and the best score against the step.
-      report: Takes a line for each step that enters, and for each search that ends.
+      tensorboard: A folder in which to write the same for TensorBoard.
+      on_score: Called after each evaluation with the step, the candidate's name, and a
+        dict of the numbers that the evaluation gave. It runs in another thread.
+      report: Takes a line for each step that enters, each search that ends, and each
+        new best model. By default they are printed, after the time.
 
     Examples:
-      >>> oe.posthoc.follow("ckpts", "history", until=100)
+      >>> oe.posthoc.follow("ckpts", "history", until=100, report=print)
       Took in step 100. The history's windows are 1.
     """
-    if not poll > 0:
-        raise ValueError(f"`poll` must be a number of seconds above 0; got {poll!r}.")
-    if evaluate is None and (score, record, plot) != (None,) * 3:
-        raise ValueError(
-            "--score, --record and --plot need --evaluate (in Python, evaluate=)."
-        )
-    writer = Writer(
-        directory,
-        history,
-        keep,
-        _opening.options(root, include, exclude, strict, memory),
-        rewind,
-    )
+    _check_times(poll, once, idle)
+    results = Results(output, record, plot, tensorboard, on_score, report)
+    if evaluate is None:
+        given = {"score": score, "score_pattern": score_pattern, **results._asdict()}
+        _refuse_without_evaluate(given)
+    options = _opening.options(root, include, exclude, strict, memory)
+    writer = Writer(directory, history, keep, options, rewind)
     scoring = None
     if evaluate is not None:
         budget = _strategies.BUDGET if budget is None else budget
-        request = Request(
-            _strategies.window,
-            mode,
-            budget,
-            score,
-            record or writer.path / "scores.jsonl",
-        )
-        form = {"dtype": dtype, "drop_in": drop_in, "optimizer": optimizer}
-        scoring = _Scoring(
-            writer, evaluate, request, plot, report, once, jobs=jobs, **form
+        scoring = Scoring(
+            writer,
+            Evaluation(evaluate, score, score_pattern, jobs, is_logged=True),
+            Request(_strategies.window, mode, budget, score),
+            Form(dtype, drop_in, optimizer),
+            results,
         )
     if once:
         _discovery.require(writer.run)
-    with writer:
-        try:
-            _loop(writer, scoring, poll, once, until, report)
-        finally:
-            if scoring:
-                scoring.stop()
+    with writer, scoring or contextlib.nullcontext():
+        _Loop(writer, scoring, report, poll, once, until, idle).run()
+        if scoring:
+            scoring.finish()
     if scoring and scoring.error:
-        raise scoring.error
-    if until is not None and not writer.manifest.means:
+        if once or not scoring.has_a_model:
+            raise scoring.error
+        _messages.warn(f"The last search failed. {_scoring.explain(scoring.error)}")
+
+
+def _check_times(poll: float, once: bool, idle: float | None) -> None:
+    for name, seconds in (("poll", poll), ("idle", idle)):
+        if seconds is not None and not seconds > 0:
+            raise ValueError(
+                f"`{name}` must be a number of seconds above 0; got {seconds!r}."
+            )
+    if once and idle is not None:
         raise ValueError(
-            f"No step up to {until} could enter the history. Name a later step."
+            "--once ends after one look, and --idle waits for more. Pass only one."
         )
 
 
-def _loop(
-    writer: Writer,
-    scoring: _Scoring | None,
-    poll: float,
-    once: bool,
-    until: int | None,
-    report: Callable[[str], object],
-) -> None:
-    trouble, was_busy, has_begun = None, False, False
-    while True:
-        added = []
+def _refuse_without_evaluate(given: dict[str, Any]) -> None:
+    for name, value in given.items():
+        if value is not None and name != "report":
+            raise ValueError(f"`{name}` needs --evaluate (in Python, evaluate=).")
+
+
+class _Loop:
+    """Looks at the run again and again, until it is time to end."""
+
+    def __init__(
+        self,
+        writer: Writer,
+        scoring: Scoring | None,
+        report: Callable[[str], object],
+        poll: float,
+        once: bool,
+        until: int | None,
+        idle: float | None,
+    ) -> None:
+        self._writer = writer
+        self._scoring = scoring
+        self._report = report
+        self._poll = poll
+        self._once = once
+        self._until = until
+        self._idle = idle
+        self._arrived_at = time.monotonic()  # When the latest step was seen to arrive.
+        self._taken = 0  # How many steps the latest look took in.
+        self._has_begun = False  # Whether any look has succeeded.
+        self._trouble: str | None = None  # The error that was reported last.
+
+    def run(self) -> None:
+        while True:
+            was_busy = self._taken > 0
+            try:
+                if self._look():
+                    break
+            except (OSError, ValueError) as error:
+                self._outlive(error)
+            if was_busy and self._taken > 1:
+                _messages.warn(
+                    f"The trainer saved {self._taken} steps while the last ones were "
+                    "read, so following cannot keep up. Give it a larger --memory, or "
+                    "save less often."
+                )
+            if not self._taken:
+                time.sleep(min(self._poll, self._idle or self._poll))
+        if not (self._writer.manifest.means or self._once):
+            raise ValueError(self._why_empty())
+
+    def _look(self) -> bool:
+        """Takes in the new steps, and returns whether to end."""
+        writer = self._writer
+        was_idle = self._is_idle()  # So that this look comes after the wait.
+        self._take_in()
+        if self._once or self._is_past_the_end():
+            return True
+        if self._scoring:
+            self._scoring.start_if_due()
+        is_scoring = self._scoring and self._scoring.is_running()
+        if was_idle and self._is_idle() and not is_scoring:
+            self._report(f"No step has arrived for {self._idle:g} seconds.")
+            return True
+        self._has_begun = True
+        if writer.newest_saved < 0:
+            raise FileNotFoundError(f"{writer.run} holds no finished checkpoint.")
+        self._trouble = None
+        return False
+
+    def _take_in(self) -> None:
+        writer = self._writer
+        newest = writer.newest_saved
+        self._taken = 0
         try:
-            for step in writer.update(until):
-                added.append(step)
+            for step in writer.update(self._until):
+                self._taken += 1
                 windows = ", ".join(map(str, writer.manifest.windows))
-                report(f"Took in step {step}. The history's windows are {windows}.")
-            is_past = until is not None and (
-                writer.manifest.last >= until
-                or writer.newest_saved > until
-                or until in writer.manifest.left_out
+                self._report(
+                    f"Took in step {step}. The history's windows are {windows}."
+                )
+        finally:
+            if self._taken or writer.newest_saved > newest:
+                self._arrived_at = time.monotonic()
+
+    def _is_idle(self) -> bool:
+        waited = time.monotonic() - self._arrived_at
+        return self._idle is not None and waited >= self._idle
+
+    def _is_past_the_end(self) -> bool:
+        writer = self._writer
+        return self._until is not None and (
+            writer.manifest.last >= self._until
+            or writer.newest_saved > self._until
+            or self._until in writer.manifest.left_out
+        )
+
+    def _outlive(self, error: OSError | ValueError) -> None:
+        """Warns of an error that may pass, and raises any other.
+
+        A refusal is final at the first look, where it is the command's fault, and once
+        the trainer has stopped saving.
+        """
+        is_refusal = isinstance(error, ValueError)
+        is_final = is_refusal and (not self._has_begun or self._is_idle())
+        if self._once or is_final or isinstance(error, OtherRun):
+            raise error
+        if str(error) != self._trouble:
+            _messages.warn(f"{error} Trying again every {self._poll:g} seconds.")
+        self._trouble = str(error)
+
+    def _why_empty(self) -> str:
+        if self._is_past_the_end():
+            return (
+                f"No step up to {self._until} could enter the history. Name a later "
+                "step."
             )
-            if scoring and (once or is_past):
-                scoring.wait()  # So that the last step is searched too.
-            if scoring:
-                scoring.start_if_due()
-            if once or is_past:
-                return scoring.wait() if scoring else None
-            has_begun = True
-            if writer.newest_saved < 0:
-                raise FileNotFoundError(f"{writer.run} holds no finished checkpoint.")
-            trouble = None
-        except (OSError, ValueError) as error:
-            # What is wrong from the start is the command's fault, and will not pass.
-            is_misuse = isinstance(error, ValueError) and not has_begun
-            if once or is_misuse or isinstance(error, OtherRun):
-                raise
-            if str(error) != trouble:
-                _messages.warn(f"{error} Trying again every {poll:g} seconds.")
-            trouble = str(error)
-        if was_busy and len(added) > 1:
-            _messages.warn(
-                f"The trainer saved {len(added)} steps while the last ones were read, "
-                "so following cannot keep up. Give it a larger --memory, or save less "
-                "often."
-            )
-        was_busy = bool(added)
-        if not was_busy:
-            time.sleep(poll)
+        return (
+            f"No step of {self._writer.run} has entered the history. Check that path, "
+            "or give --idle more time than the trainer needs for its first save."
+        )

@@ -17,9 +17,7 @@ from optax_ema_ext.posthoc._history._manifest import Manifest, OtherRun
 
 # What a follower that starts at the same moment may have written.
 _STARTING = re.compile(r"(follower\.lease|history\.json)(\.__lock.*)?")
-_WORK = (
-    r"(mean_\d+|average)-(?P<token>[0-9a-f]{8})(\.(unfinished|candidate)-[0-9a-f]{8})?"
-)
+_WORK = r"mean_\d+-(?P<token>[0-9a-f]{8})(\.unfinished-[0-9a-f]{8})?"
 
 
 def require_usable(path: epath.Path) -> None:
@@ -126,11 +124,6 @@ class Folder:
         self._serial += 1
         return f"mean_{self._serial - 1:06}-{self._lease.token}"
 
-    @property
-    def scratch(self) -> epath.Path:
-        """The path beside which a search writes its candidates. Call `claim` first."""
-        return self.path / f"average-{self._lease.token}"
-
     def _work_of(self, tokens: Iterable[str]) -> list[str]:
         """What these followers wrote, and the manifest does not list."""
         manifest = self.manifest
@@ -143,8 +136,7 @@ class Folder:
     def discard_drafts(self) -> None:
         """Deletes the means that this follower wrote for a step that did not enter."""
         if not self._is_unsure:
-            names = self._work_of([self._lease.token])
-            self._delete(name for name in names if name.startswith("mean_"))
+            self._delete(self._work_of([self._lease.token]))
 
     def empty_trash(self) -> None:
         """Deletes the means that no longer count, unless a reader holds them."""

@@ -68,6 +68,17 @@ def is_alive(terms: dict[str, Any]) -> bool:
         return False
 
 
+def describe_follower(folder: epath.Path) -> str:
+    terms = terms_of(folder / FOLLOWER)
+    if not (terms and is_alive(terms)):
+        return "No follower is running."
+    who = f"process {terms['pid']} on {terms['host']}"
+    if terms.get("processes") == _process_table():
+        return f"A follower is running: {who}."
+    seconds = max(time.time() - terms["time"], 0)
+    return f"A follower was running {seconds:.0f} seconds ago: {who}."
+
+
 class Lease:
     """One process's claim to a file. It renews itself until it is released.
 

@@ -159,6 +159,22 @@ class Manifest:
         counts = [len(steps) for steps in self.means.values() if steps[0] >= start]
         return list(itertools.accumulate(reversed(counts)))
 
+    def is_live(self, step: int, weights: str | None) -> bool:
+        """Whether a save entered, and was not abandoned. Its hash may be unknown."""
+        if weights is not None:
+            return self.weights.get(step) == weights
+        has_entered = step in self.weights or step in self._step_set
+        return has_entered and step not in self.abandoned
+
+    def knows(self, step: int, weights: str | None) -> bool:
+        """Whether this hash is of a save of the run, on any branch."""
+        hashes = self.weights.get(step), *self.abandoned.get(step, ())
+        return weights is not None and weights in hashes
+
+    @once
+    def _step_set(self) -> set[int]:
+        return set(self.steps)
+
     def replace(self, **changes: Any) -> "Manifest":
         return dataclasses.replace(self, **changes)
 
@@ -228,10 +244,7 @@ def _ranges(steps: Sequence[int]) -> list[list[int]]:
 
 
 def read_bytes(folder: epath.Path) -> bytes | None:
-    try:
-        return _storage.read(folder / NAME)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
+    return _storage.read_if_there(folder / NAME)
 
 
 def read(folder: epath.Path) -> Manifest | None:

@@ -74,6 +74,7 @@ class Step(Point):
 
     Attributes:
       mean: The stored mean that holds it, or None if it has not entered yet.
+      manifest: That of the history.
       hash: That of its weights, if it has entered.
       break_before: The latest break before it, as the step after it and its cause.
     """
@@ -88,6 +89,7 @@ class Step(Point):
     ) -> None:
         super().__init__(step, checkpoint, options)
         self.mean = mean
+        self.manifest = manifest
         self.hash = manifest.weights.get(step)
         start = manifest.break_before(step)
         self.break_before = None if start is None else (start, manifest.breaks[start])

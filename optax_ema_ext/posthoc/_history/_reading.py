@@ -13,7 +13,13 @@ from optax_ema_ext._io._checkpoint import Unreadable
 from optax_ema_ext._io.inputs._selection import Options
 from optax_ema_ext._io.outputs import _publish
 from optax_ema_ext._tree import _messages
-from optax_ema_ext.posthoc._history import _deciding, _format_1, _leases, _manifest
+from optax_ema_ext.posthoc._history import (
+    _best,
+    _deciding,
+    _format_1,
+    _leases,
+    _manifest,
+)
 from optax_ema_ext.posthoc._history._deciding import Cut, Decision
 from optax_ema_ext.posthoc._history._looking import Survey
 from optax_ema_ext.posthoc._history._manifest import Manifest, OtherRun
@@ -40,13 +46,23 @@ class Reader:
 
     Attributes:
       points: Every step that counts, and the run's newer ones.
-      notes: Sentences about its breaks, its damage and what was set aside.
+      folder: The history's folder.
     """
 
     def __init__(self, run: epath.Path, folder: epath.Path, options: Options) -> None:
         self._open = functools.partial(_open_patiently, run, folder, options)
-        self._folder = folder
-        self.points, self.notes, self._doubt = self._open()
+        self.folder = folder
+        self.points, self._notes, self._doubt = self._open()
+
+    def describe(self) -> list[str]:
+        """Sentences about its breaks and damage, its best model and its follower."""
+        lines = list(self._notes)
+        model, manifest = _best.model_in(self.folder), _manifest.read(self.folder)
+        if model and manifest:
+            lines.append(_best.describe(model, manifest))
+            if not model.is_at(model.path):
+                lines.append("That model has since been changed or removed.")
+        return [*lines, _leases.describe_follower(self.folder)]
 
     def require_clear_end(self) -> None:
         if self._doubt:
@@ -94,7 +110,7 @@ class Reader:
 
     def _changed(self) -> Merged:
         return Merged(
-            f"The history {self._folder} has changed since it was opened. Load the run "
+            f"The history {self.folder} has changed since it was opened. Load the run "
             "again."
         )
 

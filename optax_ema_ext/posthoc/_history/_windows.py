@@ -6,6 +6,7 @@ from typing import TypeGuard
 
 from optax_ema_ext._io._checkpoint import Unreadable
 from optax_ema_ext._tree import _messages
+from optax_ema_ext.posthoc._history._manifest import Manifest
 from optax_ema_ext.posthoc._history._points import MISSING, Step
 from optax_ema_ext.posthoc._series._points import Point
 
@@ -16,6 +17,10 @@ class Unavailable(ValueError):
 
 def has_history(points: Sequence[Point]) -> TypeGuard[Sequence[Step]]:
     return isinstance(points[-1], Step)
+
+
+def manifest_of(points: Sequence[Point]) -> Manifest | None:
+    return points[-1].manifest if has_history(points) else None
 
 
 def sizes(points: Sequence[Point]) -> list[int]:

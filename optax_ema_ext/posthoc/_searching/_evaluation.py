@@ -1,5 +1,7 @@
 """Runs the user's evaluation command."""
 
+import codecs
+import collections
 import contextlib
 import os
 import re
@@ -10,7 +12,8 @@ import subprocess
 import sys
 import threading
 import time
-from typing import IO
+from collections.abc import Callable, MutableSequence
+from typing import IO, NamedTuple
 
 import psutil
 
@@ -18,6 +21,25 @@ from optax_ema_ext.posthoc._searching import _scores
 from optax_ema_ext.posthoc._searching._scores import Score
 
 _GRACE = 3  # The seconds that an evaluation has to end by itself, once it is told to.
+_PLACEHOLDER = re.compile(r"\{(name|job|step)?\}")
+_ERROR_READS = 256  # How many of the last reads from standard error are kept.
+TIME = "%Y-%m-%d %H:%M:%S"
+
+
+class Task(NamedTuple):
+    """A written candidate to score.
+
+    Attributes:
+      path: Where it is.
+      name: Its name, such as "last=4".
+      step: Its last step.
+      job: A number that no other running evaluation has.
+    """
+
+    path: str
+    name: str
+    step: int
+    job: int
 
 
 class Command:
@@ -26,10 +48,19 @@ class Command:
     Args:
       text: The command. It is an error if that could never work.
       score: The name of the number to read from its output, if there is one.
+      pattern: A regular expression that reads the number instead.
       is_parallel: Whether several run at once. Then each line of theirs gets a label.
+      is_logged: Whether each line gets the time and the step too.
     """
 
-    def __init__(self, text: str, score: str | None, is_parallel: bool) -> None:
+    def __init__(
+        self,
+        text: str,
+        score: str | None,
+        pattern: str | None,
+        is_parallel: bool,
+        is_logged: bool,
+    ) -> None:
         try:
             self._words = shlex.split(text)
         except ValueError as error:
@@ -46,32 +77,29 @@ class Command:
                 f"--evaluate starts with {self._words[0]!r}, which is not a program. "
                 "It runs with no shell, so put pipes and variables in a script."
             )
-        self._score, self._is_parallel = score, is_parallel
+        self._score = score
+        self._pattern = None if pattern is None else _scores.compile_pattern(pattern)
+        self._is_parallel = is_parallel
+        self._is_logged = is_logged
         self._running: set[int] = set()
         self._lock, self._is_stopped = threading.Lock(), False
 
-    def __call__(self, path: str, name: str, job: int) -> Score:
+    def __call__(self, task: Task) -> Score:
         """Scores one candidate. What the command prints goes to our standard error."""
-        values = {"{}": path, "{name}": name, "{job}": str(job)}
-        words = [
-            re.sub(r"\{(name|job)?\}", lambda x: values[x[0]], x) for x in self._words
-        ]
-        with self._lock:
-            if self._is_stopped:
-                raise InterruptedError("The search was stopped.")
-            child = subprocess.Popen(
-                words,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE if self._is_parallel else None,
-                start_new_session=True,  # So that `stop` finds all that it starts.
-            )
-            self._running.add(child.pid)
-        label, output = f"[{name}] " * self._is_parallel, []
+        values = {
+            None: task.path,
+            "name": task.name,
+            "job": task.job,
+            "step": task.step,
+        }
+        words = [_PLACEHOLDER.sub(lambda x: str(values[x[1]]), x) for x in self._words]
+        child = self._start(words)
+        output: list[bytes] = []
+        errors = collections.deque[bytes](maxlen=_ERROR_READS)
+        label = self._labeller(task)
         readers = [
             threading.Thread(target=_pass_on, args=(pipe, label, kept), daemon=True)
-            for pipe, kept in ((child.stdout, output), (child.stderr, []))
-            if pipe
+            for pipe, kept in ((child.stdout, output), (child.stderr, errors))
         ]
         for reader in readers:
             reader.start()
@@ -81,12 +109,41 @@ class Command:
             reader.join(1)  # A process that it left behind may hold the pipe for long.
         if status:
             raise ValueError(
-                f"The evaluation of {name} failed with status {status}: "
+                f"The evaluation of {task.name} failed with status {status}: "
                 f"{shlex.join(words)}"
             )
-        # The path has digits, and may have the score's name, so it must not be read.
-        text = b"".join(output).decode(errors="replace").replace(path, "PATH")
-        return _scores.from_text(text, self._score)
+        return self._read(_decoded(output, task), _decoded(errors, task))
+
+    def _start(self, words: list[str]) -> subprocess.Popen[bytes]:
+        with self._lock:
+            if self._is_stopped:
+                raise InterruptedError("The search was stopped.")
+            child = subprocess.Popen(
+                words,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                start_new_session=True,  # So that `stop` finds all that it starts.
+            )
+            self._running.add(child.pid)
+            return child
+
+    def _labeller(self, task: Task) -> Callable[[], str] | None:
+        if self._is_logged:
+            return lambda: f"{time.strftime(TIME)} [step {task.step}, {task.name}] "
+        return (lambda: f"[{task.name}] ") if self._is_parallel else None
+
+    def _read(self, output: str, errors: str) -> Score:
+        try:
+            return _scores.from_text(output, self._score, self._pattern)
+        except _scores.NotPrinted:
+            if not _scores.is_mentioned(errors, self._score, self._pattern):
+                raise
+        wanted = "--score_pattern" if self._pattern else repr(self._score)
+        raise ValueError(
+            f"The evaluation printed {wanted} only on its standard error, where "
+            "`logging` writes. Print the score on standard output."
+        )
 
     def stop(self) -> None:
         """Ends the evaluations and all that they started, to free their GPUs."""
@@ -116,18 +173,34 @@ def _is_alive(process: psutil.Process) -> bool:
         return False
 
 
-def _pass_on(pipe: IO[bytes], label: str, kept: list[bytes]) -> None:
-    """Keeps all that a pipe gives, and prints it in whole lines."""
-    rest, data = b"", b"\n"
+def _decoded(reads: MutableSequence[bytes], task: Task) -> str:
+    """The path has digits, and may have the score's name, so it must not be read."""
+    return b"".join(reads).decode(errors="replace").replace(task.path, "PATH")
+
+
+def _pass_on(
+    pipe: IO[bytes], label: Callable[[], str] | None, kept: MutableSequence[bytes]
+) -> None:
+    """Keeps what a pipe gives, and prints it. With a label, it prints whole lines."""
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    unfinished = ""  # The line that has begun.
     with pipe:
-        while data:
-            kept.append(data := os.read(pipe.fileno(), 2**20))
-            *lines, rest = (rest + (data or b"\n" * bool(rest))).split(b"\n")
-            # Of a progress bar that redraws itself, this is the last state.
-            shown = (
-                x.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace")
-                for x in lines
-            )
-            with contextlib.suppress(OSError, ValueError):
-                sys.stderr.write("".join(f"{label}{line}\n" for line in shown))
-                sys.stderr.flush()
+        while data := os.read(pipe.fileno(), 2**16):
+            kept.append(data)
+            text = decoder.decode(data)
+            *lines, unfinished = (unfinished + text).split("\n")
+            _write(_labelled(lines, label()) if label else text)
+    if unfinished:
+        _write(_labelled([unfinished], label()) if label else "\n")
+
+
+def _labelled(lines: list[str], label: str) -> str:
+    """Of a progress bar that redraws itself, only the last state is shown."""
+    states = (line.rstrip("\r").rpartition("\r")[2] for line in lines)
+    return "".join(f"{label}{state}\n" for state in states)
+
+
+def _write(text: str) -> None:
+    with contextlib.suppress(OSError, ValueError):
+        sys.stderr.write(text)
+        sys.stderr.flush()

@@ -9,7 +9,7 @@ from typing import Any
 
 from optax_ema_ext._io import _storage
 from optax_ema_ext._io._storage import Location
-from optax_ema_ext.posthoc._searching import _record
+from optax_ema_ext.posthoc._searching._record import StepScores
 from optax_ema_ext.posthoc._searching._trials import Search
 
 _AXES = {"last": "checkpoints averaged", "sigma_rel": "width (sigma_rel)"}
@@ -49,12 +49,16 @@ class Plot:
         figure.savefig(data, format=self._path.suffix.lower()[1:], dpi=120)
         _storage.replace(self._path, data.getvalue())
 
-    def curve(self, rows: Mapping[int, tuple[Any, Any]], label: str) -> None:
+    def curve(self, curve: Mapping[int, StepScores], label: str) -> None:
         """Draws the score of the live weights and of the best average, by step."""
+        lines = {
+            "live weights": [x.live for x in curve.values() if x.live],
+            "best average": [x.best for x in curve.values()],
+        }
         with self._panels(1, label) as (panel,):
-            for n, name in enumerate(("live weights", "best average")):
-                own = {step: _record.score_of(x[n]) for step, x in rows.items() if x[n]}
-                panel.plot(list(own), list(own.values()), ".-", label=name)
+            for name, rows in lines.items():
+                steps = [row.step for row in rows]
+                panel.plot(steps, [row.score.value for row in rows], ".-", label=name)
             panel.set_xlabel("step")
 
     def search(self, found: Search) -> None:

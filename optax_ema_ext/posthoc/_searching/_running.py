@@ -2,21 +2,24 @@
 
 import dataclasses
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from etils import epath
 
-from optax_ema_ext._io import _storage
+from optax_ema_ext._io import _storage, formats
 from optax_ema_ext._io._storage import Location
 from optax_ema_ext._io._team import Team
 from optax_ema_ext._io.engine._executor import Progress
 from optax_ema_ext._io.inputs import _discovery
+from optax_ema_ext._io.inputs._selection import Options
 from optax_ema_ext.posthoc import _exporting, _fitting, _mixing
+from optax_ema_ext.posthoc._exporting import Form
 from optax_ema_ext.posthoc._history import _windows
 from optax_ema_ext.posthoc._mixing import Recipe
-from optax_ema_ext.posthoc._searching import _plot, _record, _scores, _strategies
-from optax_ema_ext.posthoc._searching._evaluation import Command
+from optax_ema_ext.posthoc._searching import _elsewhere, _record, _scores, _strategies
+from optax_ema_ext.posthoc._searching._evaluation import Command, Task
+from optax_ema_ext.posthoc._searching._plot import Plot
 from optax_ema_ext.posthoc._searching._record import Record
 from optax_ema_ext.posthoc._searching._scores import Score
 from optax_ema_ext.posthoc._searching._trials import SKIPS, Search, Trials
@@ -38,22 +41,89 @@ class Request(NamedTuple):
     score: str | None = None
     record: Location | None = None
     plot: Location | None = None
+    history: epath.Path | None = None
 
 
-def _setup(
-    points: Sequence[Point], inputs: Sequence[epath.Path], request: Request, **form: Any
+class Evaluation(NamedTuple):
+    """How written candidates are scored; see `Run.search_files`.
+
+    Attributes:
+      is_logged: Whether each line that a command prints gets the time and the step.
+    """
+
+    evaluate: str | Callable[[str], Any]
+    score: str | None
+    pattern: str | None
+    jobs: int
+    is_logged: bool = False
+
+    def scorer(self) -> Callable[[Task], Score]:
+        """It raises if the arguments could never work."""
+        evaluate = self.evaluate
+        if isinstance(evaluate, str):
+            is_parallel = self.jobs > 1
+            return Command(
+                evaluate, self.score, self.pattern, is_parallel, self.is_logged
+            )
+        if self.pattern is not None:
+            raise ValueError(
+                "`score_pattern` reads what a command prints, and `evaluate` is a "
+                "function. Return the number from it."
+            )
+        return lambda task: _call(evaluate, task.path, self.score)
+
+
+def setup_of_run(
+    run: epath.Path, options: Options, score: str | None
 ) -> dict[str, Any]:
-    """What a record's scores depend on."""
-    options = points[-1].options
-    is_listed = inputs[0] in (x.checkpoint.path for x in points)
+    """What the scores in any record depend on."""
     return {
-        "run": str(inputs[0].parent if is_listed else inputs[0]),
-        "--score": request.score,
+        "run": str(run),
+        "--score": score,
         "--root": options.root,
         "--include": options.include,
         "--exclude": options.exclude,
-        **form,
     }
+
+
+def setup_of_files(
+    evaluation: Evaluation, form: Form, output: epath.Path
+) -> dict[str, Any]:
+    """What the scores of written candidates depend on, too."""
+    is_command = isinstance(evaluation.evaluate, str)
+    dtype = _exporting.checked_dtype(form.dtype)
+    is_file = formats.by_suffix(output) is not None
+    return {
+        "evaluation": evaluation.evaluate if is_command else _FUNCTION,
+        "--score_pattern": evaluation.pattern,
+        "--dtype": None if dtype is None else dtype.name,
+        "--drop_in": form.drop_in,
+        "--optimizer": form.optimizer,
+        "output's format": output.suffix.lower() if is_file else "a folder",
+    }
+
+
+def _open_record(
+    points: Sequence[Point],
+    inputs: Sequence[epath.Path],
+    request: Request,
+    setup: Mapping[str, Any],
+) -> Record | None:
+    if request.record is None:
+        return None
+    is_listed = inputs[0] in (x.checkpoint.path for x in points)
+    run = inputs[0].parent if is_listed else inputs[0]
+    of_run = setup_of_run(run, points[-1].options, request.score)
+    return Record(request.record, {**of_run, **setup}, _windows.manifest_of(points))
+
+
+def _conclude(
+    trials: Trials, request: Request, found: Search, plot: Plot | None
+) -> None:
+    if trials.record and request.strategy is _strategies.window:
+        _elsewhere.warn(trials, trials.record, found, request.history)
+    if plot:
+        plot.search(found)
 
 
 def _call(evaluate: Callable[[Any], Any], average: Any, name: str | None) -> Score:
@@ -105,99 +175,62 @@ def in_memory(
 
     def open_record() -> None:
         if request.record is not None:
-            form = {
-                "evaluation": _FUNCTION,
-                "`like` or `rename`": _record.digest(builder.form),
-            }
-            trials.record = Record(
-                request.record, _setup(points, inputs, request, **form)
-            )
+            form = _record.digest(builder.form)
+            setup = {"evaluation": _FUNCTION, "`like` or `rename`": form}
+            trials.record = _open_record(points, inputs, request, setup)
 
     trials = Trials(points, scorer, request.mode, request.budget)
     team = Team(builder.is_shared)
     has_plot = request.plot is not None and team.index == 0
-    plot = _plot.Plot(request.plot or "") if has_plot else None
+    plot = Plot(request.plot or "") if has_plot else None
     if builder.is_shared:  # All must take the same turns, even if their scores differ.
         trials.agree = lambda x: team.gather(float(x))[0]
     team.first(open_record)
     request.strategy(trials)
     found = trials.result()
-    if plot:
-        plot.search(found)
+    _conclude(trials, request, found, plot)
     return found
 
 
 class OverFiles:
     """A search over written averages; see `Run.search_files` for the arguments.
 
-    Without an output, candidates are written `beside` a path, or in the temporary
-    folder. Making this object checks all that could otherwise fail after hours of
-    evaluation.
+    Candidates have the name of `beside`, and are written next to it. By default they go
+    in the temporary folder.
     """
 
     def __init__(
         self,
         points: Sequence[Point],
         inputs: Sequence[epath.Path],
-        evaluate: str | Callable[[str], Any],
-        output: Location | None,
+        evaluation: Evaluation,
         request: Request,
-        *,
-        jobs: int,
-        overwrite: bool,
+        form: Form,
         progress: Progress | None,
-        beside: epath.Path | None = None,
-        **form: Any,
+        beside: epath.Path | None,
     ) -> None:
-        def prepare(recipe: Recipe, path: epath.Path) -> _exporting.Job:
-            if (
-                self._live
-                and recipe.last.step == self._live.step
-                and not recipe.fit._ema
-            ):
-                recipe = recipe._replace(last=self._live)
-            own = [*inputs, *(x.checkpoint.path.parent for x in [self._live] if x)]
-            return _exporting.job(
-                points, own, recipe, path, False, is_scored=True, **form
-            )
-
-        def call(path: str, name: str, job: int) -> Score:
-            return _call(evaluate, path, request.score)  # pyright: ignore[reportArgumentType]
-
-        self._live: Point | None = None  # A copy of the newest checkpoint.
+        self._points = points
         self._inputs = inputs
-        self._needs_copy = form["drop_in"] and _windows.has_history(points)
-        is_command = isinstance(evaluate, str)
-        score = Command(evaluate, request.score, jobs > 1) if is_command else call
-        unused = beside or _storage.locate(tempfile.gettempdir()) / "average"
-        path = unused if output is None else _exporting.locate(output)
-        self.written = Written(prepare, score, path, progress)
-        self.trials = Trials(points, self.written, request.mode, request.budget, jobs)
         self._request = request
-        self._has_output = bool(output)
-        self._overwrite = overwrite
-        is_window = request.strategy not in (_strategies.soup, _strategies.interpolate)
-        fit = (
-            _fitting.fit(points, "last", 1) if is_window else _fitting.mean(points, "")
+        self._form = form
+        self._path = beside or _storage.locate(tempfile.gettempdir()) / "average"
+        self._live: Point | None = None  # A copy of the newest checkpoint.
+        self.written = Written(self._prepare, evaluation.scorer(), self._path, progress)
+        self.trials = Trials(
+            points, self.written, request.mode, request.budget, evaluation.jobs
         )
-        first = prepare(_mixing.resolve(points, fit), path)
-        if output is not None:
-            dataclasses.replace(first.destination, overwrite=overwrite).check()
-        self._plot = None if request.plot is None else _plot.Plot(request.plot)
-        if request.record is not None:
-            contents = first.contents
-            setup = {
-                "evaluation": evaluate if is_command else _FUNCTION,
-                "--dtype": None if contents.dtype is None else contents.dtype.name,
-                "--drop_in": contents.drop_in,
-                "--optimizer": contents.optimizer,
-                "output's format": path.suffix.lower()
-                if contents.is_file
-                else "a folder",
-            }
-            self.trials.record = Record(
-                request.record, _setup(points, inputs, request, **setup)
-            )
+        self._setup = setup_of_files(evaluation, form, self._path)
+
+    def _prepare(self, recipe: Recipe, path: epath.Path) -> _exporting.Job:
+        inputs = list(self._inputs)
+        if self._live:
+            inputs.append(self._live.checkpoint.path.parent)
+            if recipe.last.step == self._live.step and not recipe.fit._ema:
+                recipe = recipe._replace(last=self._live)
+        form = self._form._asdict()
+        return _exporting.job(
+            self._points, inputs, recipe, path, False, is_scored=True, **form
+        )
 
     def _copy_newest(self) -> None:
         """The trainer may delete it before the last drop-in candidate is written."""
@@ -210,15 +243,29 @@ class OverFiles:
         copied = _discovery.single(path / points[-1].checkpoint.path.name)
         self._live = Point(points[-1].step, copied, points[-1].options)
 
-    def run(self) -> Search:
+    def choose(self) -> Search:
+        """Scores the candidates. Call it inside the block of `written`."""
+        if self._form.drop_in and _windows.has_history(self._points):
+            self._copy_newest()
+        self._request.strategy(self.trials)
+        return self.trials.result()
+
+    def run(self, is_published: bool, overwrite: bool) -> Search:
+        """The whole search. It first checks all that could fail after hours."""
+        points, request = self._points, self._request
+        if request.strategy in (_strategies.soup, _strategies.interpolate):
+            fit = _fitting.mean(points, "")
+        else:
+            fit = _fitting.fit(points, "last", 1)
+        first = self._prepare(_mixing.resolve(points, fit), self._path)
+        if is_published:
+            dataclasses.replace(first.destination, overwrite=overwrite).check()
+        plot = None if request.plot is None else Plot(request.plot)
+        self.trials.record = _open_record(points, self._inputs, request, self._setup)
         with self.written:
-            if self._needs_copy:
-                self._copy_newest()
-            self._request.strategy(self.trials)
-            found = self.trials.result()
-            if self._has_output:
-                recipe = _mixing.resolve(self.trials.points, found.fit)
-                found.export = self.written.publish(recipe, self._overwrite)
-        if self._plot:
-            self._plot.search(found)
+            found = self.choose()
+            if is_published:
+                recipe = _mixing.resolve(points, found.fit)
+                found.export = self.written.publish(recipe, overwrite)
+        _conclude(self.trials, request, found, plot)
         return found

@@ -10,12 +10,12 @@ from optax_ema_ext._io.inputs import _averages, _discovery
 from optax_ema_ext._tree import _messages
 from optax_ema_ext.posthoc import _fitting, _mixing
 from optax_ema_ext.posthoc._history import _windows
+from optax_ema_ext.posthoc._searching._record import LIVE
 from optax_ema_ext.posthoc._searching._trials import Trials
 from optax_ema_ext.posthoc._series._points import Point
 from optax_ema_ext.posthoc._solver import Fit
 
 BUDGET = 12
-_LAST = "last=1"
 _WIDTHS = tuple(n / 100 for n in (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 25))
 _COARSE_WIDTHS = (0.02, 0.04, 0.08, 0.16, 0.25)
 _MIXES = 20  # An interpolation goes in steps of one over this.
@@ -68,7 +68,7 @@ class _Line:
             tried = [names[x] for x in places[:end]]
             if _windows.has_history(trials.points):  # Means outlast a deleted step.
                 tried = [x for x in tried if not trials.is_skipped(x)]
-            best = trials.ranked({_LAST, *tried})[:1]
+            best = trials.ranked({LIVE, *tried})[:1]
             misses = len(
                 list(itertools.takewhile(lambda x, y=best: [x] != y, tried[::-1]))
             )
@@ -116,12 +116,13 @@ class _Line:
 
 def _followed(trials: Trials) -> dict[int, int]:
     """With a history, the best window in the record at each step up to this one."""
-    if not (trials.record and _windows.has_history(trials.points)):
+    manifest = _windows.manifest_of(trials.points)
+    if not (trials.record and manifest):
         return {}
     return {
-        step: int(best["name"].removeprefix("last="))
-        for step, (_, best) in trials.record.curve(trials.mode).items()
-        if best["name"].startswith("last=") and step <= trials.points[-1].step
+        step: int(best.name.removeprefix("last="))
+        for step, (_, best) in trials.record.curve(trials.mode, manifest).items()
+        if best.name.startswith("last=") and step <= trials.points[-1].step
     }
 
 
@@ -150,7 +151,7 @@ def window(trials: Trials) -> None:
     for line in dict.fromkeys(
         x for name in ranked for x in lines if name in x.positions
     ):
-        if line is windows or trials.ranked({_LAST, *line.positions})[0] != _LAST:
+        if line is windows or trials.ranked({LIVE, *line.positions})[0] != LIVE:
             line.refine()
     if recorded in sizes and not trials.is_tried(name := _name("last", recorded)):
         (fit := _fitting.fit(points, "last", recorded)).name = name
@@ -217,11 +218,9 @@ def given(trials: Trials, fits: Mapping[str, Fit]) -> None:
     same = [
         k for k, x in fits.items() if _mixing.resolve(trials.points, x).terms == terms
     ]
-    if _LAST in fits and _LAST not in same:
-        raise ValueError(
-            f"In `fits`, {_LAST!r} must be the last checkpoint. Rename it."
-        )
-    candidates = {(*same, _LAST)[0]: last, **fits}
+    if LIVE in fits and LIVE not in same:
+        raise ValueError(f"In `fits`, {LIVE!r} must be the last checkpoint. Rename it.")
+    candidates = {(*same, LIVE)[0]: last, **fits}
     if len(candidates) > trials.left:
         raise ValueError(
             f"`fits` and the last checkpoint need {len(candidates)} evaluations, and "

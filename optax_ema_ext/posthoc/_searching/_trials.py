@@ -12,8 +12,10 @@ from optax_ema_ext._io.engine._executor import NotFinite
 from optax_ema_ext._tree import _messages
 from optax_ema_ext.posthoc import _mixing
 from optax_ema_ext.posthoc._exporting import Export
+from optax_ema_ext.posthoc._history._points import Step
 from optax_ema_ext.posthoc._mixing import Recipe
-from optax_ema_ext.posthoc._searching._record import Record
+from optax_ema_ext.posthoc._searching import _record
+from optax_ema_ext.posthoc._searching._record import Record, Row
 from optax_ema_ext.posthoc._searching._scores import Score
 from optax_ema_ext.posthoc._series._points import Point
 from optax_ema_ext.posthoc._solver import Fit
@@ -60,6 +62,16 @@ class Search(_Fields):
         return "\n".join(_messages.table([("average", self.label, ""), *rows], "<><"))
 
 
+def check(mode: str, budget: int, jobs: int) -> None:
+    if mode not in ("min", "max"):
+        raise ValueError(f"`mode` must be 'min' or 'max'; got {mode!r}.")
+    for name, count in (("budget", budget), ("jobs", jobs)):
+        if not isinstance(count, numbers.Integral) or count < 1:
+            raise ValueError(
+                f"`{name}` must be a whole number, at least 1; got {count!r}."
+            )
+
+
 class Trials:
     """The candidates that have been tried. Threads may report their outcomes.
 
@@ -80,13 +92,7 @@ class Trials:
         budget: int,
         width: int = 1,
     ) -> None:
-        if mode not in ("min", "max"):
-            raise ValueError(f"`mode` must be 'min' or 'max'; got {mode!r}.")
-        for name, count in (("budget", budget), ("jobs", width)):
-            if not isinstance(count, numbers.Integral) or count < 1:
-                raise ValueError(
-                    f"`{name}` must be a whole number, at least 1; got {count!r}."
-                )
+        check(mode, budget, width)
         self.points, self.mode, self.width = points, mode, width
         self._scorer = scorer
         self._budget = budget
@@ -157,8 +163,18 @@ class Trials:
                 return
             outcome = outcome._replace(value=self.agree(outcome.value))
             if self.record:
-                self.record.add(self.points[-1].step, recipe, outcome)
+                self.record.add(self.row(recipe, outcome))
             self._keep(recipe.fit.name, outcome)
+
+    def row(self, recipe: Recipe, score: Score) -> Row:
+        """The record's line for a score."""
+        newest = self.points[-1]
+        step_hash = newest.hash if isinstance(newest, Step) else None
+        inputs = _record.inputs_of(recipe)
+        return Row(newest.step, recipe.fit.name, score, inputs, step_hash)
+
+    def score_of(self, name: str) -> Score:
+        return self._scores[name]
 
     def _keep(self, name: str, score: Score) -> None:
         self._scores[name] = score

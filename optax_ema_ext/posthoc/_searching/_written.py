@@ -3,7 +3,7 @@
 import concurrent.futures
 import contextlib
 import dataclasses
-import re
+import os
 import threading
 import uuid
 from collections.abc import Callable, Sequence
@@ -18,12 +18,12 @@ from optax_ema_ext._io.outputs import _publish
 from optax_ema_ext._tree import _messages
 from optax_ema_ext.posthoc._exporting import Export, Job
 from optax_ema_ext.posthoc._mixing import Recipe
-from optax_ema_ext.posthoc._searching._evaluation import Command
+from optax_ema_ext.posthoc._searching._evaluation import Command, Task
+from optax_ema_ext.posthoc._searching._record import Row
 from optax_ema_ext.posthoc._searching._scores import Score
 from optax_ema_ext.posthoc._searching._trials import SKIPS, Trials
 
-# The files by which a reader takes a folder for complete.
-_LAST_FILES = re.compile(r"commit_success\.txt|metadata\.json|.*\.index.*\.json")
+Recording = Callable[[Recipe, Row], contextlib.AbstractContextManager[None]]
 
 
 class _Candidate(NamedTuple):
@@ -48,17 +48,22 @@ class Written:
       evaluate: A command, or a function that scores the candidate at a path.
       beside: The output. Each candidate has its name, in a folder next to it.
       progress: As in `Run.export`.
+
+    Attributes:
+      recording: If set, the block in which each new score is recorded. One runs at a
+        time, and may `release` its candidate.
     """
 
     def __init__(
         self,
         prepare: Callable[[Recipe, epath.Path], Job],
-        evaluate: Command | Callable[[str, str, int], Score],
+        evaluate: Command | Callable[[Task], Score],
         beside: epath.Path,
         progress: Progress | None,
     ) -> None:
         self._prepare, self._evaluate = prepare, evaluate
         self._beside, self.progress = beside, progress
+        self.recording: Recording | None = None
         self._folders: set[epath.Path] = set()
         self._scored: dict[str, _Candidate] = {}
         self._lock, self._cleanup = threading.Lock(), contextlib.ExitStack()
@@ -80,6 +85,10 @@ class Written:
     def __call__(self, recipes: Sequence[Recipe], trials: Trials) -> None:
         """After a failure it starts no more, and lets the running ones finish."""
         running: dict[int, concurrent.futures.Future[None]] = {}  # By job number.
+        # Only the trainer's checkpoint has these, and it may not outlast an evaluation.
+        stored = {
+            x.fit.name: self._try_writing(x, trials) for x in recipes if x.fit._ema
+        }
         with _concurrency.threads(trials.width) as pool:
             try:
                 for recipe in recipes:
@@ -92,7 +101,11 @@ class Written:
                     ]:
                         running.pop(job).result()
                     job = min(set(range(trials.width)) - running.keys())
-                    if candidate := self._write(recipe, trials):
+                    if recipe.fit._ema:
+                        candidate = stored[recipe.fit.name]
+                    else:
+                        candidate = self._try_writing(recipe, trials)
+                    if candidate:
                         running[job] = pool.submit(self._score, candidate, job, trials)
                 for future in running.values():
                     future.result()
@@ -107,39 +120,62 @@ class Written:
         self._folders.add(folder)
         return folder / name
 
-    def _write(self, recipe: Recipe, trials: Trials) -> _Candidate | None:
+    def _write(self, recipe: Recipe) -> _Candidate:
+        path = self.new_path()
+        job = self._prepare(recipe, path)
+        return _Candidate(recipe, job, job.write(self.progress), _versions(path))
+
+    def _try_writing(self, recipe: Recipe, trials: Trials) -> _Candidate | None:
         try:
-            job = self._prepare(recipe, path := self.new_path())
-            return _Candidate(recipe, job, job.write(self.progress), _versions(path))
+            return self._write(recipe)
         except SKIPS as error:
             trials.note(recipe, error)
 
-    def _score(self, candidate: _Candidate, number: int, trials: Trials) -> None:
-        recipe, path = candidate.recipe, candidate.account.path
-        trials.note(recipe, self._evaluate(path, recipe.fit.name, number))
+    def _score(self, candidate: _Candidate, job: int, trials: Trials) -> None:
+        recipe = candidate.recipe
+        task = Task(
+            candidate.account.path, recipe.fit.name, recipe.last.named_step, job
+        )
+        score = self._evaluate(task)
         with self._lock:
-            self._scored[recipe.fit.name] = candidate
+            self._scored[task.name] = candidate
+            block = self.recording and self.recording(recipe, trials.row(recipe, score))
+            with block or contextlib.nullcontext():
+                trials.note(recipe, score)
             for name in self._scored.keys() - trials.ranked()[:1]:
                 _storage.remove(self._scored.pop(name).job.destination.path.parent)
 
-    def publish(self, recipe: Recipe, overwrite: bool) -> Export:
-        """Makes a candidate the output, or writes it again if it was scored earlier.
+    def _as_scored(self, recipe: Recipe) -> _Candidate:
+        """Takes a candidate, or writes it again if it was scored by an earlier search.
 
         An evaluation may have changed its candidate. That is used only if the trainer
         has since deleted an input.
         """
-        best = self._scored.get(recipe.fit.name)
-        if not best or _versions(best.job.destination.path) != best.versions:
-            try:
-                job = self._prepare(recipe, self._beside)
-                place = dataclasses.replace(job.destination, overwrite=overwrite)
-                return job._replace(destination=place).write(self.progress)
-            except FileNotFoundError:
-                if not best:
-                    raise
-                _messages.warn(f"The evaluation changed files in {self._beside}.")
+        scored = self._scored.pop(recipe.fit.name, None)
+        if scored and _versions(scored.job.destination.path) == scored.versions:
+            return scored
+        try:
+            return self._write(recipe)
+        except FileNotFoundError:
+            if not scored:
+                raise
+        _messages.warn(f"The evaluation changed files in {recipe.fit.name}.")
+        return scored
+
+    def release(self, recipe: Recipe) -> epath.Path:
+        """The path of a candidate, which is the caller's to delete from now on."""
+        path = self._as_scored(recipe).job.destination.path
+        self._folders.remove(path.parent)
+        return path
+
+    def publish(self, recipe: Recipe, overwrite: bool) -> Export:
+        """Makes a candidate the output."""
+        best = self._as_scored(recipe)
         source = best.job.destination
         output = dataclasses.replace(source, path=self._beside, overwrite=overwrite)
         with output.publishing() as work:
-            _storage.move(source.path, work, _LAST_FILES)
+            if _storage.is_remote(work):
+                _publish.copy(source.path, work)
+            else:
+                os.rename(source.path, work)
         return best.account._replace(path=str(self._beside))

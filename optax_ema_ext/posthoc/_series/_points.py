@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from optax_ema_ext._io import _concurrency
@@ -125,6 +125,12 @@ def index(points: Sequence[Point], step: int) -> int:
             f"{steps if len(steps) <= 40 else span}."
         )
     return steps.index(step)
+
+
+def indices(points: Sequence[Point], steps: Iterable[int]) -> list[int]:
+    """The positions of these steps, in order and each once."""
+    positions = {point.step: n for n, point in enumerate(points)}
+    return sorted({positions[x] if x in positions else index(points, x) for x in steps})
 
 
 def metrics(points: Sequence[Point]) -> dict[int, dict[str, float]]:
