@@ -1,25 +1,30 @@
 """What following a run costs.
 
-    python -m benchmarks.follow [cost] [idle] [growth] [curve]
+    python -m benchmarks.follow [cost] [idle] [growth] [record] [curve]
 
-Each part but `idle` plays a trainer that keeps three checkpoints.
+Each part but `idle` and `record` plays a trainer that keeps three checkpoints.
 `curve` redraws docs/follow.png.
 """
 
+import functools
+import itertools
+import json
 import pathlib
 import shutil
 import statistics
 import tempfile
+import warnings
 from unittest import mock
 
 import numpy as np
 from absl import app, logging
+from etils import epath
 from safetensors import numpy as safetensors
 
 import optax_ema_ext as oe
 from benchmarks import checkpoints, evidence, measuring, training
 from optax_ema_ext._io.inputs._selection import Options
-from optax_ema_ext.posthoc._history import _hashing, _updating
+from optax_ema_ext.posthoc._history import _hashing, _manifest, _updating
 from tests import bucket, commands
 
 PLOT = pathlib.Path(__file__).parent.parent / "docs/follow.png"
@@ -102,6 +107,60 @@ def growth(folder):
             )
 
 
+def _long_run(folder, count):
+    """A run of `count` steps, its history, and a record with 6 scores for each step.
+
+    Following so many would take an hour. So the first step's mean is given all the
+    steps but the last three, which are followed.
+    """
+    run, history = folder / "run", folder / "history"
+    run.mkdir(parents=True)
+    for step in (count - 3, count - 2, count - 1, count):
+        safetensors.save_file({"w": np.float32([step])}, run / f"{step}.safetensors")
+    oe.posthoc.follow(run, history, once=True, evaluate=len, report=id)
+    (run / f"{count - 3}.safetensors").unlink()
+
+    manifest = _manifest.read(epath.Path(history))
+    earlier = range(1, count - 2)
+    means = {**manifest.means, next(iter(manifest.means)): earlier}
+    weights = {**{step: f"{step:020}" for step in earlier}, **manifest.weights}
+    manifest = manifest.replace(means=means, weights=weights)
+    (history / _manifest.NAME).write_bytes(_manifest.encode(manifest))
+
+    sample = json.loads((history / "scores.jsonl").read_text().splitlines()[0])
+    with open(history / "scores.jsonl", "a") as file:
+        for step, k in itertools.product(earlier, range(1, 7)):
+            row = {"step": step, "name": f"last={k}", "inputs": f"{step}-{k}"}
+            row |= {"score": 1000 + k / step, "step_hash": weights[step]}
+            print(json.dumps(sample | row), file=file)
+    return run, history
+
+
+def record(folder):
+    """A search with its plot, and `select`, as the record and the history grow."""
+
+    def search(run, history):
+        plot = history.parent / "curve.png"
+        oe.posthoc.follow(run, history, once=True, evaluate=len, plot=plot, report=id)
+
+    def select(run, history):
+        opened = oe.posthoc.load(run, history=history)
+        opened.select(opened.steps)
+
+    warnings.filterwarnings("ignore", "All .* scores are equal")
+    runs = [_long_run(folder / str(count), count) for count in (1000, 10_000)]
+    for call in search, select:
+        rounds = [
+            [measuring.call(functools.partial(call, *x))[0] for x in runs]
+            for _ in range(6)
+        ]
+        short, long = map(statistics.median, zip(*rounds[1:], strict=True))
+        print(
+            f"{call.__name__}: {short:.3f} s at 1,000 steps and {long:.3f} s at "
+            f"10,000, which is {long / short:.1f} times as long"
+        )
+
+
 def curve(folder):
     validation, like = training.loss("language", "validation")
     source = (
@@ -123,7 +182,13 @@ def curve(folder):
 
 def main(arguments):
     logging.set_verbosity(logging.ERROR)
-    parts = {"cost": cost, "idle": idle, "growth": growth, "curve": curve}
+    parts = {
+        "cost": cost,
+        "idle": idle,
+        "growth": growth,
+        "record": record,
+        "curve": curve,
+    }
     for name in arguments[1:] or parts:
         with tempfile.TemporaryDirectory() as folder:
             parts[name](pathlib.Path(folder))

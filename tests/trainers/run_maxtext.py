@@ -37,7 +37,7 @@ class MaxText(judge.Program):
         )
 
     def restore(self, home):
-        config, recorder = train.initialize(arguments(home, "steps=100"))
+        config, recorder = train.initialize(arguments(home, "steps=10000"))
         state = train_utils.setup_train_loop(config, recorder)[-1]
         return judge.State(
             int(train.get_first_step(state.model, state)),

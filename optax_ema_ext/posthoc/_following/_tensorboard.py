@@ -89,11 +89,15 @@ class _Events:
 
     def _rewrite(self, scalars: Sequence[_Scalar]) -> None:
         files = _storage.listing(self._folder)
-        earlier = [x.path for name, x in files.items() if name.endswith(self._mark)]
+        earlier = [x for name, x in files.items() if name.endswith(self._mark)]
         self._start_a_file()
         self._append(_encoded(scalars, is_restart=True))
-        for path in earlier:
-            _storage.remove(path)
+        # TensorBoard's Python reader stalls if the file that it is at disappears.
+        for file in earlier:
+            if file.size:
+                _storage.write(file.path, b"")
+            else:
+                _storage.remove(file.path)
 
     def _start_a_file(self) -> None:
         self._file = self._folder / f"events.out.tfevents.{time.time_ns()}{self._mark}"

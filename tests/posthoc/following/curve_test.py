@@ -6,7 +6,11 @@ from unittest import mock
 
 import numpy as np
 from absl.testing import absltest, parameterized
-from tensorboard.backend.event_processing import event_accumulator, event_multiplexer
+from tensorboard.backend.event_processing import (
+    event_accumulator,
+    event_multiplexer,
+    plugin_event_multiplexer,
+)
 from tensorboardX import SummaryWriter
 
 import optax_ema_ext as oe
@@ -93,6 +97,22 @@ class CurveTest(commands.FolderTestCase):
         live = [x for x in before if x["step"] <= 3] + rows()[len(before) :]
         self.assertEqual(shown(), expected(live))
         self.assertEqual(list(drawn.call_args.args[0]), [1, 2, 3, next_step])
+
+    def test_a_tensorboard_that_is_running_follows_restarts_and_a_rollback(self):
+        train(1, 2, 3, tensorboard="logs")
+        reader = plugin_event_multiplexer.EventMultiplexer().AddRunsFromDirectory(
+            "logs"
+        )
+
+        def steps():
+            return [x.step for x in reader.Reload().Tensors("live", "val loss")]
+
+        self.assertEqual(steps(), [1, 2, 3])
+        train(4, tensorboard="logs")
+        self.assertEqual(steps(), [1, 2, 3, 4])
+        with common.caught_warnings():
+            follow(tensorboard="logs", rewind=2)
+        self.assertEqual(steps(), [1, 2])
 
     def test_a_search_at_an_earlier_step_takes_nothing_from_the_curve(self):
         train(1, 2, 3, budget=1)
