@@ -34,6 +34,7 @@ py_library(
         "tests/stored.py",
     ] + glob(["tests/**/__init__.py"]),
     data = [
+        "CHANGELOG.md",
         "README.md",
         "pyproject.toml",
     ] + glob([

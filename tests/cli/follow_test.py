@@ -41,7 +41,8 @@ with ocp.CheckpointManager(pathlib.Path("run").resolve(), options=options) as ma
         manager.save(step, args=ocp.args.StandardSave(state))
 """
 EVALUATE = """
-import os, sys, time
+import os, signal, sys, time
+signal.signal(signal.SIGTERM, lambda *_: os.remove("hold"))  # It then prints a score.
 open("started", "a").write(f"{sys.argv[2]} {os.getpid()}\\n")
 while os.path.exists("hold"):
     time.sleep(0.01)
@@ -219,7 +220,8 @@ class FollowTest(commands.FolderTestCase):
             wait_for(lambda: lines("started"))
             follower.send_signal(signal.SIGTERM)
             _, err = follower.communicate(timeout=60)
-        self.assertRegex(err, rf"\A{TIME} optax-ema: Interrupted.\n\Z")
+        self.assertRegex(err, rf"loss: 7.0\n{TIME} optax-ema: Interrupted.\n\Z")
+        self.assertEmpty(lines("history/scores.jsonl"))
         self.assertFalse(is_running(lines("started")[0].split()[1]))
         self.assertCountEqual(
             os.listdir("history"),

@@ -79,6 +79,15 @@ READ = (
     ("val/loss", "{'val': {'loss': Array(2.31, dtype=float32)}, 'x': nan, 'y': -1}"),
     ("val/loss", "defaultdict(<class 'dict'>, {'val': {'loss': 2.31}})"),
     ("0/score", LISTED),
+    ("loss", 'batch 1 loss 2.1\nbatch 2 loss 2.9\n{"val": {"loss": 2.31}}'),
+    ("loss", 'Restored step 400 (train loss 1.5)\n{"eval/loss": 2.31}'),
+    ("loss", "Computing loss...\nResult: {'val': {'loss': 2.31}}"),
+    ("loss", '{"level": "info", "message": "loss: 2.31"}'),
+    ("loss", "{'loss': 'mse'}\n{'loss': 2.31}"),
+    ("loss", "{'train/loss': 1.5}\nloss: 2.31"),
+    ("loss", "loss 2.31 50/50 3s"),
+    ("top-1", "{top-1: 2.31}"),
+    ("accuracy", '{"accuracy": "2.31%"}'),
     ("loss", '{"loss": 2.31, "note": "loss: 9 }"}'),
     ("loss", 'batch loss 9.5\n{"loss": 2.31}\nSaved the loss to a file'),
     ("loss", '{"step": 1, "loss": 9.5}\n{"step": 2, "loss": 2.31}'),
@@ -105,6 +114,12 @@ REFUSED = (
     ("loss", "train/loss 1.5 val/loss 2.31", r"any of \['train/loss', 'val/loss'\]"),
     ("loss", NESTED, r"any of \['train/loss', 'val/loss'\]"),
     ("score", LISTED, r"any of \['0/score', '1/score', '2/score'\]"),
+    ("loss", "      train   val\nloss    1.5  2.31", "not followed by"),
+    ("loss", "loss\t1.5\t2.31", "not followed by"),
+    ("loss", "loss | 1.5 | 2.31", "not followed by"),
+    ("BLEU", "BLEU 4: 2.31", "not followed by"),
+    ("loss", '{"loss": 9}\n{"loss": null}', "not followed by"),
+    ("loss", "batch loss 2.9\nResult: {'val': {'loss': 2.31}}", "could be any of"),
     ("loss", '{"loss": true}', "not followed by"),
     ("loss", '{"loss": [2.31, 2.45]}', "not followed by"),
     ("loss", "| metric | train | val |\n| loss | 1.5 | 2.31 |", "not followed by"),
@@ -116,6 +131,9 @@ REFUSED = (
             "step 1: val loss 9, train loss 8\nstep 2: val loss 2.31, train loss 1.5",
             "val loss: 1,234\ntrain loss: 1.0",
             "val:\n  loss: 2.31\ntrain:\n  loss: 1.5",
+            "val:\n  loss: 2.31, acc: 0.8\ntrain:\n  loss: 1.5, acc: 0.9",
+            "val:\n- loss: 2.31\ntrain:\n- loss: 1.5",
+            "val loss: 2.31\ntrain: {'loss': 1.5}",
             "task1 loss 2.31\ntask2 loss 1.5",
             "0-shot loss 2.31\n5-shot loss 1.5",
             "| | loss | 2.31 |\n| | loss | 1.5 |",
@@ -211,6 +229,15 @@ class ScoresTest(common.TestCase):
     def test_a_pattern_that_gives_no_one_number(self, pattern, message):
         with self.assertRaisesRegex(ValueError, message):
             _scores.from_text("mean 9\nmean 2", None, _scores.compile_pattern(pattern))
+
+    @parameterized.parameters("-2.31", ".5", "1E-3", "nan")
+    def test_the_changelogs_pattern_takes_the_last(self, number):
+        pattern = r"(?s).*\bloss:\s*([^\s,]+)"
+        changelog = (common.DATA.parents[1] / "CHANGELOG.md").read_text()
+        self.assertIn(f"--score_pattern='{pattern}'", changelog)
+        text = f"a loss: 9\nb loss: {number}, train_loss: 1.5"
+        found = _scores.from_text(text, None, _scores.compile_pattern(pattern))
+        np.testing.assert_equal(found.value, float(number))
 
     def test_a_pattern_can_take_the_last(self):
         pattern = _scores.compile_pattern(r"(?s).*mean (\S+)")

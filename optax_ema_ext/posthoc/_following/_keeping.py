@@ -62,7 +62,9 @@ class Keeper:
         kept = self._recovered(self._kept, rows)
         if kept.best and not (kept.mode == mode and _is_in(rows, kept.best)):
             kept = self._without_the_best_of_another_search(kept, kept.best)
-        self._require_free_output(kept)
+        if self._stored is None or kept.output != output:
+            self._require_free_output(kept)
+            kept = self._without_other_places(kept)
         self._commit(kept._replace(mode=mode, scratch=(*kept.scratch, self._scratch)))
         if kept.output != output:
             self._change_output()
@@ -88,7 +90,7 @@ class Keeper:
         best = kept.best
         if best is None:
             return kept
-        places = [best.path, kept.output, self._output]
+        places = [self._output, best.path, kept.output]
         if not _storage.is_remote(kept.output):  # In a bucket it may be a partial copy.
             places.append(_unique_path(kept.output, best))
         path = next(filter(best.is_at, places), None)
@@ -98,7 +100,10 @@ class Keeper:
                 f"or removed at {best.path}. The follower keeps the best from now on."
             )
             return kept._replace(best=None)
-        stale = {k: x for k, x in kept.stale.items() if k != path}
+        stale = dict(kept.stale)
+        if self._is_in_the_history(best.path):
+            stale[best.path] = best.files
+        stale.pop(path, None)
         return kept._replace(best=best._replace(path=path), stale=stale)
 
     def _without_the_best_of_another_search(self, kept: Kept, best: Model) -> Kept:
@@ -113,14 +118,21 @@ class Keeper:
         return kept._replace(best=None, scratch=scratch)
 
     def _require_free_output(self, kept: Kept) -> None:
-        """If the user has changed a best model, following still goes on beside it."""
-        is_ours = self._output in kept.stale
-        is_in_use = kept.best and self._output in (kept.output, kept.best.path)
-        if not (is_ours or is_in_use) and _best.files_at(self._output):
+        is_ours = kept.best and kept.best.path == self._output
+        if not is_ours and _best.files_at(self._output):
             raise FileExistsError(
-                f"{self._output} exists, and is not as this history's follower wrote "
-                "it. Move it away, or name another --output."
+                f"{self._output} exists, and is not the best model of this history. "
+                "Move it away, or name another --output."
             )
+
+    def _without_other_places(self, kept: Kept) -> Kept:
+        """If this history is a copy, another follower still uses the earlier output."""
+        stale = {k: x for k, x in kept.stale.items() if self._is_in_the_history(k)}
+        scratch = tuple(filter(self._is_in_the_history, kept.scratch))
+        return kept._replace(stale=stale, scratch=scratch)
+
+    def _is_in_the_history(self, path: epath.Path) -> bool:
+        return self._folder.path in path.parents
 
     def _change_output(self) -> None:
         """Copies the best model. It also stays at an earlier output of the user's."""
@@ -128,15 +140,18 @@ class Keeper:
         if best and best.path != self._output:
             copy = self._scratch / "earlier" / self._output.name
             _publish.copy(best.path, copy)
-            if self._folder.path in best.path.parents:
+            if self._is_in_the_history(best.path):
                 stale[best.path] = best.files
             best = best._replace(path=copy)
         self._commit(self._kept._replace(output=self._output, best=best, stale=stale))
 
     def _commit(self, kept: Kept) -> None:
-        self._folder.require_lease()
         path = self._folder.path / _best.NAME
         data = _best.encode(kept, self._folder.path)
+        if data == self._stored:
+            self._kept = kept
+            return
+        self._folder.require_lease()
         if not _storage.swap(path, self._stored, data):
             # A write of ours that seemed to fail may have landed.
             self._stored = _storage.read_if_there(path)
@@ -146,18 +161,15 @@ class Keeper:
 
     def refresh(self, rows: Sequence[Row]) -> None:
         """Before a search, catches up with any failure and with the user's changes."""
-        kept = self._recovered(self._kept, rows)
-        if kept != self._kept:
-            self._commit(kept)
+        self._commit(self._recovered(self._kept, rows))
         self.tidy()
 
     def is_better(self, score: float) -> bool:
-        leader = self._kept.challenger or self.best
-        if leader is None:
+        if self.best is None:
             return not math.isnan(score)
         if self._kept.mode == "min":
-            return score < leader.score
-        return score > leader.score
+            return score < self.best.score
+        return score > self.best.score
 
     @contextlib.contextmanager
     def taking(self, path: epath.Path, row: Row) -> Iterator[None]:
@@ -175,7 +187,7 @@ class Keeper:
         )
         self._commit(self._kept._replace(challenger=challenger))
         yield
-        self._commit(_promoted(self._kept))
+        self._kept = _promoted(self._kept)  # Also if it cannot be committed yet.
         self._publish()
         self._delete_stale()
 
@@ -187,8 +199,7 @@ class Keeper:
         in_use = {path for x in models for path in (x.path, *x.path.parents)}
         left = [x for x in self._kept.scratch if x in in_use or not self._delete(x)]
         scratch = tuple(dict.fromkeys([*left, self._scratch]))
-        if scratch != self._kept.scratch:
-            self._commit(self._kept._replace(scratch=scratch))
+        self._commit(self._kept._replace(scratch=scratch))
 
     def _delete(self, path: epath.Path) -> bool:
         """It can fail while a killed follower's evaluation still writes there."""
@@ -199,6 +210,7 @@ class Keeper:
         return False
 
     def _publish(self) -> None:
+        self._commit(self._kept)
         best = self.best
         if best is None or best.path == self._output:
             return
@@ -251,8 +263,7 @@ class Keeper:
                 )
             elif not self._delete(path):
                 left[path] = files
-        if left != self._kept.stale:
-            self._commit(self._kept._replace(stale=left))
+        self._commit(self._kept._replace(stale=left))
 
 
 def _is_in(rows: Sequence[Row], model: Model) -> bool:

@@ -73,7 +73,8 @@ def follow(
       plot: A .png or .svg file for the live and the best score against the step.
       tensorboard: A folder in which to write the same for TensorBoard.
       on_score: Called after each evaluation with the step, the candidate's name, and a
-        dict of the numbers that the evaluation gave. It runs in another thread.
+        dict of the numbers that the evaluation gave. It runs in another thread, and
+        if it raises, that is only a warning.
       report: Takes a line for each step that enters, each search that ends, and each
         new best model. By default they are printed, after the time.
 
@@ -193,7 +194,7 @@ class _Loop:
 
     def _take_in(self) -> None:
         writer = self._writer
-        newest = writer.newest_saved
+        known = writer.saved
         self._taken = 0
         try:
             for step in writer.update(self._until):
@@ -203,7 +204,7 @@ class _Loop:
                     f"Took in step {step}. The history's windows are {windows}."
                 )
         finally:
-            if self._taken or writer.newest_saved > newest:
+            if self._taken or writer.saved - known:
                 self._arrived_at = time.monotonic()
 
     def _is_idle(self) -> bool:

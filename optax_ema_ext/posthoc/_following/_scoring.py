@@ -145,14 +145,15 @@ class Scoring:
         self._is_quiet = True  # The caller reports a failure.
         self.start_if_due()
         self.wait()
+        record, manifest = self._open_record(), self._writer.manifest
         if not self.error:
-            self._show(
-                self._open_record()
-            )  # A rollback may have left nothing to score.
+            self._show(record)  # A rollback may have left nothing to score.
+        scored = record.curve(self._request.mode, manifest).keys() & manifest.steps
+        self._results.report(
+            f"Of the history's {len(manifest.steps)} steps, {len(scored)} had a search."
+        )
         if self._keeper.best:
-            self._results.report(
-                _best.describe(self._keeper.best, self._writer.manifest)
-            )
+            self._results.report(_best.describe(self._keeper.best, manifest))
 
     def _run(self, points: Sequence[Point], pin: contextlib.ExitStack) -> None:
         self.error = None
@@ -204,7 +205,10 @@ class Scoring:
             yield
         if self._results.on_score:
             numbers = {**row.score.others, row.score.label: row.score.value}
-            self._results.on_score(row.step, row.name, numbers)
+            try:
+                self._results.on_score(row.step, row.name, numbers)
+            except Exception as error:  # A tracker that is down must not cost a model.
+                _messages.warn(f"`on_score` failed, and the search goes on. {error!r}")
 
     @contextlib.contextmanager
     def _keeping_if_better(

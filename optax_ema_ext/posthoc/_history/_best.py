@@ -88,7 +88,7 @@ def files_at(path: epath.Path) -> dict[str, str]:
     entry = _storage.look_up(path)
     if entry is None:
         return {}
-    files = _storage.files_below(path) if entry.is_dir else {"": entry}
+    files = entry.files() if entry.is_dir else {"": entry}
     files = {k: x for k, x in files.items() if not k.endswith(".DS_Store")}
     return dict(
         zip(files, _concurrency.each(_fingerprint, files.values()), strict=True)
@@ -97,6 +97,8 @@ def files_at(path: epath.Path) -> dict[str, str]:
 
 def _fingerprint(file: Entry) -> str:
     """Both ends tell two outputs apart by their provenance, which msgpack lacks."""
+    if file.version is None:
+        return "a broken link"
     if file.size <= 2 * _SAMPLE or file.path.suffix.lower() == ".msgpack":
         offsets = range(0, file.size, _storage.STEP)
         spans = [(x, min(_storage.STEP, file.size - x)) for x in offsets]

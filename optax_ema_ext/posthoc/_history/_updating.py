@@ -37,7 +37,7 @@ class Writer:
 
     Attributes:
       folder: The history's folder, once the block has begun.
-      newest_saved: The run's last finished step at the latest update, or -1.
+      saved: The run's finished steps at the latest update.
     """
 
     folder: _folder.Folder
@@ -61,7 +61,7 @@ class Writer:
         self.run = _storage.locate(directory)
         self.path = _storage.locate(history)
         self.options = options
-        self.newest_saved = -1
+        self.saved: set[int] = set()
         self._keep = keep
         self._rewind = None if rewind is None else int(rewind)
         self._damaged: set[str] = set()  # The means that cannot be read.
@@ -77,6 +77,10 @@ class Writer:
     @property
     def manifest(self) -> Manifest:
         return self.folder.manifest
+
+    @property
+    def newest_saved(self) -> int:
+        return max(self.saved, default=-1)
 
     def __enter__(self) -> "Writer":
         self.folder = _folder.Folder(self.path, Manifest(str(self.run), self.options))
@@ -198,7 +202,7 @@ class Writer:
     ) -> None:
         sightings = survey.sightings
         finished = [step for step, x in sightings.items() if not x.problem]
-        self.newest_saved = max([*finished, *errors], default=-1)
+        self.saved = {*finished, *errors}
         for step, problem in decision.waits.items():
             if step in errors and not isinstance(errors[step], Unreadable):
                 raise errors[step]

@@ -107,6 +107,8 @@ class Command:
         self._running.discard(child.pid)
         for reader in readers:
             reader.join(1)  # A process that it left behind may hold the pipe for long.
+        if self._is_stopped:  # It may have printed the score of a part of its data.
+            raise InterruptedError("The search was stopped.")
         if status:
             raise ValueError(
                 f"The evaluation of {task.name} failed with status {status}: "
@@ -157,9 +159,10 @@ class Command:
             for pid in groups:
                 with contextlib.suppress(OSError):
                     os.killpg(pid, number)
-            for process in family:  # Some may have left their group.
-                with contextlib.suppress(psutil.Error):
-                    process.send_signal(number)
+            for process in family:  # A second signal could cut its cleaning up short.
+                with contextlib.suppress(OSError, psutil.Error):
+                    if os.getpgid(process.pid) not in groups:
+                        process.send_signal(number)
             deadline = time.monotonic() + _GRACE
             while any(map(_is_alive, family)) and time.monotonic() < deadline:
                 time.sleep(0.02)

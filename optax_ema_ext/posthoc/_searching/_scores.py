@@ -33,7 +33,10 @@ _TERM = re.compile(r"\w[\w@./-]*")
 _QUANTITY = re.compile(r"(?!\d+-[a-z])\d.*|nan|inf(inity)?", re.IGNORECASE)
 _TABLE_RULES = "|", "│", "┃"
 _NUMBER_IN_A_CELL = re.compile(rf"[|│┃]\s*{_NUMBER}\s*[|│┃]")
+# As in the columns of a table with no rules, or in "BLEU 4: 23.1".
+_SECOND_NUMBER = re.compile(rf"[ \t:=|│┃]+{_NUMBER}(?![\w/%]|[.:-]\d)", re.IGNORECASE)
 _ERROR_BAR = re.compile(rf"(±|\+/-)[\s|│┃]*{_NUMBER}")
+_INDENT = re.compile(r"[\s*•-]+")
 _SHOWN_LINES = 6
 _REACH = 1000  # Of a very long line, so many characters on each side of a name count.
 _OR_A_PATTERN = "or pass --score_pattern (in Python, score_pattern=)"
@@ -99,6 +102,8 @@ def from_value(result: Any, name: str | None) -> Score:
 def _as_float(value: Any) -> float | None:
     if isinstance(value, list):
         return _as_float(value[0]) if len(value) == 1 else None
+    if isinstance(value, str):
+        value = value.removesuffix("%")
     with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError):
         return float(value)
 
@@ -212,20 +217,13 @@ def _by_pattern(text: str, pattern: re.Pattern[str]) -> float:
 def _by_name(
     text: str, structures: Sequence[Printed], name: str
 ) -> tuple[float, _Place]:
-    places = [
-        *_in_structures(text, structures, name),
-        *_in_text(text, structures, name),
-    ]
+    places = _places(text, structures, name)
     if not places:
         raise NotPrinted(
             f"The evaluation printed no {name!r} on its standard output. Check "
             f"--score. Its last lines were {_last_lines(text)}."
         )
-    places = [x for x in places if x.name == name] or places
-    places.sort(key=lambda x: x.start)
     with_digits = [x for x in places if x.has_digits]
-    if with_digits and with_digits[-1].structure:  # A dict outranks the text before it.
-        places = with_digits = [x for x in places if x.structure]
     names = sorted({x.name for x in places})
     if len(names) > 1:
         raise ValueError(
@@ -248,6 +246,26 @@ def _by_name(
     return last.value, last
 
 
+def _places(text: str, structures: Sequence[Printed], name: str) -> list[_Place]:
+    """The mentions that count, in order. "loss" wins over "val/loss"."""
+
+    def whole_if_any(places: list[_Place]) -> list[_Place]:
+        return [x for x in places if x.name == name] or places
+
+    in_dicts = whole_if_any(list(_in_structures(text, structures, name)))
+    # Any other dict is text, since one of its strings may be a line of a log.
+    holders = {x.start: x.structure for x in in_dicts if x.structure}
+    in_text = whole_if_any(list(_in_text(text, list(holders.values()), name)))
+    if not in_dicts:
+        return in_text
+    in_text = [x for x in in_text if x.has_digits]
+    places = sorted([*in_dicts, *in_text], key=lambda x: x.start)
+    last = places[-1]
+    if last.structure and last.line.strip() == text[last.start : last.structure.end]:
+        return in_dicts  # A dict with its lines to itself outranks the text before it.
+    return [last] if last.name == name and _stands_alone(last) else places
+
+
 def _lines_around(text: str, start: int, end: int) -> str:
     before = text[max(start - _REACH, 0) : start].rpartition("\n")[2]
     after = text[end : end + _REACH].partition("\n")[0]
@@ -260,10 +278,12 @@ def _in_structures(
     for structure in structures:
         lines = _lines_around(text, structure.start, structure.end)
         for path, leaf in _leaves(structure.data):
-            if _ends_with(_keys.spell(path), name):
+            whole = _keys.spell(path)
+            if _ends_with(whole, name):
                 value = None if isinstance(leaf, bool) else _as_float(leaf)
+                has_digits = value is not None or any(map(str.isdigit, str(leaf)))
                 yield _Place(
-                    _keys.spell(path), value, lines, structure.start, structure
+                    whole, value, lines, structure.start, structure, has_digits
                 )
 
 
@@ -289,7 +309,7 @@ def _is_plain(after: re.Match[str], line: str) -> bool:
         return False
     if _is_a_row(line) and _NUMBER_IN_A_CELL.search(_ERROR_BAR.sub("", rest)):
         return False
-    return not _GOES_ON.match(rest)
+    return not (_GOES_ON.match(rest) or _SECOND_NUMBER.match(rest))
 
 
 def _is_a_row(line: str) -> bool:
@@ -316,9 +336,8 @@ def _depends_on_other_lines(place: _Place) -> bool:
     """A table's row, or an indented entry, is named by what stands above it."""
     if _is_a_row(place.line):
         return True
-    is_indented = place.line[:1].isspace() and not place.structure
-    terms = _TERM.findall(place.line)
-    return is_indented and len(terms) == len(_TERM.findall(place.name)) + 1
+    lead = place.line.partition(place.name)[0]
+    return not place.structure and bool(_INDENT.fullmatch(lead))
 
 
 def _words(line: str) -> tuple[str, ...]:

@@ -1,10 +1,13 @@
 """How a follower ends, and what it does with a failed evaluation."""
 
 import time
+from unittest import mock
 
 from absl.testing import absltest
 
-from tests import commands
+import optax_ema_ext as oe
+from optax_ema_ext.posthoc._following import _loop
+from tests import commands, common
 from tests.posthoc.following import runs
 from tests.posthoc.following.runs import follow, rows, save, weight
 
@@ -58,11 +61,31 @@ class EndingTest(commands.FolderTestCase):
         with self.assertWarns(UserWarning), self.assertRaises(RuntimeError):
             follow(evaluate=broken, **IDLE)
 
-    def test_a_failing_tracker_costs_no_score_and_no_model(self):
-        save(1)
-        with self.assertRaises(ZeroDivisionError):
+    def test_a_failing_tracker_costs_no_score(self):
+        for step in 4, 5, 6:
+            save(step)
+        with self.assertWarnsRegex(UserWarning, "on_score. failed.*ZeroDivisionError"):
             follow(output="best", on_score=lambda *_: 1 / 0)
-        self.assertEqual((weight("best"), len(rows())), (1, 1))
+        self.assertEqual((weight("best"), len(rows())), (5.5, 3))
+
+    def test_a_save_that_is_left_out_shows_that_the_trainer_is_alive(self):
+        now, late = [0], [1, 2, 3, 4]
+
+        def sleep(_):
+            now[0] += 1
+            if late:
+                save(late.pop(0), keep=9)
+
+        save(9)
+        clock = mock.Mock(monotonic=lambda: now[0], sleep=sleep)
+        with mock.patch.object(_loop, "time", clock), common.caught_warnings():
+            oe.posthoc.follow("run", "history", idle=2, report=id)
+        self.assertEqual(now, [6])
+
+    def test_it_says_how_many_steps_had_a_search(self):
+        for step in 4, 5, 6:
+            save(step)
+        self.assertIn("Of the history's 3 steps, 1 had a search.", follow())
 
 
 if __name__ == "__main__":

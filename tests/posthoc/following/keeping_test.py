@@ -1,9 +1,12 @@
 """The follower ends with the best model of the whole run, and harms nothing else."""
 
+import json
 import math
 import os
 import pathlib
 import shutil
+import threading
+from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +14,7 @@ import orbax.checkpoint as ocp
 from absl.testing import absltest, parameterized
 
 import optax_ema_ext as oe
+from optax_ema_ext.posthoc._searching import _lines
 from tests import bucket, commands, common, stored
 from tests.posthoc.following import runs
 from tests.posthoc.following.runs import follow, info, rows, save, train, weight
@@ -138,6 +142,52 @@ class KeepingTest(commands.FolderTestCase):
         with common.caught_warnings():
             follow(output="other", budget=1, **change)
         self.assertEqual((weight("best"), weight("other")), (5, 12))
+
+    def test_a_copy_of_the_experiment_leaves_the_original_alone(self):
+        os.mkdir("a")
+        os.chdir("a")
+        train(3, 4, output="best")
+        shutil.copytree(".", "../b")
+        os.chdir("../b")
+        train(5, output="best")
+        self.assertEqual((weight("best"), weight("../a/best")), (5, 4))
+
+    def test_the_output_may_be_left_out_for_a_while_or_become_a_link(self):
+        train(4, output="best")
+        follow()
+        follow(output="best")
+        self.assertFalse(P("history/best").exists())
+        os.rename("best", "far")
+        os.symlink("far", "best")
+        train(5, output="best")
+        self.assertEqual((weight("far"), os.readlink("best")), (5, "far"))
+
+    def test_a_broken_link_in_the_output_is_the_users(self):
+        train(4, output="best")
+        os.symlink("/nowhere", "best/data")
+        with self.assertWarnsRegex(UserWarning, "is not replaced"):
+            train(5, output="best")
+        self.assertTrue(P("best/data").is_symlink())
+
+    def test_a_score_that_could_not_be_recorded_does_not_hide_another(self):
+        real, has_failed = _lines.Lines.add, threading.Event()
+
+        def add(lines, line):
+            if json.loads(line)["name"] == "last=1":
+                has_failed.set()
+                raise OSError("The disk is full.")
+            real(lines, line)
+
+        def evaluate(path):
+            if weight(path) != 5:
+                has_failed.wait(60)
+            return runs.evaluate(path)
+
+        save(4)
+        save(5)
+        with mock.patch.object(_lines.Lines, "add", add), self.assertRaises(OSError):
+            follow(output="best", evaluate=evaluate, jobs=2)
+        self.assertEqual((weight("best"), [x["w"] for x in rows()]), (4.5, [4.5]))
 
     def test_the_whole_experiment_may_be_moved(self):
         os.mkdir("a")
