@@ -16,23 +16,10 @@ py_library(
 py_library(
     name = "test_support",
     testonly = True,
-    srcs = [
-        "tests/bucket.py",
-        "tests/commands.py",
-        "tests/common.py",
-        "tests/distributed/exports.py",
-        "tests/distributed/training_job.py",
-        "tests/distributed/worker.py",
-        "tests/features.py",
-        "tests/loopback.py",
-        "tests/models.py",
-        "tests/posthoc/accuracy_test.py",
-        "tests/posthoc/following/runs.py",
-        "tests/posthoc/history/runs.py",
-        "tests/posthoc/history/simulation.py",
-        "tests/s3.py",
-        "tests/stored.py",
-    ] + glob(["tests/**/__init__.py"]),
+    srcs = ["tests/posthoc/accuracy_test.py"] + glob(
+        ["tests/**/*.py"],
+        exclude = ["tests/**/*_test.py"],
+    ),
     data = [
         "CHANGELOG.md",
         "README.md",

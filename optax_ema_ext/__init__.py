@@ -34,13 +34,13 @@ if TYPE_CHECKING:
     from optax_ema_ext._tree._depths import layerwise_decay
     from optax_ema_ext._tree._labels import (
         label_fn,
-        label_table,
         label_tree,
         mask_tree,
         wrt_filter,
     )
-    from optax_ema_ext._tree._layers import muon_dimensions
     from optax_ema_ext._tree._messages import UnfilledWarning
+    from optax_ema_ext._tree._muon import muon_dimensions
+    from optax_ema_ext._tree._table import label_table
 else:
     # Names are loaded on first use: the command needs no JAX, and training needs
     # neither Flax nor file code.
@@ -59,13 +59,13 @@ else:
         "_tree._depths": ("layerwise_decay",),
         "_tree._labels": (
             "label_fn",
-            "label_table",
             "label_tree",
             "mask_tree",
             "wrt_filter",
         ),
-        "_tree._layers": ("muon_dimensions",),
         "_tree._messages": ("UnfilledWarning",),
+        "_tree._muon": ("muon_dimensions",),
+        "_tree._table": ("label_table",),
     }
 
     def __getattr__(name: str) -> object:

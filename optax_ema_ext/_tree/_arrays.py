@@ -30,5 +30,10 @@ def is_foreign(value: object) -> bool:
     return not is_array(value) and ("float" in dtype or "complex" in dtype)
 
 
+def has_shape(value: object) -> TypeGuard[Any]:
+    """Whether `value` is an array, or holds weights as a hijax Variable does."""
+    return is_array(value) or is_foreign(value)
+
+
 def is_traced(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)  # pyright: ignore[reportAttributeAccessIssue]

@@ -15,6 +15,11 @@ def spell(path: Iterable[Hashable]) -> str:
     return "/".join(map(str, path))
 
 
+def segments(key: Key) -> Key:
+    """Splits names such as PyTorch's "h.0.weight" and Haiku's "net/linear"."""
+    return tuple(spell(key).replace(".", "/").split("/")) if key else ()
+
+
 def covering(table: Container[Key], key: Key) -> Key | None:
     """The longest prefix of `key` (or `key` itself) that is in `table`."""
     return next((key[:n] for n in range(len(key), -1, -1) if key[:n] in table), None)

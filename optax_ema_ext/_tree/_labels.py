@@ -1,11 +1,9 @@
 """Label and mask trees for `optax.multi_transform` and `optax.masked`."""
 
-import collections
 import dataclasses
-import itertools
-import math
+import functools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -64,19 +62,53 @@ class Params:
         )
         return [tuple(map(_paths.plain, k)) for k, x in nodes if isinstance(x, kind)]
 
+    @functools.cached_property
+    def shapes(self) -> dict[Key, tuple[int, ...]]:
+        """The shape of each weight. Integers and keys are not trained."""
+        values = {leaf.key: leaf.value for leaf in self.leaves}
+        return {
+            key: tuple(x.shape)
+            for key, x in values.items()
+            if _arrays.is_weight(x) or _arrays.is_foreign(x)
+        }
+
+    @functools.cached_property
+    def _dotted(self) -> _index.Index:
+        """An index of the leaves by their segments. Each holds its real key."""
+        leaves = [Leaf(_keys.segments(x.key), x.key, x.node) for x in self.leaves]
+        return _index.Index(leaves, [], lambda _: [])
+
+    def _find_dotted(self, glob: str) -> list[Key]:
+        return [leaf.value for leaf in self._dotted.find(glob.replace(".", "/"))]
+
     def nodes(self, selector: Selector) -> set[Key]:
-        """The outermost paths that hold leaves, and match a glob or a Module type."""
+        """The outermost paths, in segments, that match a glob or a Module type."""
         if _selectors.is_layer(selector):
             named = {tuple(map(str, path)) for path in self._instances(selector)}
-            test = named.__contains__
-        elif isinstance(selector, str):
-            test = _globs.Glob(selector).matches
-        else:
+            nodes = _outermost(self.select(selector), named.__contains__)
+            return set(map(_keys.segments, nodes))
+        if not isinstance(selector, str):
             raise TypeError(
                 f"Name layers by a glob or a Module type; got {selector!r}."
             )
-        prefixes = ([k[:n] for n in range(len(k) + 1)] for k in self.select(selector))
-        return {x for own in prefixes for x in itertools.islice(filter(test, own), 1)}
+        if keys := self._find_dotted(selector):
+            glob = _globs.Glob(selector.replace(".", "/"))
+            return _outermost(map(_keys.segments, keys), glob.matches)
+        nodes = _outermost(self.select(selector), _globs.Glob(selector).matches)
+        return set(map(_keys.segments, nodes))
+
+    def select_dotted(self, selector: Selector) -> list[Key]:
+        """Like `select_each`, but a glob may also end at a dot in a name."""
+        if isinstance(selector, tuple | list):
+            parts = [x for x in selector if not isinstance(x, str | re.Pattern)]
+            keys = self.select(parts, required=False) if parts else []
+            for part in (x for x in selector if x not in parts):
+                keys += self.select_dotted(part)
+        elif isinstance(selector, str) and (keys := self._find_dotted(selector)):
+            keys += [leaf.key for leaf in self._index.find(selector)]
+        else:
+            keys = self.select(selector)
+        return list(dict.fromkeys(keys))
 
     def select(self, selector: Selector, *, required: bool = True) -> list[Key]:
         keys = list(dict.fromkeys(leaf.key for leaf in self._index.find(selector)))
@@ -93,6 +125,17 @@ class Params:
             if isinstance(part, str | re.Pattern):
                 self.select(part)
         return self.select(selector)
+
+
+def _outermost(keys: Iterable[Key], matches: Callable[[Key], bool]) -> set[Key]:
+    """The shortest prefix of each key that matches, if one does."""
+    nodes = set()
+    for key in keys:
+        prefixes = (key[:depth] for depth in range(len(key) + 1))
+        node = next(filter(matches, prefixes), None)
+        if node is not None:
+            nodes.add(node)
+    return nodes
 
 
 def _flat_rules(rules: Rules, prefix: str = "") -> Iterator[tuple[Selector, Any]]:
@@ -120,11 +163,10 @@ def _flat_rules(rules: Rules, prefix: str = "") -> Iterator[tuple[Selector, Any]
         yield selector, label
 
 
-def _resolve(params: Params, rules: Rules | None, default: Any) -> dict[Key, Any]:
+def matched(params: Params, rules: Rules) -> dict[Key, Any]:
+    """The label of each leaf that a rule matches."""
     labels: dict[Key, Any] = {}
-    if rules is None:
-        labels = {leaf.key: leaf.key[0] for leaf in params.leaves if leaf.path}
-    for selector, label in _flat_rules({} if rules is None else rules):
+    for selector, label in _flat_rules(rules):
         keys = params.select(selector)
         if all(key in labels for key in keys):
             raise ValueError(
@@ -132,12 +174,20 @@ def _resolve(params: Params, rules: Rules | None, default: Any) -> dict[Key, Any
                 f"{_messages.listing(keys)}. The first match wins, so move it up."
             )
         labels.update((key, label) for key in keys if key not in labels)
+    return labels
+
+
+def _resolve(params: Params, rules: Rules | None, default: Any) -> dict[Key, Any]:
+    if rules is None:
+        labels = {leaf.key: leaf.key[0] for leaf in params.leaves if leaf.path}
+    else:
+        labels = matched(params, rules)
     rest = [leaf for leaf in params.leaves if leaf.key not in labels]
     # Functions and flags, which Equinox models hold as leaves, need no label.
     missing = [
         leaf.key
         for leaf in rest
-        if any(map(_arrays.is_array, jax.tree.leaves(leaf.value)))
+        if any(map(_arrays.has_shape, jax.tree.leaves(leaf.value)))
     ]
     if missing and default is None:
         raise ValueError(
@@ -305,41 +355,3 @@ def wrt_filter(
     found = Params(params, wrt)
     excluded = [] if exclude is None else found.select_each(exclude)
     return _PathFilter(_without(found.select_each(selector), excluded, exclude))
-
-
-def label_table(params: Tree, labels: Tree, *, wrt: Filter = PARAM) -> str:
-    """Lists each array's path, shape and label, then the totals for each label.
-
-    Args:
-      params: An NNX Module, an `nnx.State`, or any pytree.
-      labels: The result of `label_tree`, `label_fn` or `mask_tree`.
-      wrt: The Variables of a Module to list.
-
-    Returns:
-      The table, as text.
-
-    Examples:
-      >>> params = {"bias": jnp.zeros(3), "kernel": jnp.ones((2, 3))}
-      >>> print(oe.label_table(params, oe.mask_tree(params, "kernel")))
-      path    shape   label
-      bias    (3,)    False
-      kernel  (2, 3)  True
-      <BLANKLINE>
-      label  arrays  weights
-      False  1       3
-      True   1       6
-    """
-    tree = Params(params, wrt).tree
-    if callable(labels) and jax.tree_util.all_leaves([labels]):
-        labels = labels(tree)
-    table = _paths.down_to(labels, _paths.by_key(tree))
-    rows = [("path", "shape", "label")]
-    sizes = collections.defaultdict(list)
-    for leaf in _paths.leaves(tree):
-        if _arrays.is_array(leaf.value):
-            label = str(look_up(table, leaf))
-            rows.append((_keys.spell(leaf.path), str(leaf.value.shape), label))
-            sizes[label].append(math.prod(leaf.value.shape))
-    totals = [(label, str(len(n)), f"{sum(n):,}") for label, n in sizes.items()]
-    tables = rows, [("label", "arrays", "weights"), *totals]
-    return "\n\n".join("\n".join(_messages.table(x, "<<<")) for x in tables)

@@ -1,161 +1,184 @@
-"""What the types and attributes of Flax's layers say about their weights."""
+"""The matrices of a model's known layers, and the axes along which they are stacked."""
 
+import collections
+import functools
 import itertools
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
-import optax
+import jax
 
-from optax_ema_ext._tree import _graphs, _labels, _messages, _releases
-from optax_ema_ext._tree._graphs import PARAM, Filter
+from optax_ema_ext._tree import _arrays, _graphs, _keys, _layouts, _paths
 from optax_ema_ext._tree._keys import Key, Tree
-from optax_ema_ext._tree._selectors import Selector
+from optax_ema_ext._tree._layouts import Axis, Layout, Shapes
 
-if TYPE_CHECKING:
-    from flax import nnx
-
-Shape = tuple[int, ...]
-
-
-class _Layout(NamedTuple):
-    """The sizes of a weight's axes before any stacking, in their stored order."""
-
-    batch: Shape
-    inputs: Shape
-    outputs: Shape
+Axes = tuple[int, ...]
 
 
 class Matrix(NamedTuple):
-    """The axes of a weight. Those of `stack` come from `nnx.scan` or `nnx.vmap`."""
+    """The axes of a weight. Those of `stack` come from a scan or a vmap."""
 
-    inputs: Shape
-    outputs: Shape
-    stack: Shape
-
-
-def _layouts(layer: Any) -> Iterator[dict[str, _Layout]]:
-    """Each layout that a layer's matrices may have, by their attributes."""
-    from flax import nnx
-
-    if isinstance(layer, nnx.Linear):
-        yield {"kernel": _Layout((), (layer.in_features,), (layer.out_features,))}
-    elif isinstance(layer, nnx.LinearGeneral):
-        sizes = layer.batch_axis.values(), layer.in_features, layer.out_features
-        yield {"kernel": _Layout(*map(tuple, sizes))}
-    elif isinstance(layer, nnx.Conv):
-        yield {"kernel": _Layout((), layer.kernel_shape[:-1], layer.kernel_shape[-1:])}
-    elif isinstance(layer, nnx.LoRA):
-        for rank in reversed(layer.lora_a.shape):  # The layer does not store its rank.
-            yield {
-                "lora_a": _Layout((), (layer.in_features,), (rank,)),
-                "lora_b": _Layout((), (rank,), (layer.out_features,)),
-            }
+    inputs: Axes
+    outputs: Axes
+    stack: Axes
 
 
-def _placed(layout: _Layout, shape: Shape, stack: Shape) -> Matrix | None:
-    """A weight's axes, if it has this layout apart from the axes of `stack`."""
-    axes = tuple(n for n in range(len(shape)) if n not in stack)
-    if [shape[n] for n in axes] != list(itertools.chain(*layout)):
-        return None
-    split = len(axes) - len(layout.outputs)
-    return Matrix(axes[len(layout.batch) : split], axes[split:], stack)
+class _Layer(NamedTuple):
+    """A Module, and the path and the shape of each weight that it holds itself."""
+
+    module: Any
+    keys: Mapping[str, Key]
+    shapes: Shapes
 
 
-def _matrices_of(layer: Any) -> dict[str, Matrix]:
-    """If the shapes fit more than one way, the stack is along the earliest axes."""
-    fits = []
-    for layouts in _layouts(layer):
-        shapes = {name: np.shape(getattr(layer, name)) for name in layouts}
-        first = next(iter(layouts))
-        extra = len(shapes[first]) - sum(map(len, layouts[first]))
-        for stack in itertools.combinations(range(len(shapes[first])), max(extra, 0)):
-            found = {k: _placed(x, shapes[k], stack) for k, x in layouts.items()}
-            if all(found.values()):
-                fits.append((stack, found))
-    return min(fits, key=lambda fit: fit[0])[1] if fits else {}
-
-
-def matrices(model: "nnx.Module") -> dict[Key, Matrix | None]:
-    """The weights of the layers that are known. Those that are no matrix have None."""
-    from flax import nnx
-
-    nodes = _graphs.nodes(model)
-    found: dict[int, Matrix | None] = {}
-    for _, layer in nodes:
-        # Many models define their own norms, so those are known by name.
-        if isinstance(layer, nnx.Embed) or type(layer).__name__.endswith("Norm"):
-            found |= dict.fromkeys(map(id, vars(layer).values()))
-        elif isinstance(layer, nnx.Module):
-            found[id(getattr(layer, "bias", None))] = None
-            for name, matrix in _matrices_of(layer).items():
-                # A head's kernel that is tied to an embedding stays an embedding.
-                found.setdefault(id(getattr(layer, name)), matrix)
-    return {
-        tuple(map(str, path)): found[id(x)]
-        for path, x in nodes
-        if isinstance(x, nnx.Variable) and id(x) in found
-    }
-
-
-def muon_dimensions(
-    model: "nnx.Module",
-    *,
-    exclude: Selector = None,
-    wrt: Filter = PARAM,
-) -> Tree:
-    """Builds the `muon_weight_dimension_numbers` of `optax.contrib.muon`.
-
-    The matrices of `Linear`, `LinearGeneral` (and so attention), `Conv` and `LoRA` get
-    their input and output axes, also when they are stacked. Embeddings, norms and
-    biases get None, and so Adam. So does a matrix in any other layer, and a warning
-    names it.
+class Layers:
+    """What the layer types of an NNX or an Equinox model say. Other trees say nothing.
 
     Args:
-      model: An NNX Module, which may be abstract.
-      exclude: More leaves for Adam, such as the output layer; see `label_tree`.
-      wrt: The Variables to cover, as given to `nnx.Optimizer`.
+      model: The model.
+      shapes: The shape of each of its weights.
 
-    Returns:
-      A tree like the model's State that holds `MuonDimensionNumbers` and None.
-
-    Raises:
-      ValueError: If `exclude` matches no leaf, or if no matrix is left.
-
-    Examples:
-      >>> model = nnx.MultiHeadAttention(2, 8, decode=False, rngs=nnx.Rngs(0))
-      >>> oe.muon_dimensions(model)["out"]["kernel"]
-      MuonDimensionNumbers(reduction_axis=(0, 1), output_axis=(2,))
+    Attributes:
+      has_types: Whether the model holds any Module.
+      readings: For each matrix of a known layer, every way in which it fits that layer.
+      for_adam: The biases, norms and embeddings.
     """
-    _releases.require_muon_axes()
-    if not _graphs.is_module(model):
-        raise TypeError(
-            f"muon_dimensions needs an NNX Module, since a {type(model).__name__} does "
-            "not have NNX's layer types. For other trees, use label_tree with rules."
-        )
-    found, known = _labels.Params(model, wrt), matrices(model)
-    if exclude is not None:  # It may name a weight that `wrt` has frozen.
-        whole = _labels.Params(model, (PARAM, wrt))
-        known |= dict.fromkeys(whole.select_each(exclude))
-    numbers = {
-        leaf.key: (x := known.get(leaf.key))
-        and optax.contrib.MuonDimensionNumbers(x.inputs, x.outputs)
-        for leaf in found.leaves
-    }
-    unknown = [
-        leaf.key
-        for leaf in found.leaves
-        if leaf.key not in known and sum(n > 1 for n in np.shape(leaf.value)) > 1
-    ]
-    if not any(numbers.values()):
-        raise ValueError(
-            "No matrix is left for Muon. It needs a Linear, LinearGeneral, Conv or "
-            "LoRA that is not excluded. For other layers, use label_tree with rules."
-        )
-    if unknown:
-        _messages.warn(
-            f"Adam will train {_messages.listing(unknown)}, since the layer does not "
-            "show which axes are inputs. Put a MuonDimensionNumbers at each path of "
-            "the result, or list them in `exclude`."
-        )
-    return _labels.fill(numbers, found.tree)
+
+    def __init__(self, model: Tree, shapes: Mapping[Key, tuple[int, ...]]) -> None:
+        self._shapes = shapes
+        self.readings: dict[Key, list[Matrix]] = {}
+        self.for_adam: set[Key] = set()
+        layers = list(_layers_of(model, shapes))
+        self.has_types = bool(layers)
+        for layer in layers:
+            for name, readings in _readings(layer).items():
+                self.readings.setdefault(layer.keys[name], readings)
+        for layer in layers:
+            is_embedding = _layouts.is_an_embedding(layer.module)
+            for name, key in layer.keys.items():
+                is_named = _layouts.is_named_for_adam(layer.module, name)
+                if is_embedding or (is_named and key not in self.readings):
+                    self.for_adam.add(key)
+        self._axes_below = functools.cache(self._find_axes_below)
+
+    def is_stacked(self, keys: Iterable[Key]) -> bool | None:
+        """Whether all the known layers among these are, or None if none is known."""
+        stacks = [self.readings[key][0].stack for key in keys if key in self.readings]
+        return all(stacks) if stacks else None
+
+    def stack_axes(self, keys: Sequence[Key]) -> list[int]:
+        """The axes along which all these weights could be one stack."""
+        rank = min(len(self._shapes[key]) for key in keys)
+        axes = [*range(rank), *range(-rank, 0)]
+        axes = [x for x in axes if len({self._shapes[key][x] for key in keys}) == 1]
+        axes = [x for x in axes if all(self._can_stack(key, x) for key in keys)]
+        if len({len(self._shapes[key]) for key in keys}) == 1:
+            return [x for x in axes if x >= 0]  # The negative ones are the same.
+        return axes
+
+    def _can_stack(self, key: Key, axis: int) -> bool:
+        return key not in self.readings or bool(self._along(key, [axis]))
+
+    def _along(self, key: Key, axes: Iterable[int]) -> list[Matrix]:
+        """The readings of a matrix that have one of these as an axis of the stack."""
+        rank = len(self._shapes[key])
+        positions = {x % rank for x in axes if -rank <= x < rank}
+        return [x for x in self.readings[key] if positions.intersection(x.stack)]
+
+    def matrix(self, key: Key, axis: int | None) -> Matrix:
+        """Of several readings, it takes the one that fits the weights around it too."""
+        readings = self.readings[key]
+        if len(readings) > 1 and axis is not None:
+            readings = self._along(key, [axis])
+        for depth in reversed(range(len(key))):
+            if len(readings) < 2:
+                break
+            fitting = self._along(key, self._axes_below(key[:depth]))
+            if not set(fitting).intersection(readings):
+                break  # This Module is more than the stack.
+            readings = [x for x in readings if x in fitting]
+        if len(readings) != 1:
+            choices = sorted({x for each in self.readings[key] for x in each.stack})
+            raise ValueError(
+                f"{_keys.spell(key)!r} has the shape {self._shapes[key]}, so it could "
+                f"be stacked along any of the axes {choices}. Pass that one as `axis`, "
+                "or give this weight a rule."
+            )
+        return readings[0]
+
+    @functools.cached_property
+    def _keys_below(self) -> Mapping[Key, list[Key]]:
+        below = collections.defaultdict(list)
+        for key in self._shapes:
+            for depth in range(len(key)):
+                below[key[:depth]].append(key)
+        return below
+
+    def _find_axes_below(self, node: Key) -> list[int]:
+        return self.stack_axes(self._keys_below[node])
+
+
+def _layers_of(model: Tree, shapes: Mapping[Key, tuple[int, ...]]) -> Iterator[_Layer]:
+    modules = _flax_modules(model) if _graphs.is_module(model) else _equinox(model, ())
+    for module, keys in modules:
+        keys = {name: key for name, key in keys.items() if key in shapes}
+        yield _Layer(module, keys, {name: shapes[key] for name, key in keys.items()})
+
+
+def _flax_modules(model: Any) -> Iterator[tuple[Any, dict[str, Key]]]:
+    """A tied weight has the one path under which the State holds it."""
+    nodes = _graphs.nodes(model)
+    keys = {id(node): tuple(map(str, path)) for path, node in nodes}
+    for _, node in nodes:
+        if _graphs.is_module(node):
+            yield node, {k: keys[id(x)] for k, x in vars(node).items() if id(x) in keys}
+
+
+def _equinox(tree: Tree, prefix: Key) -> Iterator[tuple[Any, dict[str, Key]]]:
+    module_type = getattr(sys.modules.get("equinox"), "Module", None)
+    if module_type is None:
+        return
+    children = jax.tree_util.tree_leaves_with_path(
+        tree, lambda x: x is not tree and isinstance(x, module_type)
+    )
+    keys = {}
+    for path, child in children:
+        names = tuple(str(_paths.plain(entry)) for entry in path)
+        if isinstance(child, module_type):
+            yield from _equinox(child, prefix + names)
+        elif len(names) == 1 and _arrays.is_array(child):
+            keys[names[0]] = prefix + names
+    if isinstance(tree, module_type):
+        yield tree, keys
+
+
+def _readings(layer: _Layer) -> dict[str, list[Matrix]]:
+    """By attribute, each way in which all the layer's matrices fit it together."""
+    readings = collections.defaultdict(list)
+    for layout in _layouts.layouts(layer.module, layer.shapes):
+        for stack in _possible_stacks(layout, layer.shapes):
+            placed = {k: _placed(x, layer.shapes[k], stack) for k, x in layout.items()}
+            if all(placed.values()):
+                for name, matrix in placed.items():
+                    readings[name].append(matrix)
+    return readings
+
+
+def _possible_stacks(layout: Layout, shapes: Shapes) -> Iterable[Axes]:
+    name = next(iter(layout))
+    rank = len(shapes[name])
+    return itertools.combinations(range(rank), max(rank - len(layout[name]), 0))
+
+
+def _placed(axes: Sequence[Axis], shape: tuple[int, ...], stack: Axes) -> Matrix | None:
+    """A weight's axes, if it has these apart from those of `stack`."""
+    positions = [n for n in range(len(shape)) if n not in stack]
+    if len(positions) != len(axes):
+        return None
+    by_position = dict(zip(positions, axes, strict=True))
+    if any(axis.size not in (None, shape[n]) for n, axis in by_position.items()):
+        return None
+    inputs = tuple(n for n, axis in by_position.items() if axis.role == "input")
+    outputs = tuple(n for n, axis in by_position.items() if axis.role == "output")
+    return Matrix(inputs, outputs, stack)

@@ -101,7 +101,7 @@ class GlobsTest(common.TestCase):
         labels = oe.label_tree(model, {"kernel": numbers, "bias": None})
         self.assertEqual((labels["kernel"], labels["bias"]), (numbers, None))
         table = oe.label_table(model, labels)
-        self.assertRegex(table, r"bias +\(3,\) +None\nkernel .*MuonDimensionNumbers")
+        self.assertRegex(table, r"bias +\(3,\) +Adam\nkernel .*Muon \(in 0; out 1\)")
         with self.assertRaisesRegex(TypeError, "anything but a dict"):
             oe.label_tree(model, {nnx.Param: {"rate": 1}})
 

@@ -1,0 +1,1 @@
+"""Checks of the labels on models from PyPI. `make published-models` runs them."""
