@@ -8,7 +8,7 @@ SITE ?= out/site
 
 .PHONY: demo test lint docs notebooks bench bench-gpu bench-posthoc bench-checkpoints \
 	bench-buckets bench-distributed bench-memory bench-search bench-follow evidence peers producers \
-	constraints simulation score-samples
+	constraints simulation score-samples published-models
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/train_mnist.py
@@ -105,6 +105,16 @@ producers:
 		diffusers==0.43.0 peft==0.22.0 accelerate ema-pytorch==0.8.3
 	.venv-producers/bin/pip install -q --no-deps timm==1.0.32
 	.venv-producers/bin/python -m tests.producers
+
+# Muon's axes on models from PyPI, and timm's own layer-wise factors.
+published-models: .venv-tunix/has-trainer .venv-producers/has-trainer
+	.venv-tunix/bin/uv pip install -q --python .venv-tunix -e . equinox einops loguru lz4 \
+		requests semver jaxtyping safetensors tokamax jax==0.11.0 flax==0.12.8
+	.venv-tunix/bin/uv pip install -q --python .venv-tunix --no-deps equimo==1.1.0 \
+		jax-image-models==0.4.0
+	JAX_PLATFORMS=cpu .venv-tunix/bin/python -m tests.published.check_muon
+	.venv-producers/bin/pip install -q --no-deps timm==1.0.32
+	.venv-producers/bin/python tests/published/record_timm.py
 
 # Real trainers load and resume from `average --drop_in` outputs; see docs/trainers.md.
 # Each has an environment of its own, and runs with no network. Linux only.
