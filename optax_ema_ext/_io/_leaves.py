@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from optax_ema_ext._io import _limits, _names
+from optax_ema_ext._io import _limits, _vocabulary
 from optax_ema_ext._io._regions import Box, Shape
 from optax_ema_ext._io._storage import Pending
 from optax_ema_ext._tree import _keys
@@ -113,7 +113,7 @@ def pruned(tree: Tree, kept: Container[Key], *, by_name: bool = False) -> Tree:
     def stays(name: object, node: Tree) -> bool:
         if leaves := leaves_of(node).values():
             return any(leaf.key in kept for leaf in leaves)
-        return not (by_name and _names.OPTIMIZER.fullmatch(str(name)))
+        return not (by_name and _vocabulary.OPTIMIZER.fullmatch(str(name)))
 
     def visit(node: Tree) -> Tree:
         if isinstance(node, dict):

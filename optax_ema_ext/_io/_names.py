@@ -13,13 +13,6 @@ from optax_ema_ext._io import _limits
 from optax_ema_ext._tree import _keys, _messages
 from optax_ema_ext._tree._keys import Key, Path, Tree
 
-# A layer may have such a name too, so it is never the only sign of an optimizer.
-OPTIMIZER = re.compile(
-    r"(\w+_)?(opt|optim|optimi[sz]ers?|tx)(_?states?)?(_\d+|_[a-z]|_gen|_disc)?"
-    r"|param_states",
-    re.IGNORECASE,
-)
-
 
 def parts(key: Iterable[str]) -> Key:
     """The path with one name for each level, whichever format it came from."""

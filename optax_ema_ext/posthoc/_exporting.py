@@ -1,7 +1,6 @@
 """Averages as files: what an output holds, and the account of it that is returned."""
 
 import dataclasses
-import re
 import zlib
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from etils import epath
 
-from optax_ema_ext._io import _leaves, _names, _storage, formats
+from optax_ema_ext._io import _leaves, _names, _storage, _vocabulary, formats
 from optax_ema_ext._io._contents import Contents, Fate, FileKind
 from optax_ema_ext._io._leaves import Spec
 from optax_ema_ext._io._storage import Location
@@ -29,7 +28,6 @@ from optax_ema_ext.posthoc._series._points import Point
 from optax_ema_ext.posthoc._snapshots import _folder
 
 _DTYPES = ("bfloat16", "float16", "float32", "float64")
-_SCALE = re.compile("scale|absmax|quant|zero|SCB")
 
 
 class Export(NamedTuple):
@@ -233,7 +231,9 @@ def cast(
     def is_scale(key: Key) -> bool:
         path = _keys.bare(_names.parts(key))
         return any(
-            _SCALE.search("/".join(path[n:])) for n in (-1, -2) if path[:n] in layers
+            _vocabulary.QUANTIZATION_SCALE.search("/".join(path[n:]))
+            for n in (-1, -2)
+            if path[:n] in layers
         )
 
     scales = set(filter(is_scale, weights)) if codes else set()

@@ -2,8 +2,6 @@
 
 import collections
 import functools
-import inspect
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -12,190 +10,21 @@ import optax
 import optax.contrib
 from absl.testing import absltest, parameterized
 
-import optax_ema_ext as oe
-from optax_ema_ext._io._leaves import Spec
-from optax_ema_ext._io.inputs import _roles
 from optax_ema_ext._io.inputs._roles import Kind
 from tests import common
-
-AWKWARD = [
-    "optimizer",
-    "opt",
-    "count",
-    "mu",
-    "nu",
-    "step",
-    "loss",
-    "lr",
-    "state",
-    "trace",
-    "momentum",
-    "v",
-    "m",
-    "best",
-    "history",
-    "ema",
-    "target",
-    "scale",
-    "value",
-    "tx",
-    "inner_state",
-    "exp_avg",
-    "z",
-    "metrics",
-]
-ORDINARY = [
-    "encoder",
-    "decoder",
-    "head",
-    "dense",
-    "embed",
-    "attn",
-    "mlp",
-    "norm",
-    "proj",
-    "lm_head",
-    "block",
-]
-WRAPPERS = (
-    lambda tx: tx,
-    lambda tx: optax.chain(optax.clip_by_global_norm(1), tx),
-    lambda tx: optax.MultiSteps(tx, 2).gradient_transformation(),
-    lambda tx: optax.apply_if_finite(tx, 3),
-    lambda tx: optax.named_chain(("clip", optax.clip(1)), ("main", tx)),
-    lambda tx: optax.chain(tx, oe.ema_params(), optax.contrib.reduce_on_plateau()),
-    lambda tx: optax.masked(tx, lambda p: jax.tree.map(lambda x: x.ndim > 1, p)),
-    lambda tx: optax.multi_transform(
-        {"a": tx, "b": optax.set_to_zero()},
-        lambda p: jax.tree.map(lambda x: "a" if x.ndim else "b", p),
-    ),
+from tests.io.states import (
+    AWKWARD,
+    ORDINARY,
+    WRAPPERS,
+    array,
+    flat,
+    kinds,
+    network,
+    optimizers,
+    training_state,
+    weights,
+    word,
 )
-
-
-@functools.cache
-def optimizers():
-    """Every function of optax that takes a learning rate or an optimizer to wrap."""
-    base, found = optax.sgd(0.1, 0.9), {}
-    inner = "base_optimizer", "optimizer", "adv_optimizer"
-    given = dict.fromkeys(inner, base) | {"learning_rate": 0.1, "key": 0}
-    given |= {"l2_norm_clip": 1.0, "noise_multiplier": 1.0, "seed": 0}
-    for module in (optax, optax.contrib):
-        for name, fn in inspect.getmembers(module, inspect.isfunction):
-            signature = inspect.signature(fn)
-            names = signature.parameters.keys()
-            is_optimizer = not name.startswith(("_", "scale_by", "selective"))
-            if is_optimizer and names & {"learning_rate", "max_learning_rate", *inner}:
-                with warnings.catch_warnings(action="ignore"):
-                    own = names & given.keys() - ({"seed"} if "key" in names else set())
-                    found[name] = fn(**{k: given[k] for k in own})
-    schedule = optax.linear_schedule(1, 0, 9)
-    return found | {
-        "momentum": base,
-        "scheduled": optax.sgd(schedule),
-        "injected": optax.inject_hyperparams(optax.adamw)(schedule),
-        "flattened": optax.flatten(optax.adam(0.1)),
-        "centered": optax.rmsprop(0.1, centered=True, momentum=0.9),
-        "factored": optax.adafactor(0.1, min_dim_size_to_factor=2, momentum=0.9),
-    }
-
-
-def array(*shape, dtype=np.float32):
-    return jax.ShapeDtypeStruct(shape, dtype)
-
-
-def word(rng):
-    return "".join(rng.choice(list("abcdefghijkpqruxy"), 5))
-
-
-def network(rng, names, depth=2):
-    """Layers in dicts and lists. Their widths often agree."""
-    if not depth or rng.random() < 0.25:
-        a, b = rng.integers(2, 5, 2).tolist()
-        return [
-            {"kernel": array(a, b), "bias": array(b)},
-            {"weight": array(a, b)},
-            {"w": array(a, b), "b": array(b), "alpha": array()},
-        ][rng.integers(3)]
-    if rng.random() < 0.2:
-        return [network(rng, names, depth - 1)] * rng.integers(1, 4)
-    chosen = rng.choice(names, rng.integers(1, 5), replace=False).tolist()
-    return {name: network(rng, names, depth - 1) for name in chosen}
-
-
-def flat(tree, keeps_empty=True):
-    """The leaves, and the empty nodes as Orbax stores them, by path."""
-
-    def is_empty(node):
-        return not jax.tree_util.tree_structure(node).children() and not hasattr(
-            node, "shape"
-        )
-
-    rows = jax.tree.leaves_with_path(tree, is_leaf=is_empty)
-    rows = {
-        tuple(jax.tree_util.keystr([x], simple=True) for x in k): v for k, v in rows
-    }
-    specs = {
-        key: Spec(x.shape, np.dtype("uint32" if "key" in str(x.dtype) else x.dtype))
-        for key, x in rows.items()
-        if hasattr(x, "shape")
-    }
-    return specs, [key for key in rows if key not in specs and keeps_empty]
-
-
-def weights(tree, keeps_empty=True):
-    """The paths of the weights, or None if the tree is refused."""
-    specs, empty = flat(tree, keeps_empty)
-    kinds = {key: role.kind for key, role in _roles.assign(specs, (), empty).items()}
-    if Kind.UNCLEAR in kinds.values():
-        return None
-    return {key for key, kind in kinds.items() if kind is Kind.WEIGHT}
-
-
-def training_state(rng, tx):
-    """A tree, and the same with None for all that is not a weight."""
-
-    def name(*usual):
-        return rng.choice(usual).item() if rng.random() < 0.5 else word(rng)
-
-    params = {
-        "first": network(rng, ORDINARY, 0),
-        "net": network(rng, AWKWARD + ORDINARY),
-    }
-    if rng.random() < 0.3:
-        params["logit_scale"] = array()
-    state = jax.eval_shape(tx.init, params)
-
-    def only_z(node):
-        is_free = isinstance(node, optax.contrib.ScheduleFreeState)
-        return {"z": node.z} if is_free else None
-
-    z = jax.tree.map(
-        only_z, state, is_leaf=lambda x: isinstance(x, optax.contrib.ScheduleFreeState)
-    )
-    stats = {"bn": {"mean": array(3), "var": array(3)}}
-    parts = {
-        name("params", "model", "weights"): (params, params),
-        name("opt_state", "opt", "tx_state", "opt_g", "optimizer"): (state, z),
-        name("step", "global_step"): (array(dtype=np.int32), None),
-    }
-    scale = {"fin_steps": array(dtype=np.int32), "scale": array()}
-    for key, part in (
-        (name("batch_stats"), (stats, stats)),
-        ("ema_params", (params, params)),
-        (name("dynamic_scale", "loss_scale"), (scale, None)),
-        (name("lr", "tokens_seen", "best_loss"), (array(), None)),
-        (name("rng"), (array(2, dtype=np.uint32), None)),
-        ("metrics", ({"acc": array(), "per_class": array(7)}, None)),
-    ):
-        if rng.random() < 0.4:
-            parts[key] = part
-    trees = [{key: part[n] for key, part in parts.items()} for n in (0, 1)]
-    if rng.random() < 0.2 and "metrics" not in parts and "ema_params" not in parts:
-        trees = [list(tree.values()) for tree in trees]
-    for _ in range(rng.integers(3)):
-        key = name("state", "items", "train_state", "model")
-        trees = [{key: tree} for tree in trees]
-    return trees
 
 
 class RolesTest(common.TestCase):
@@ -240,6 +69,123 @@ class RolesTest(common.TestCase):
                 tree["dropout"] = {"rngs": {"count": counter}}
             floats = {key for key, x in flat(tree)[0].items() if x.is_float}
             self.assertEqual(weights(tree), floats, sorted(floats))
+
+
+# Each is, or holds, a word of the lists by which leaves are judged.
+SUSPECT = (
+    *("loss", "lr", "step", "tokens", "time", "best", "history", "config", "schedule"),
+    *("cls_tokens", "register_tokens", "time_decay", "inner_lr", "step_sizes", "iter"),
+    *("metrics", "replay", "rng", "momentum", "velocity", "grads", "count", "opt"),
+)
+STEP = array(dtype=np.int32)
+PARAMS = {"dense": {"kernel": array(3, 5), "bias": array(5)}}
+ADAM = jax.eval_shape(optax.adam(1).init, PARAMS)
+
+
+def suspect_array(rng):
+    """Its shape is one that no layer of `network` has."""
+    return array(*rng.integers(5, 9, rng.integers(1, 4)).tolist())
+
+
+class InvariantsTest(common.TestCase):
+    @parameterized.parameters(range(3))
+    def test_a_name_alone_never_demotes_an_array_with_axes(self, seed):
+        """No optimizer shows what is trained, so the array is averaged or refused."""
+        rng = np.random.default_rng(seed)
+        for _ in range(400):
+            tree = {"net": network(rng, ORDINARY)}
+            if rng.random() < 0.5:
+                tree = {rng.choice(["params", "model", word(rng)]).item(): tree}
+            stateless = optax.sgd(1).init({})
+            for name, part in {
+                "n": STEP,
+                "best_loss": array(),
+                "tx": stateless,
+            }.items():
+                if rng.random() < 0.5:
+                    tree[name] = part
+            path = rng.choice(SUSPECT, rng.integers(1, 3)).tolist()
+            tree |= functools.reduce(
+                lambda x, k: {k: x}, path[::-1], suspect_array(rng)
+            )
+            kind = kinds(tree)[tuple(path)]
+            self.assertIn(kind, (Kind.WEIGHT, Kind.UNCLEAR), [*flat(tree)[0]])
+
+    @parameterized.product(is_at_the_top=[True, False], seed=[0, 1])
+    def test_what_an_optimizer_repeats_is_a_weight(self, is_at_the_top, seed):
+        rng = np.random.default_rng(seed)
+        makers = optax.adam, optax.lion, optax.rmsprop, optax.adagrad
+        for _ in range(40):
+            params = {"net": network(rng, ORDINARY, 1)}
+            for name in rng.choice(SUSPECT, 3, replace=False).tolist():
+                params[name] = array() if rng.random() < 0.4 else suspect_array(rng)
+            state = jax.eval_shape(rng.choice(makers)(0.1).init, params)
+            prefix = () if is_at_the_top else (rng.choice(SUSPECT[:-1]).item(),)
+            tree = {prefix[0]: params} if prefix else dict(params)
+            tree |= {"opt_state": state, "n_updates": STEP}
+            expected = {prefix + key for key in flat(params)[0]}
+            self.assertEqual(weights(tree), expected, [*flat(tree)[0]])
+
+
+def replicated(tree):
+    return jax.tree.map(lambda x: array(8, *x.shape, dtype=x.dtype), tree)
+
+
+def buffer(rows=64):
+    actions = array(rows, dtype=np.int32)
+    return {"obs": array(rows, 7), "reward": array(rows), "action": actions}
+
+
+class KnownStatesTest(common.TestCase):
+    @parameterized.parameters("cls_tokens", "register_tokens", "time_decay", "lr_head")
+    def test_an_array_beside_a_step_is_a_weight(self, name):
+        tree = {"step": STEP, name: array(1, 4), **PARAMS}
+        self.assertEqual(weights(tree), {(name,), *flat(PARAMS)[0]})
+
+    @common.named(
+        a_buffer=({"params": PARAMS, "x": buffer()},),
+        a_buffer_of_floats=(
+            {"params": PARAMS, "x": {"s": array(9, 7), "r": array(9)}},
+        ),
+        a_buffer_beside_twins=({"actor": PARAMS, "critic": PARAMS, "x": buffer()},),
+        a_buffer_with_priorities=(
+            {"params": PARAMS, "opt": ADAM, "x": buffer() | {"weights": array(64)}},
+        ),
+        a_queue=(
+            {"net": PARAMS, "step": STEP, "x": {"data": array(9, 7), "at": STEP}},
+        ),
+        a_sum_of_gradients=({"params": PARAMS, "grad_accum": PARAMS},),
+        gradients_of_a_model=({"model": PARAMS, "grads": PARAMS},),
+        gradients_named_as_weights=({"params": PARAMS, "grad_params": PARAMS},),
+        pmap=(replicated({"params": PARAMS, "step": STEP, "loss_scale": array()}),),
+        pmap_with_adam=(
+            replicated({"params": PARAMS, "o": ADAM, "loss_scale": array()}),
+        ),
+        pmap_without_a_counter=(replicated({"params": PARAMS, "loss_scale": array()}),),
+        flat_moments=({"params": PARAMS, "x": jax.tree.leaves(ADAM)[1:]},),
+        flat_moments_and_count=({"net": PARAMS, "x": jax.tree.leaves(ADAM)},),
+        listed_moments=({"params": PARAMS, "x": [PARAMS, PARAMS]},),
+        welford=(
+            {"net": PARAMS, "x": {"count": array(), "mean": array(7), "m2": array(7)}},
+        ),
+    )
+    def test_it_is_copied_or_refused(self, tree):
+        names = "x", "grad_accum", "grads", "grad_params", "loss_scale"
+        others = {kind for key, kind in kinds(tree).items() if key[0] in names}
+        self.assertNotEmpty(others)
+        self.assertNotIn(Kind.WEIGHT, others)
+
+    def test_a_whole_state_in_a_flat_list_is_refused(self):
+        leaves = jax.tree.leaves((PARAMS, ADAM))
+        self.assertIsNone(weights(leaves))
+        self.assertIsNone(weights({f"arr_{n}": x for n, x in enumerate(leaves)}))
+
+    @parameterized.parameters([array()], [dict.fromkeys(("hi", "lo"), STEP)])
+    def test_all_of_braxs_normalizer_comes_from_one_input(self, count):
+        """Its fields are those of `RunningStatisticsState` in Brax 0.14.2."""
+        normalizer = dict.fromkeys(("mean", "std", "summed_variance"), array(7))
+        tree = [normalizer | {"count": count, "std_eps": array()}, {"params": PARAMS}]
+        self.assertEqual(weights(tree), {("1", "params", *x) for x in flat(PARAMS)[0]})
 
 
 if __name__ == "__main__":

@@ -95,7 +95,10 @@ class LeavesTest(commands.FolderTestCase):
             ("0", "1.bn/~/mean_ema.average"),
         ),
         a_trained_loss=({"model": PARAMS, "loss": {"logit_scale": SCALAR}}, ""),
-        a_history=({"params": PARAMS, "history": {"val": np.ones(5, "f")}}, "params"),
+        a_history=(
+            {"params": PARAMS, "opt": ADAM, "history": {"val": np.ones(5, "f")}},
+            "params",
+        ),
         sac=(
             {
                 "actor": PARAMS,
@@ -208,6 +211,7 @@ class LeavesTest(commands.FolderTestCase):
             {"w": PARAMS, "x": SCALAR, "o": optax.adam(1).init(SCALAR)},
             "x",
         ),
+        a_history=({"params": PARAMS, "history": {"val": np.ones(5, "f")}}, "history"),
         an_array=({"params": PARAMS, "step": 0, "extra": {"x": np.ones(3)}}, "extra"),
     )
     def test_what_could_be_either_is_refused(self, tree, name):

@@ -1,12 +1,12 @@
 """Looks at the arrays as they pass, for damage and for inputs that do not belong."""
 
 import collections
-import re
 import threading
 from collections.abc import Mapping
 
 import numpy as np
 
+from optax_ema_ext._io import _vocabulary
 from optax_ema_ext._io._leaves import Spec
 from optax_ema_ext._io._team import Team
 from optax_ema_ext._io.engine._plan import Mix, Plan
@@ -16,11 +16,6 @@ from optax_ema_ext._tree._keys import Key
 _SAMPLE = 4096  # The elements of each matrix that show whether runs are related.
 _UNRELATED = 0.5  # At this cosine, two models are as far from each other as from zero.
 _MINOR = 0.1  # An input with a smaller share may be far off, as a run's start is.
-# The factor of a LoRA that starts at random values, which training mostly keeps.
-_RANDOM_FACTOR = re.compile(
-    r"(lora[._/]?(a|down|embedding_b)|hada_w1_a)(?![a-z])", re.IGNORECASE
-)
-_VARIANCE = re.compile(r"(^|[./_])var(iance)?([./]value)?$")
 
 
 class Inspection:
@@ -67,7 +62,9 @@ class Inspection:
             # Vectors say little, since the scales of norm layers start at 1 in every
             # run.
             elif first and last.ndim > 1 and is_real and shares[index] >= _MINOR:
-                is_factor = int(bool(_RANDOM_FACTOR.search(_keys.spell(key))))
+                is_factor = int(
+                    bool(_vocabulary.RANDOM_FACTOR.search(_keys.spell(key)))
+                )
                 self._sample((index, is_factor), arrays[index], last)
 
     @np.errstate(invalid="ignore")
@@ -84,7 +81,7 @@ class Inspection:
     ) -> None:
         """Weights below zero extrapolate, which can take a variance below zero."""
         extrapolates = min(mix.weights.values(), default=0) < 0
-        is_variance = extrapolates and _VARIANCE.search(_keys.spell(key))
+        is_variance = extrapolates and _vocabulary.VARIANCE.search(_keys.spell(key))
         if is_variance and (result < 0).any() and not (last < 0).any():
             self._fault(
                 "variance",

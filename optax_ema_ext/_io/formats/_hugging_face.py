@@ -7,7 +7,7 @@ from typing import Any
 
 from etils import epath
 
-from optax_ema_ext._io import _concurrency, _limits, _names
+from optax_ema_ext._io import _concurrency, _limits, _names, _vocabulary
 from optax_ema_ext._io._checkpoint import Checkpoint, Unreadable
 from optax_ema_ext._io._concurrency import once
 from optax_ema_ext._io._contents import Contents, Fate, File, FileKind, Sink
@@ -32,7 +32,6 @@ PIPELINES = {"model_index.json", "modules.json"}
 FILE_FORMATS = _safetensors.Safetensors, _msgpack.Msgpack, _npz.Npz
 
 _CONFIGS = ("config.json", "adapter_config.json")
-_PICKLED_MODEL = re.compile(r".*pytorch_model.*\.bin|adapter_model\.bin")
 _USUAL_WEIGHTS = re.compile(
     r"(model|adapter_model|diffusion_pytorch_model|flax_model)(-\d+-of-\d+)?"
     r"\.(safetensors|msgpack|npz)(\.index\.json)?"
@@ -127,7 +126,7 @@ class Folder(Checkpoint):
             if file not in indexed:  # A shard that no index names may be left over too.
                 models.setdefault(SHARD.sub("", stem), (_siblings(file), None))
         if not models and (
-            pickles := [*filter(_PICKLED_MODEL.fullmatch, folder.children)]
+            pickles := [*filter(_vocabulary.PICKLED_MODEL.fullmatch, folder.children)]
         ):
             raise _unsupported.error(folder.path / pickles[0])
         return {name: models[name] for name in without_variants(models)}

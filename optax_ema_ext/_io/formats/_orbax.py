@@ -11,7 +11,7 @@ from typing import Any
 
 from etils import epath
 
-from optax_ema_ext._io import _buckets, _limits, _names, _storage
+from optax_ema_ext._io import _buckets, _limits, _names, _storage, _vocabulary
 from optax_ema_ext._io._checkpoint import Checkpoint, Unreadable
 from optax_ema_ext._io._concurrency import once
 from optax_ema_ext._io._contents import Contents, Fate, File, FileKind, Sink
@@ -40,7 +40,7 @@ _ROW = {
     "value_metadata": {"value_type": str, "skip_deserialize": bool},
 }
 _ARRAY_TYPES = ("jax.Array", "np.ndarray", "scalar")
-_NOTE, _LARGEST_NOTE = re.compile(r"\w.*\.(txt|json|ya?ml|toml|gin)"), 2**16
+_LARGEST_NOTE = 2**16  # Bytes.
 
 
 class Orbax(Checkpoint):
@@ -198,7 +198,9 @@ class Orbax(Checkpoint):
         notes = {
             name: x
             for name, x in (run.children if run else {}).items()
-            if _NOTE.fullmatch(name) and not x.is_dir and x.size <= _LARGEST_NOTE
+            if _vocabulary.RUN_NOTE.fullmatch(name)
+            and not x.is_dir
+            and x.size <= _LARGEST_NOTE
         }
         commit = {f"metadata/{COMMIT}": None} if names else {}
         return notes | commit | {f"metadata/{name}": folder[name] for name in names}

@@ -1,11 +1,11 @@
 """Says why something that looks like a checkpoint cannot be read."""
 
 import pathlib
-import re
 from collections.abc import Iterable
 
 from etils import epath
 
+from optax_ema_ext._io import _vocabulary
 from optax_ema_ext._io._checkpoint import Checkpoint, Unreadable
 from optax_ema_ext._io._contents import Contents, FileKind, Sink
 from optax_ema_ext._io._storage import Entry
@@ -22,7 +22,7 @@ _FORMATS = {
     ".gguf": "a GGUF file",
     ".onnx": "an ONNX file",
 }
-SUFFIXES = (*_kinds.PICKLES, *_FORMATS)
+SUFFIXES = (*_vocabulary.PICKLE_SUFFIXES, *_FORMATS)
 _EARLY_ORBAX = {"checkpoint", "manifest.ocdbt", "_sharding"}
 
 
@@ -38,7 +38,7 @@ def error(path: epath.Path, names: Iterable[str] = ()) -> Unreadable:
     names = list(names)
     file = next((path / name for name in _foreign(names)), path)
     suffix = pathlib.PurePath(file.name).suffix.lower()
-    if suffix in _kinds.PICKLES:
+    if suffix in _vocabulary.PICKLE_SUFFIXES:
         return Unreadable(
             file,
             "is a pickle, which can run code, so it is not opened. Convert it where "
@@ -96,9 +96,7 @@ class Unsupported(Checkpoint):
                 "is from a Levanter before OCDBT, which is not supported. Load it with "
                 "Levanter, and save it again.",
             )
-        inner = [
-            x for x in self.entry.children if re.fullmatch("checkpoints?|ckpts?", x)
-        ]
+        inner = [x for x in self.entry.children if _vocabulary.RUN_FOLDER.fullmatch(x)]
         if inner and not _foreign(self.entry.children):
             raise Unreadable(
                 self.path,

@@ -1,9 +1,10 @@
 """Finds the copies of a model's weights in a checkpoint, for an error to name them."""
 
 from optax_ema_ext._io import _names
-from optax_ema_ext._io.inputs._roles import COPY_OF_WEIGHTS, Kind
+from optax_ema_ext._io._vocabulary import COPY_OF_WEIGHTS, HOLDER
+from optax_ema_ext._io.inputs._roles import Kind
 from optax_ema_ext._io.inputs._selection import Selection
-from optax_ema_ext._io.inputs._structure import HOLDER, Structure
+from optax_ema_ext._io.inputs._structure import Structure
 from optax_ema_ext._tree import _keys
 from optax_ema_ext._tree._keys import Key
 
@@ -20,7 +21,7 @@ def roots(selection: Selection) -> list[str]:
     }
     tree = Structure(weights, empty=())
     named = _outermost_named(tree, ())
-    repeats = [other for node in named for other in tree.repeated(node, node)]
+    repeats = [other for node in named for other in tree.repeats(node, node)]
     paths = {_keys.spell(node) for node in (*named, *repeats)} - {""}
     return sorted(paths, key=lambda path: (not COPY_OF_WEIGHTS.search(path), path))
 
@@ -30,4 +31,4 @@ def _outermost_named(tree: Structure, node: Key) -> list[Key]:
         return []
     if node and (HOLDER.fullmatch(node[-1]) or COPY_OF_WEIGHTS.search(node[-1])):
         return [node]
-    return [x for child in tree.below(node) for x in _outermost_named(tree, child)]
+    return [x for child in tree.children(node) for x in _outermost_named(tree, child)]

@@ -2,12 +2,11 @@
 
 import collections
 import contextlib
-import re
 from collections.abc import Mapping, Sequence
 
 from etils import epath
 
-from optax_ema_ext._io import _concurrency, _storage, formats
+from optax_ema_ext._io import _concurrency, _storage, _vocabulary, formats
 from optax_ema_ext._io._checkpoint import Checkpoint, Unreadable
 from optax_ema_ext._io._storage import Entry
 from optax_ema_ext._io.formats import _hub, _hugging_face, _orbax, _unsupported
@@ -16,14 +15,6 @@ from optax_ema_ext._io.inputs import _steps
 from optax_ema_ext._tree import _messages
 
 UNFINISHED = ".unfinished"  # This file is in a remote output until that is complete.
-
-_TEMPORARY = re.compile(
-    r"^(\.|tmp(\b|_))|\.orbax-checkpoint-tmp|\.(tmp|partial|unfinished|replaced|candidate)\b",
-    re.IGNORECASE,
-)
-# What a failed save, or a person, leaves beside a step: "checkpoint-300-tmp".
-_LEFTOVER = re.compile(r"\d.*[-_.](tmp|temp|bak|backup|old)$", re.IGNORECASE)
-_ALIAS = re.compile(r"(best|latest|last|final)(\b|_)", re.IGNORECASE)
 
 
 def _stem(path: epath.Path) -> str:
@@ -71,10 +62,10 @@ def _families(folder: Entry) -> list[list[Checkpoint]]:
         entry
         for name, entry in folder.children.items()
         if _steps.pattern(_stem(entry.path))
-        and not (_TEMPORARY.search(name) or _hugging_face.SHARD.search(name))
+        and not (_vocabulary.TEMPORARY.search(name) or _hugging_face.SHARD.search(name))
         and (not is_model or name.startswith("checkpoint-"))
     ]
-    leftovers = [x for x in entries if _LEFTOVER.search(_stem(x.path))]
+    leftovers = [x for x in entries if _vocabulary.LEFTOVER.search(_stem(x.path))]
     if 0 < len(leftovers) < len(entries):
         names = ", ".join(x.path.name for x in leftovers)
         _messages.warn(f"Ignored in {folder.path}, as leftovers or copies: {names}.")
@@ -91,17 +82,15 @@ def _rank(family: Sequence[Checkpoint]) -> int | None:
     """How likely these are a run's steps: 0 is the most, and None is not at all."""
     known = [x for x in family if not isinstance(x, Unsupported)]
     if not all(x.is_weak_match for x in known):
-        return 1 if _ALIAS.match(family[0].path.name) else 0
+        return 1 if _vocabulary.ALIAS.match(family[0].path.name) else 0
     if known:
         return 2
     return 3 if any(Unsupported.recognises(x.entry) for x in family) else None
 
 
 def _is_named_as_weights(checkpoint: Checkpoint) -> bool:
-    name = checkpoint.path.name.lower()
-    return checkpoint.entry.is_dir or bool(
-        re.search("ckpt|checkpoint|model|weights", name)
-    )
+    is_named = _vocabulary.CHECKPOINT_FILE.search(checkpoint.path.name)
+    return checkpoint.entry.is_dir or bool(is_named)
 
 
 def _is_one_checkpoint(folder: Entry, family: Sequence[Checkpoint], rank: int) -> bool:

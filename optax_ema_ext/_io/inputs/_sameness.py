@@ -13,46 +13,27 @@ from typing import Any
 
 from etils import epath
 
+from optax_ema_ext._io import _vocabulary
 from optax_ema_ext._io._checkpoint import Checkpoint
 from optax_ema_ext._io._storage import Entry
-from optax_ema_ext._io.formats import _kinds
 from optax_ema_ext._tree import _keys, _messages
 from optax_ema_ext._tree._keys import Key
 
 # The settings with which the same arrays mean something else, and why.
 _BREAKING = {
-    "their updates have different scales. Merge each adapter into its model first": (
-        r"lora_?(alpha|rank|scale|scaling|r)\b|lora.*[./](alpha|rank|scale|scaling|r)$"
-        r"|(alpha|rank)_pattern|use_(rslora|dora)|ss_network_(alpha|dim)"
-        r"|adapter_config\.json/(r|alpha|projection_prng_key)$"
+    _vocabulary.LORA_SCALE_SETTING: (
+        "their updates have different scales. Merge each adapter into its model first"
     ),
-    "a row of their weights stands for different tokens or labels": (
-        r"/vocabulary$|/added_tokens/|added_tokens(_decoder|\.json)/[^/]*(/content)?$"
-        r"|id2label"
+    _vocabulary.TOKEN_SETTING: (
+        "a row of their weights stands for different tokens or labels"
     ),
-    "they normalize their data differently": (
-        rf"{_kinds.STATISTICS.pattern}|image_(mean|std)|normalization_mapping"
-    ),
-    "their arrays compute different things": (
-        r"/(model_type|n_head|num_(attention_|key_value_)?heads|head_dim|hidden_act"
-        r"|activation_function|act_fn|attention_head_dim|prediction_type"
-        r"|param_scan_axis|fan_in_fan_out)$"
-    ),
+    _vocabulary.NORMALIZATION_SETTING: "they normalize their data differently",
+    _vocabulary.ARCHITECTURE_SETTING: "their arrays compute different things",
 }
-_LORA_SCALE = next(iter(_BREAKING.values()))
-_BOOKKEEPING = re.compile(
-    r"(\b|_)(version|revision|commit|path|dir|dtype|steps?|iter|iteration|epochs?|time"
-    r"|timestamp|date|elapsed|seen|loss|metrics?|lr|learning_rate|use_cache|resume"
-    r"|inference_mode|hash|session|started|finished|format|is_local|local_files_only)"
-    r"(\b|_)",
-    re.IGNORECASE,
-)
-_CONFIG = re.compile(r".*(config\w*(\.json|/metadata)|added_tokens\.json)")
-_VOCABULARY = re.compile(r"tokenizer\.json|vocab\.\w+|merges\.txt|.*\.(model|tiktoken)")
 
 
 @functools.lru_cache(2)  # The inputs mostly have equal files, which are slow to parse.
-def _vocabulary(name: str, data: bytes) -> dict[str, Any]:
+def _tokens(name: str, data: bytes) -> dict[str, Any]:
     """What gives each token its number, without settings such as padding."""
     tokens, added = data.split() if name.endswith(".txt") else data, []
     if name.endswith(".json"):
@@ -68,11 +49,13 @@ def _vocabulary(name: str, data: bytes) -> dict[str, Any]:
 
 def _content(checkpoint: Checkpoint, name: str, file: Entry) -> Any:
     """What a file says about the model, or None if it says nothing."""
-    if _VOCABULARY.fullmatch(file.path.name):
-        return _vocabulary(file.path.name, file.read_bytes())
+    if _vocabulary.TOKENIZER_FILE.fullmatch(file.path.name):
+        return _tokens(file.path.name, file.read_bytes())
     if file.path.name in ("config.json", "adapter_config.json"):
         return checkpoint.read_json(name, dict)
-    if _CONFIG.fullmatch(name) or _kinds.STATISTICS.fullmatch(name):
+    if _vocabulary.CONFIG_FILE.fullmatch(name) or _vocabulary.STATISTICS_FILE.fullmatch(
+        name
+    ):
         data = file.read_bytes()
         try:
             return json.loads(data)
@@ -104,31 +87,43 @@ def _differences(a: Mapping[Key, Any], b: Mapping[Key, Any]) -> Iterator[Key]:
         if key in a and key in b:
             if a[key] != b[key] and repr(a[key]) != repr(b[key]):  # NaN equals NaN.
                 yield key
-        elif (a.get(key) or b.get(key)) and re.search(_LORA_SCALE, "/".join(key)):
+        elif (a.get(key) or b.get(key)) and _is_a_lora_scale(key):
             yield key
+
+
+def _is_a_lora_scale(key: Key) -> bool:
+    return bool(_vocabulary.LORA_SCALE_SETTING.search(_keys.spell(key)))
+
+
+def _harm(key: Key) -> str | None:
+    """Why inputs that differ in this setting must not be averaged, if that is so."""
+    path = _keys.spell(key)
+    return next((harm for names, harm in _BREAKING.items() if names.search(path)), None)
+
+
+def _is_incidental(key: Key) -> bool:
+    return any(map(_vocabulary.INCIDENTAL_SETTING.fullmatch, _keys.segments(key[1:])))
 
 
 def check(inputs: Mapping[epath.Path, Mapping[Key, Any]], *, strict: bool) -> None:
     """Compares the `settings` of each input with those of the last."""
     *earlier, (last, theirs) = inputs.items()
-    differing, first = {}, None
+    differing: dict[str, epath.Path] = {}  # The first input with each difference.
     for path, ours in earlier:
         for key in _differences(ours, theirs):
-            text = "/".join(key)
-            harms = [
-                k for k, x in _BREAKING.items() if re.search(x, text, re.IGNORECASE)
-            ]
-            if harms and strict:
+            harm = _harm(key)
+            if harm and strict:
                 name = f"{'.'.join(key[1:])} in {key[0]}".removeprefix(" in ")
                 raise ValueError(
                     f"The inputs are not the same model: {name} is "
                     f"{ours.get(key)!r:.60} in {path}, and {theirs.get(key)!r:.60} in "
-                    f"{last}, so {harms[0]}. To average them anyway, pass --nostrict "
+                    f"{last}, so {harm}. To average them anyway, pass --nostrict "
                     "(strict=False)."
                 )
-            if harms or not _BOOKKEEPING.search("/".join(key[1:])):
-                differing[" in ".join(key[1::-1])], first = None, first or path
-    if first:
+            if harm or not _is_incidental(key):
+                differing.setdefault(" in ".join(reversed(key[:2])), path)
+    if differing:
+        first = next(iter(differing.values()))
         _messages.warn(
             f"The inputs may not be the same model: {first} and {last} differ in "
             f"{', '.join(list(differing)[:12])}. The result takes these from the last "

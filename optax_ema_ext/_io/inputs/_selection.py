@@ -10,7 +10,7 @@ from optax_ema_ext._io._checkpoint import Checkpoint
 from optax_ema_ext._io._concurrency import once
 from optax_ema_ext._io._contents import Fate, FileKind
 from optax_ema_ext._io._leaves import Spec, Stored
-from optax_ema_ext._io.inputs import _roles, _sameness
+from optax_ema_ext._io.inputs import _leaf_rules, _roles, _sameness
 from optax_ema_ext._io.inputs._roles import Kind, Role
 from optax_ema_ext._tree import _globs, _keys, _messages
 from optax_ema_ext._tree._keys import Key
@@ -70,13 +70,13 @@ class Selection:
         if self.checkpoint.is_snapshot:
             return dict.fromkeys(leaves, Role(Kind.WEIGHT, "it is tracked"))
         nodes = _keys.walk(self.checkpoint.tree)
-        return _roles.assign(
+        return _leaf_rules.assign(
             {key: self.specs.get(key) for key in leaves},
-            [
+            {
                 k
                 for k, x in self.specs.items()
                 if leaves[k].is_number and x.dtype == float
-            ],
+            },
             [tuple(map(str, path)) for path, x in nodes if not isinstance(x, Stored)],
         )
 
