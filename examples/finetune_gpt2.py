@@ -29,7 +29,7 @@ import optax_ema_ext as oe
 TEXT = flags.DEFINE_string("text", None, "A UTF-8 file to train on.")
 STEPS = flags.DEFINE_integer("steps", 96, "Training steps.", lower_bound=1)
 FOLDER = flags.DEFINE_string("folder", "out/gpt2", "A new folder for the results.")
-RATE = flags.DEFINE_float("learning_rate", 5e-4, "The top layer's rate.", 0)
+RATE = flags.DEFINE_float("learning_rate", 6e-4, "The rate at the output.", 0)
 
 MODEL, LAYERS, HEADS = "distilbert/distilgpt2", 6, 12
 LENGTH, BATCH, HELD_OUT, CHECKPOINTS = 64, 2, 32, 12
@@ -85,22 +85,23 @@ def loss(params, tokens):
     return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
 
-def make_optimizer(params, top_rate):
-    rules = {f"h.{n}.*": f"layer {n}" for n in range(LAYERS)}
-    rules |= {"ln_f.*": f"layer {LAYERS - 1}", ("wte.*", "wpe.*"): "frozen"}
-    labels = oe.label_tree(params, rules)
-    print(oe.label_table(params, labels).split("\n\n")[-1], end="\n\n", flush=True)
-
+def make_optimizer(params, rate):
+    embeddings = "wte.*", "wpe.*"
+    labels = oe.label_tree(params, {embeddings: "frozen"}, default="trained")
     decayed = oe.mask_tree(params, "*.weight", exclude="*ln_*")
-    groups = {"frozen": optax.set_to_zero()}
-    for n in range(LAYERS):
-        rate = top_rate * 0.8 ** (LAYERS - 1 - n)
-        groups[f"layer {n}"] = optax.adamw(
-            rate, b2=0.95, weight_decay=0.1, mask=decayed
-        )
+    groups = {
+        "frozen": optax.set_to_zero(),
+        "trained": optax.adamw(rate, b2=0.95, weight_decay=0.1, mask=decayed),
+    }
+    by_depth = oe.layerwise_decay(
+        params, 0.8, layers="h", before=embeddings, after="ln_f"
+    )
+    _, totals = oe.label_table(params, by_depth).split("\n\n")
+    print(totals, end="\n\n", flush=True)
     return optax.chain(
         optax.clip_by_global_norm(1.0),
         optax.multi_transform(groups, labels),
+        by_depth,
         oe.power_ema(0.2, mask=("h.*", "ln_f.*")),  # Frozen weights need no average.
     )
 
