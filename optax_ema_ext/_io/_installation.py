@@ -38,7 +38,8 @@ def check_writing(purpose: str = "Writing an average") -> None:
 
 
 def check_joining() -> None:
-    _require("--distributed", "jax", "0.7.1", _APART)
+    """With an older jax, the default port would be the trainer's."""
+    _require("--distributed", "jax", "0.8.1", _APART)
 
 
 def check_snapshots() -> None:

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import heapq
+import itertools
 import json
 import sys
 import threading
@@ -14,6 +15,8 @@ from optax_ema_ext._io import _concurrency
 
 _T = TypeVar("_T")
 _ROUND = 1  # The seconds between exchanges while there is work.
+_PATIENCE = 3600  # The seconds that a process waits for the others to make a call.
+_MEETINGS = itertools.count()  # All processes have them in the same order.
 
 
 def is_joined() -> bool:
@@ -57,7 +60,13 @@ class Team:
         return [item for item in sizes if item in own]
 
     def gather(self, value: Any) -> list[Any]:
-        """Each process's value, by way of JSON."""
+        """Each process's value, by way of JSON. It waits for those that are late."""
+        if self.count > 1:
+            _meet()
+        return self._exchange(value)
+
+    def _exchange(self, value: Any) -> list[Any]:
+        """Like `gather`, for processes that are known to be only moments apart."""
         data = json.dumps(value).encode()
         if self.count == 1:
             return [json.loads(data)]
@@ -67,7 +76,7 @@ class Team:
 
     def first(self, work: Callable[[], Any]) -> Any:
         """Calls `work` in process 0 alone. All get its result, or all fail."""
-        return self.gather(self.each(lambda: None if self.index else work()))[0]
+        return self._exchange(self.each(lambda: None if self.index else work()))[0]
 
     def each(self, work: Callable[[], _T]) -> _T:
         """Calls `work` in every process, and waits for all. If one fails, all do.
@@ -77,6 +86,7 @@ class Team:
         """
         if self.count == 1:
             return work()
+        _meet()
         with _concurrency.threads(1) as pool:
             future = pool.submit(work)
             try:
@@ -98,7 +108,7 @@ class Team:
                 own = None
             error = own and [isinstance(own, OSError), str(own) or repr(own)]
             done, stops, errors = zip(
-                *self.gather([is_done, self.stop.is_set(), error]), strict=True
+                *self._exchange([is_done, self.stop.is_set(), error]), strict=True
             )
             if any(errors) and not failure:
                 n = next(n for n, x in enumerate(errors) if x)
@@ -117,6 +127,20 @@ class Team:
 
 class _Stopped(Exception):
     pass
+
+
+def _meet() -> None:
+    """Waits for every process. On CPU, a collective gives up after 30 seconds."""
+    import orbax.checkpoint as ocp  # JAX's own public barrier is a collective.
+
+    wait = ocp.multihost.get_barrier_sync_fn()
+    try:
+        wait(key=f"optax_ema_ext:{next(_MEETINGS)}", timeout_ms=1000 * _PATIENCE)
+    except RuntimeError as error:
+        raise ConnectionError(
+            "Another process has ended, or has not made this call within an hour. All "
+            f"must make the same calls. {str(error).splitlines()[0]}"
+        ) from error
 
 
 def _allgather(row: np.ndarray) -> np.ndarray:

@@ -21,7 +21,7 @@ from absl.testing import absltest, parameterized
 import optax_ema_ext as oe
 from optax_ema_ext._io import _regions
 from tests import bucket, commands, common, stored
-from tests.distributed import worker
+from tests.distributed import bystander, worker
 
 P = pathlib.Path
 PORTS, STEPS = itertools.count(20000), (1, 2, 3)
@@ -92,6 +92,12 @@ def loaded(folder, drop_in):
     if (path / "params/_METADATA").exists():
         return {x: stored.read(path / x) for x in ("params", "opt_state")}
     return stored.read(path)
+
+
+def slurm(rank):
+    names = {"JOB_ID": 7, "STEP_NODELIST": "127.0.0.1", "NTASKS": 2}
+    names |= {"PROCID": rank, "LOCALID": rank}
+    return {f"SLURM_{name}": str(x) for name, x in names.items()}
 
 
 class Case(commands.FolderTestCase):
@@ -229,6 +235,12 @@ class Failures(Case):
         self.assertEqual((first[0], second[0]), (3 * 8 * 60, 3 * 8 * 36))
         self.assertRegex(first[1][0], "look like unrelated runs")
 
+    def test_a_process_that_is_late_is_waited_for(self):
+        task = {"run": save("one_chunk"), "output": "out", "trouble": "late"}
+        (results,) = self.work(2, [task])
+        self.assertEqual([type(read) for read, _ in results], [int, int], results)
+        np.testing.assert_equal(stored.read("out"), {"w": np.full(3, 2.0)})
+
     def test_without_a_job(self):
         run = oe.posthoc.load(save("file"))
         with self.assertRaisesRegex(
@@ -248,16 +260,51 @@ class Command(Case):
             return [(*x.communicate(timeout=120), x.returncode) for x in children]
 
     def test_slurm_s_variables_are_enough_and_process_0_reports(self):
-        def slurm(rank):
-            own = {"JOB_ID": 7, "STEP_NODELIST": "127.0.0.1", "NTASKS": 2}
-            own |= {"PROCID": rank, "LOCALID": rank}
-            return {f"SLURM_{name}": str(x) for name, x in own.items()}
-
         line = "optax_ema_ext", "average", save("one_chunk"), "--last=3", "--output=out"
         first, second = self.ends([[*line, "--distributed"]] * 2, slurm)
         self.assertEqual((first[1:], second[1:]), (("", 0), ("", 0)))
         self.assertIn("Wrote", first[0])
         self.assertNotIn("Wrote", second[0])
+        np.testing.assert_equal(stored.read("out"), {"w": np.full(3, 2.0)})
+
+    def test_a_job_in_the_same_allocation_survives(self):
+        address = "127.0.0.1:61447"  # JAX's own choice for Slurm's job 7.
+        line = (
+            "optax_ema_ext",
+            "average",
+            save("one_chunk"),
+            "--last=3",
+            "--distributed",
+        )
+
+        def exported(rank):  # As a job's script may set it for the trainer.
+            return slurm(rank) | {"JAX_COORDINATOR_ADDRESS": address}
+
+        with self.started([[bystander.__name__]] * 2, slurm) as job:
+            commands.wait_for(lambda: len(list(P().glob("started-*"))) == 2)
+            by_default = self.ends([[*line, "--output=out"]] * 2, exported)
+            at_its_port = self.ends(
+                [[*line, "--output=other", f"--coordinator={address}"]] * 2, slurm
+            )
+            P("end").touch()
+            ends = [
+                (*child.communicate(timeout=120), child.returncode) for child in job
+            ]
+        for out, err, status in ends:
+            self.assertEqual((out.splitlines()[-1], status), ("The job has 2", 0), err)
+        self.assertEqual([status for *_, status in by_default], [0, 0])
+        np.testing.assert_equal(stored.read("out"), {"w": np.full(3, 2.0)})
+        self.assertRegex(at_its_port[0][1], r"\A.*cannot listen on port 61447.*\n\Z")
+        self.assertRegex(at_its_port[1][1], r"\A.*is in use by another job.*\n\Z")
+        self.assertFalse(P("other").exists())
+
+    def test_under_open_mpi_5_the_coordinator_is_enough(self):
+        def mpi(rank):
+            return {"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_RANK": str(rank)}
+
+        line = "optax_ema_ext", "average", save("one_chunk"), "--last=3", "--output=out"
+        flags = "--distributed", f"--coordinator=127.0.0.1:{next(PORTS)}"
+        self.ends([[*line, *flags]] * 2, mpi)
         np.testing.assert_equal(stored.read("out"), {"w": np.full(3, 2.0)})
 
     def test_process_0_names_a_run_that_another_cannot_open(self):
@@ -306,6 +353,8 @@ class Command(Case):
         )
         with socket.create_server(("127.0.0.1", 29400)):
             flags = "--distributed", "--coordinator=127.0.0.1:29400", "--process_id=0"
+            self.assert_fails("is not enough here", run, "--last=2", *flags)
+            flags += ("--num_processes=2",)
             self.assert_fails("cannot listen.* another port", run, "--last=2", *flags)
         line = "optax_ema_ext", "average", run, "--last=2", "--output=out"
         ((_, err, status),) = self.ends([[*line, "--distributed"]])

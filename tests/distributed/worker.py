@@ -5,6 +5,7 @@ python -m tests.distributed.worker PORT COUNT RANK TASKS_AS_JSON
 
 import json
 import sys
+import time
 import warnings
 from unittest import mock
 
@@ -29,6 +30,8 @@ def export(rank, run, output, *, last=3, options=(), trouble=None, victim=1, **f
 
     opened = oe.posthoc.load(run, **dict(options))
     fit = opened.fit(last=last - (trouble == "other window"))
+    if trouble == "late":
+        time.sleep(45)
     real = _zarr_writer._store_manifest
     store = (lambda *_: None) if trouble == "lost part" else real
     with mock.patch.object(_zarr_writer, "_store_manifest", store):
