@@ -4,6 +4,7 @@ In either, fsspec lists, uploads and deletes, and TensorStore reads and writes a
 """
 
 import contextlib
+import functools
 import importlib
 import os
 import re
@@ -48,7 +49,18 @@ _PROVIDERS = {  # All stores share these, so that a role's token is fetched once
     "anonymous": "anonymous",
 }
 RESOURCES |= {f"aws_credentials#{k}": {"type": x} for k, x in _PROVIDERS.items()}
+# TensorStore's default provider finds these. It has none for any other, such as SSO.
+_BY_DEFAULT = "assume-role", "assume-role-with-web-identity", "custom-process"
+_EXPORTING = (
+    "Put the keys in the environment with `aws configure export-credentials "
+    "--format=env`, or use a profile whose credential_process is `aws configure "
+    "export-credentials --profile=NAME`, which renews them."
+)
 _AMAZON = re.compile(r"https://s3(\.[\w-]+)?\.amazonaws\.com")
+
+
+class _UnusableCredentials(OSError):
+    """s3fs has credentials that TensorStore cannot use."""
 
 
 def scheme(path: _Path) -> str:
@@ -71,8 +83,11 @@ def client(path: _Path) -> Iterator[Any]:
     import fsspec
 
     try:  # With cached listings, a run's new steps would never show.
-        yield fsspec.filesystem(scheme(path), use_listings_cache=False)
-    except FileExistsError:
+        files = fsspec.filesystem(scheme(path), use_listings_cache=False)
+        if scheme(path) == "s3":
+            _credentials(files)  # A listing must not work where no read could.
+        yield files
+    except (FileExistsError, _UnusableCredentials):
         raise
     except FileNotFoundError as error:
         if "bucket does not exist" not in str(error):
@@ -98,31 +113,74 @@ def time(path: _Path, info: Mapping[str, Any]) -> float:
     return info[SERVICES[scheme(path)].time].timestamp()
 
 
+def credentials_advice(path: _Path) -> str:
+    """For a failure of TensorStore's, which finds its credentials by itself."""
+    if scheme(path) == "gs":
+        return (
+            "If your credentials are federated or impersonated, TensorStore cannot use "
+            "them: log in with `gcloud auth application-default login`, or use a "
+            "service account's key."
+        )
+    return f"If your role comes from AWS SSO, TensorStore cannot use it. {_EXPORTING}"
+
+
 def kvstore_spec(folder: _Path) -> dict[str, Any]:
+    """TensorStore's spec, with the settings that the user has given to fsspec."""
     bucket, _, prefix = f"{folder}/".partition("://")[2].partition("/")
-    spec = {"driver": SERVICES[scheme(folder)].driver, "bucket": bucket, "path": prefix}
-    return spec | _s3_settings(folder) if scheme(folder) == "s3" else spec
+    driver = SERVICES[scheme(folder)].driver
+    spec: dict[str, Any] = {"driver": driver, "bucket": bucket, "path": prefix}
+    with client(folder) as files:
+        if scheme(folder) == "gs":
+            return spec | _google_payer(files)
+        spec["aws_credentials"] = _credentials(files)
+        return spec | _s3_endpoint(files.s3.meta, bucket)
 
 
-def _s3_settings(path: _Path) -> dict[str, Any]:
-    """The endpoint and the credentials of s3fs, which reads more of AWS's settings."""
-    with client(path) as files:
-        from fsspec import asyn
+def _google_payer(files: Any) -> dict[str, Any]:
+    payer = files.requester_pays  # A project's name, or a bool for the default one.
+    if not payer:
+        return {}
+    project = payer if isinstance(payer, str) else files.project
+    return {"gcs_user_project": {"project_id": project}}
 
-        meta, source, profile = files.s3.meta, "anonymous", files.session.profile
-        if not files.anon:
-            found = asyn.sync(files.loop, files.session.get_credentials)
-            source = getattr(found, "method", "")
+
+def _s3_endpoint(meta: Any, bucket: str) -> dict[str, Any]:
+    endpoint = meta.endpoint_url.rstrip("/")
+    if _AMAZON.fullmatch(endpoint) and meta.partition == "aws":
+        return {}  # There, TensorStore finds the bucket's region by itself.
+    settings = {"endpoint": endpoint, "aws_region": meta.region_name}
+    if (meta.config.s3 or {}).get("addressing_style") == "virtual":
+        settings |= {"endpoint": endpoint.replace("://", f"://{bucket}."), "bucket": ""}
+    return settings
+
+
+@functools.cache
+def _credentials(files: Any) -> str | dict[str, str]:
+    """TensorStore's provider for the credentials that s3fs has found."""
+    from fsspec import asyn
+
     if files.key:
-        raise OSError(
-            f"TensorStore cannot read {path} with a key from fsspec's settings. Set "
+        raise _UnusableCredentials(
+            "TensorStore cannot read S3 with a key from fsspec's settings. Set "
             "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY in its place."
         )
-    settings: dict[str, Any] = {"aws_credentials": f"aws_credentials#{source}"}
-    if source not in _PROVIDERS:
-        provider = _PROFILES.get(source, {"type": "default"})
-        settings["aws_credentials"] = provider | {"profile": profile or "default"}
-    # At Amazon, TensorStore finds the bucket's region by itself.
-    if not _AMAZON.fullmatch(endpoint := meta.endpoint_url.rstrip("/")):
-        settings |= {"endpoint": endpoint, "aws_region": meta.region_name}
-    return settings
+    if files.req_kw:  # Its option for that sends a header that S3 does not know.
+        raise _UnusableCredentials(
+            "TensorStore cannot read from S3 when the requester pays. Copy the run "
+            "with `aws s3 sync --request-payer=requester`, and unset fsspec's "
+            "requester_pays."
+        )
+    source = "anonymous"
+    if not files.anon:
+        _ = files.s3  # It makes the session.
+        credentials = asyn.sync(files.loop, files.session.get_credentials)
+        source = credentials.method if credentials else ""
+    if source in _PROVIDERS:
+        return f"aws_credentials#{source}"
+    if source and source not in (*_PROFILES, *_BY_DEFAULT):
+        raise _UnusableCredentials(
+            f"Your AWS credentials come from {source!r}, which TensorStore cannot use "
+            f"to read arrays. {_EXPORTING}"
+        )
+    provider = _PROFILES.get(source, {"type": "default"})
+    return provider | {"profile": files.session.profile or "default"}

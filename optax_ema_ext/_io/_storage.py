@@ -74,6 +74,13 @@ def cause(error: Exception) -> str:
     return re.split(r" \[[\w ]+='", str(error))[0]
 
 
+def explain(error: Exception, path: Location) -> str:
+    """The cause, and in a bucket what TensorStore's credentials may lack."""
+    if is_remote(path):
+        return f"{cause(error).rstrip('.')}. {_buckets.credentials_advice(path)}"
+    return cause(error)
+
+
 def kvstore_spec(folder: epath.Path) -> dict[str, Any]:
     if is_remote(folder):
         return _buckets.kvstore_spec(folder)
@@ -322,7 +329,7 @@ def swap(path: epath.Path, expected: bytes | None, new: bytes | None) -> bool:
         # If a reply was lost, the client tried again and met its own write.
         return _value(store.read(path.name).result()) == new
     except ValueError as error:
-        raise OSError(f"Could not write {path}. {cause(error)}") from error
+        raise OSError(f"Could not write {path}. {explain(error, path)}") from error
 
 
 def _value(result: ts.KvStore.ReadResult) -> bytes | None:
