@@ -72,10 +72,14 @@ class LayoutTest(common.TestCase):
             self.assertEmpty([x for x in reached(path) if "_searching" in x], path)
 
     def test_the_command_uses_only_public_names(self):
-        """It also needs `Team`, for failures among peers, and `_installation`."""
+        """It also needs `Team`, `_installation` and `_messages`."""
         for path in ROOT.glob("_cli/*.py"):
             own = [x for x in imports(path) if x.startswith("optax_ema_ext.")]
-            own = [x for x in own if not x.endswith((".Team", "._installation"))]
+            own = [
+                x
+                for x in own
+                if not x.endswith((".Team", "._installation", "._messages"))
+            ]
             self.assertEmpty([x for x in own if "._" in x and "._cli" not in x], path)
             for node in ast.walk(ast.parse(path.read_text())):
                 if isinstance(node, ast.Attribute) and node.attr != "_exit":  # Of `os`.

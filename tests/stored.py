@@ -1,5 +1,6 @@
 """Writes checkpoints as people's programs do, and reads them with the real loaders."""
 
+import datetime
 import json
 import pathlib
 
@@ -71,7 +72,8 @@ def levanter(folder, arrays, step=0):
         )
     manifest = {"format_version": 1, "array_driver": "zarr3", "kvstore_driver": "ocdbt"}
     (folder / "manifest.json").write_text(json.dumps(manifest | {"arrays": rows}))
-    metadata = {"step": step, "timestamp": "2026-01-01T00:00:00", "is_temporary": True}
+    now = datetime.datetime.now().isoformat()
+    metadata = {"step": step, "timestamp": now, "is_temporary": True}
     (folder / "metadata.json").write_text(json.dumps(metadata))
     return folder
 

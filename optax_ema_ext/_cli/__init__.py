@@ -16,15 +16,17 @@ from typing import NoReturn
 from absl import flags
 
 from optax_ema_ext._cli import _flags
+from optax_ema_ext._tree import _messages
 
 _SIGNALS = [x for x in signal.Signals if x.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 _INTERRUPTED = 130
+_BROKEN_PIPE = 141  # As a shell reports SIGPIPE.
 _PATIENCE = 8  # The seconds that cleaning up may take after a signal.
 
 
 def _report(message: object, *_: object, is_timed: bool = False) -> None:
     moment = time.strftime("%Y-%m-%d %H:%M:%S ") if is_timed else ""
-    line = " ".join(str(message).splitlines())
+    line = _messages.printable(" ".join(str(message).splitlines()))
     with contextlib.suppress(OSError):  # After SIGHUP there may be no terminal.
         sys.stderr.write(f"{moment}optax-ema: {line}\n")
 
@@ -64,6 +66,8 @@ def _main(argv: Sequence[str]) -> int:
             warnings.filterwarnings("error", "The checkpoints are given out of order")
             warnings.showwarning = report
             getattr(_commands, command)(paths, options)
+    except BrokenPipeError:
+        raise
     except (OSError, ValueError, ImportError, MemoryError, UserWarning) as error:
         report(error)
         if options.distributed and isinstance(error, ConnectionError):
@@ -99,6 +103,9 @@ def run() -> None:
         signal.signal(number, interrupt)
     try:
         status = _main(sys.argv)
+        sys.stdout.flush()
+    except BrokenPipeError:  # The reader of standard output has closed it.
+        _leave(_BROKEN_PIPE)
     finally:
         deadline.cancel()
         for number, handler in handlers.items():

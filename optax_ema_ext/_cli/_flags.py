@@ -111,7 +111,8 @@ _HELP = {
     "include": "Average the leaves that this glob matches, or copy the files. It may "
     "be given several times.",
     "exclude": "Copy the leaves that this glob matches from the last input, or leave "
-    "out the files. It may be given several times, and wins over --include.",
+    "out the files. For extract, leave out the leaves. It may be given several "
+    "times, and wins over --include.",
     "strict": "Average inputs that are not the same model, or across a break in a "
     "history, with a warning.",
     "memory": "The memory for data that is being read or written, such as 2GB.",
@@ -120,9 +121,9 @@ _HELP = {
     "checkpoint that is used, with averaged weights.",
     "optimizer": "Leave the optimizer's state out of the output.",
     "dtype": "Write the weights in this dtype, such as bfloat16.",
-    "overwrite": "Replace a checkpoint at --output.",
+    "overwrite": "Replace an earlier output at --output.",
     "distributed": "Share the work among processes that all run this command. Under "
-    "Slurm, Open MPI or Kubernetes, and on a TPU pod, they find each other.",
+    "Slurm or Open MPI 4, they find each other.",
     "coordinator": "Elsewhere, the HOST:PORT at which process 0 is to listen.",
     "num_processes": "With --coordinator, how many processes there are.",
     "process_id": "With --coordinator, this process's number, counted from 0.",

@@ -33,13 +33,28 @@ _DECODING_ERRORS = (
     zlib.error,
     zstandard.ZstdError,
 )
-# TensorStore reports every failure as a ValueError with a status. These statuses, an
-# expired token, and every error code of the system but "no such file" mean that the
-# storage is at fault.
-_STORAGE_TROUBLE = re.compile(
-    "PERMISSION_DENIED|UNAUTHENTICATED|UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED"
-    "|RESOURCE_EXHAUSTED|ExpiredToken|http_response_code='400'|os_error_code='(?!2')"
+# TensorStore reports every failure as a ValueError that starts with a status. Only
+# these can mean that bytes were read and are wrong, or that a file is not there.
+_STATUS = re.compile(r"([A-Z_]{7,}): ")
+_OF_DAMAGE = "DATA_LOSS", "NOT_FOUND", "OUT_OF_RANGE"
+_OF_DAMAGE_IF_DECODING = "INVALID_ARGUMENT", "FAILED_PRECONDITION"
+_DECODING = re.compile(r"decod|decompress|pars|corrupt|truncat|expected|JSON", re.I)
+# A request or a call of the system failed, and not just for a missing file or range.
+_FAILED_REQUEST = re.compile(
+    r"http_response_code='(?!404|416)|curl_code=|os_error_code='(?!2')"
 )
+
+
+def _is_the_stores_fault(error: Exception) -> bool:
+    text = str(error)
+    status = _STATUS.match(text)
+    if isinstance(error, Unreadable) or not status:
+        return False
+    if _FAILED_REQUEST.search(text):
+        return True
+    if status[1] in _OF_DAMAGE_IF_DECODING:
+        return not _DECODING.search(_storage.cause(error))
+    return status[1] not in _OF_DAMAGE
 
 
 class Unreadable(ValueError):
@@ -63,6 +78,13 @@ def has_form(data: Any, form: Any) -> bool:
         return False
     fields = dict.fromkeys(data, form[str]) if str in form else form
     return all(k in data and has_form(data[k], x) for k, x in fields.items())
+
+
+class SaveTime(NamedTuple):
+    """When a checkpoint was saved, and whether its format says so or only its files."""
+
+    seconds: float
+    is_recorded: bool
 
 
 class Checkpoint(abc.ABC):
@@ -124,8 +146,15 @@ class Checkpoint(abc.ABC):
         return None
 
     def own_files(self) -> Collection[str]:
-        """The files that hold or list its leaves, if its folder is one checkpoint."""
+        """The files of its store, which an output's provenance does not list."""
         return ()
+
+    def names_in_one_file(self) -> Mapping[Key, Key] | None:
+        """The paths in an output of one file, if those are not the leaves' own."""
+        return None
+
+    def saved_at(self) -> SaveTime | None:
+        return None if self.entry.is_dir else SaveTime(self.entry.time, False)
 
     def settings(self) -> Mapping[str, Any]:
         """What the format itself says about the model, as JSON data, by where."""
@@ -222,10 +251,10 @@ class Checkpoint(abc.ABC):
         except _limits.Exceeded as error:
             raise Unreadable(self.path, str(error)) from None
         except _DECODING_ERRORS as error:
-            if _STORAGE_TROUBLE.search(str(error)) or self._is_out_of_reach():
+            if _is_the_stores_fault(error) or self._is_out_of_reach():
                 raise OSError(
                     f"Could not read {what} in {self.path}; check the storage and try "
-                    f"again. {_storage.cause(error)}"
+                    f"again. {_storage.explain(error, self.entry.path)}"
                 ) from error
             self._compare(self.entry.listed())
             if isinstance(error, Unreadable):

@@ -2,18 +2,21 @@
 
 import difflib
 import inspect
+import re
 import warnings
 from collections.abc import Hashable, Iterable, Sequence
 
 from optax_ema_ext._tree import _keys
 
 _NOT_CALLERS = ("optax_ema_ext", "contextlib")
+# Control characters, those that turn the direction of text, and bytes that are no text.
+_UNPRINTABLE = re.compile("[\0-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class UnfilledWarning(UserWarning):
-    """The checkpoint has no value for some weights of `like` or `params`.
+    """The checkpoint has no value for some weights or statistics of `like` or `params`.
 
-    Those weights keep the values that you passed in. That is expected if only a part
+    Those keep the values that you passed in. That is expected if only a part
     of the model was saved or averaged, as with LoRA.
 
     Examples:
@@ -25,12 +28,17 @@ class UnfilledWarning(UserWarning):
     """
 
 
+def printable(text: object) -> str:
+    """One line, in which whatever a terminal would act on is written as an escape."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Issues a warning from the line that called this package."""
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").startswith(_NOT_CALLERS):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
+    warnings.warn(printable(message), category, stacklevel=level)
 
 
 def listing(paths: Iterable[Iterable[Hashable]], most: int = 6) -> str:
@@ -47,6 +55,7 @@ def nearest(text: str, candidates: Iterable[str]) -> str | None:
 
 def table(rows: Sequence[Sequence[object]], sides: str) -> list[str]:
     """Lines of aligned columns. `sides` has "<" or ">" for each column."""
-    widths = [max(len(str(row[n])) for row in rows) for n in range(len(sides))]
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [max(len(row[n]) for row in cells) for n in range(len(sides))]
     formats = [f"{side}{width}" for side, width in zip(sides, widths, strict=True)]
-    return ["  ".join(map(format, map(str, row), formats)).rstrip() for row in rows]
+    return ["  ".join(map(format, row, formats)).rstrip() for row in cells]

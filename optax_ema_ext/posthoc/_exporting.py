@@ -3,7 +3,7 @@
 import dataclasses
 import zlib
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from etils import epath
@@ -17,6 +17,7 @@ from optax_ema_ext._io.engine import _plan
 from optax_ema_ext._io.engine._executor import Progress
 from optax_ema_ext._io.engine._plan import Plan
 from optax_ema_ext._io.inputs import _completeness
+from optax_ema_ext._io.inputs._roles import CODES, Kind
 from optax_ema_ext._io.outputs import _provenance, _publish, _writing
 from optax_ema_ext._io.outputs._publish import Destination
 from optax_ema_ext._tree import _keys, _messages
@@ -26,6 +27,9 @@ from optax_ema_ext.posthoc._history._points import Mean
 from optax_ema_ext.posthoc._mixing import Recipe
 from optax_ema_ext.posthoc._series._points import Point
 from optax_ema_ext.posthoc._snapshots import _folder
+
+if TYPE_CHECKING:
+    from optax_ema_ext.posthoc._extracting import Model
 
 _DTYPES = ("bfloat16", "float16", "float32", "float64")
 
@@ -72,7 +76,7 @@ class Export(NamedTuple):
             ("Not averaged, though they may hold weights", self.unread, ""),
         ):
             lines += [f"{title}: {_report.listed(names)}.{end}"] if names else []
-        return "\n".join([*lines, f"Wrote {self.path}."])
+        return "\n".join(map(_messages.printable, [*lines, f"Wrote {self.path}."]))
 
 
 def locate(output: Location) -> epath.Path:
@@ -152,7 +156,7 @@ def job(
     last, (plan, contents) = recipe.last, _prepare(recipe, path, **form)
     _mixing.warn_if_rough(recipe)
     earlier = [x for x in points if x.named_step < last.named_step and not x.is_gone]
-    if earlier and not last.checkpoint.is_snapshot and "tree" not in form:
+    if earlier and not last.checkpoint.is_snapshot and "model" not in form:
         strict = last.options.strict
         _completeness.check(last.checkpoint, earlier[-1].checkpoint, contents, strict)
     place = _writing.destination(plan, contents, path, inputs, overwrite)
@@ -167,11 +171,11 @@ def _prepare(
     drop_in: bool = False,
     optimizer: bool = True,
     is_scored: bool = False,
-    tree: Tree = None,
+    model: "Model | None" = None,
 ) -> tuple[Plan, Contents]:
     """Works out the output for a recipe. It reads no weights.
 
-    With `tree`, the output is a copy of those stored leaves and no others.
+    With `model`, the output is a copy of those stored leaves and no others.
     """
     last, template = recipe.last, recipe.last.checkpoint
     is_file, dtype = formats.by_suffix(path) is not None, checked_dtype(dtype)
@@ -182,16 +186,29 @@ def _prepare(
             "with reconstruct(like=...)."
         )
     Form(dtype, drop_in, optimizer).check(path)
-    if tree is None:
+    if model is None:
         kept = last.kept(whole=drop_in, optimizer=optimizer)
-        specs = {key: last.specs[key] for key in kept if key in last.specs}
-        specs |= cast(last.weights, last.codes, dtype)
-        plan = _mixing.plan([recipe], last, specs, is_scored)
         tree = _tree(last, kept, drop_in, optimizer)
+        paths = template.names_in_one_file()
+        if is_file and paths and not last.options.root:
+            kept = [key for key in kept if key in paths]
+            tree = _keys.nest({paths[key]: template.leaves[key] for key in kept})
+        specs = {key: last.specs[key] for key in kept if key in last.specs}
+        weights = {key: x for key, x in last.weights.items() if key in specs}
+        specs |= cast(weights, last.codes, dtype)
+        plan = _mixing.plan([recipe], last, specs, is_scored)
         unchanged = specs.keys() - last.weights.keys() if drop_in else ()
     else:
+        tree, unchanged = model.tree, ()
         view = template.view({x.key: x for x in _leaves.leaves_of(tree).values()})
-        specs, unchanged = {**view.specs, **cast(view.specs, (), dtype)}, ()
+        weights = {
+            key: spec
+            for key, spec in view.specs.items()
+            if key in model.averaged or last.roles[key].kind is Kind.WEIGHT
+        }
+        codes = {k for k, x in view.specs.items() if x.dtype.itemsize == 1}
+        codes |= {key for key in view.specs if last.roles[key] == CODES}
+        specs = {**view.specs, **cast(weights, codes, dtype)}
         plan = _plan.copying(view, specs)._replace(memory=last.options.memory)
     inputs = [(x.checkpoint.path, x.step, share) for x, share in recipe.shares.items()]
     provenance = _provenance.record(inputs, recipe.fit.name, last.options.root or None)
@@ -268,11 +285,13 @@ def _account(
     averaged = {key for key, mix in mixes.items() if mix.weights}
     if recipe.fit._ema:  # Its leaves are named as the weights that they follow.
         try:
-            averaged = set(last.source(recipe.fit._ema)[1])
+            by_weight = last.source(recipe.fit._ema)[1]
         except ValueError:
-            averaged = set(kept)
-        kept = kept if kept & averaged else averaged
-        averaged &= kept
+            by_weight = {key: template.leaves[key] for key in kept}
+        moved = {leaf.key: weight for weight, leaf in by_weight.items()}
+        if not kept & by_weight.keys():
+            kept = {moved.get(key, key) for key in kept}
+        averaged = kept & by_weight.keys()
     lost = template.leaves.keys() - kept
     fates = template.fates(contents)
     kinds = {

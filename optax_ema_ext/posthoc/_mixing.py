@@ -10,12 +10,12 @@ from optax_ema_ext._io import _concurrency, _names
 from optax_ema_ext._io._checkpoint import View
 from optax_ema_ext._io._leaves import Spec
 from optax_ema_ext._io.engine._plan import Mix, Plan
-from optax_ema_ext._io.inputs import _alignment, _sameness
+from optax_ema_ext._io.inputs import _alignment, _order, _sameness
 from optax_ema_ext._io.inputs._roles import Kind
 from optax_ema_ext._tree import _messages
 from optax_ema_ext._tree._keys import Key
 from optax_ema_ext.posthoc._history import _windows
-from optax_ema_ext.posthoc._history._points import Mean
+from optax_ema_ext.posthoc._history._points import Mean, Step
 from optax_ema_ext.posthoc._series._points import Point
 from optax_ema_ext.posthoc._solver import Fit
 
@@ -58,7 +58,7 @@ def resolve(points: Sequence[Point], fit: Fit) -> Recipe:
     table, widths = np.asarray(fit.coefficients, float), (*points[-1].tracked.averages,)
     steps, columns = fit.steps, (*fit._sigma_rels, fit._ema)
     if steps is None:
-        steps, columns = [x.step for x in points[: len(table)]], (*widths, None)
+        steps, columns = [x.step for x in points[: len(table)]], (*widths, fit._ema)
     if table.shape != (len(steps), len(columns)) or not abs(table.sum() - 1) < 1e-6:
         raise ValueError(
             f"A Fit for this run has up to {len(points)} rows of {len(widths) + 1} "
@@ -146,6 +146,8 @@ def plan(
             lambda x: (x.checkpoint.path, x.settings), points, 8
         )
         _sameness.check(dict(described), strict=model.options.strict)
+        for recipe in recipes:
+            _check_order(recipe)
 
     results = [_mixes(recipe, views, specs, model.weights) for recipe in recipes]
     shares = {}  # Each live input's greatest weight in any result, over the largest.
@@ -161,6 +163,13 @@ def plan(
     return Plan(
         inputs, specs, results, shares, options.memory, model.constants, options.strict
     )
+
+
+def _check_order(recipe: Recipe) -> None:
+    """A history has rules of its own for rollbacks."""
+    if not any(isinstance(point, Mean | Step) for point in recipe.shares):
+        checkpoints = [point.checkpoint for point in recipe.shares]
+        _order.check(checkpoints, recipe.last.options.strict)
 
 
 def _aligned(source: Source, model: Point, last: View, copied: Iterable[Key]) -> View:

@@ -53,7 +53,8 @@ def describe(
         rows = [(x, f"{_fitting.fit(used, 'sigma_rel', x).error:.2g}") for x in _WIDTHS]
         title = "sigma_rel", "expected error, over the distance to live weights"
         sections.append(_messages.table([title, *rows], "><"))
-    return "\n\n".join(filter(None, map("\n".join, sections)))
+    paragraphs = ("\n".join(map(_messages.printable, lines)) for lines in sections)
+    return "\n\n".join(filter(None, paragraphs))
 
 
 def shortened(rows: Sequence[str]) -> list[str]:

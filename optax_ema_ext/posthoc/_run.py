@@ -399,7 +399,7 @@ class Run:
             own format.
           dtype: The dtype of the weights. By default it is the last input's, or float32
             from snapshots.
-          overwrite: Whether to replace a checkpoint at a local `output`. The old one
+          overwrite: Whether to replace an earlier output at a local path. The old one
             stays until the new one is complete.
           drop_in: Whether to write a run that the trainer can open and resume. It holds
             one checkpoint: a copy of the last input in which only the weights differ.
@@ -432,8 +432,8 @@ class Run:
         The other arguments are those of `export`.
 
         Args:
-          output: As in `export`. It holds the stored averages alone, as `load_ema`
-            gives them without `params`.
+          output: As in `export`. It holds the whole model, with the live value of
+            each leaf that has no average. The run's `exclude` leaves parts out.
           name: The average to write; see `get_ema`.
           step: The checkpoint to take it from. By default it is the last.
           drop_in: Whether to write a copy of that checkpoint instead, in which the
@@ -442,19 +442,17 @@ class Run:
         Returns:
           An `Export`.
         """
-        from optax_ema_ext.posthoc._series import _embedded  # It imports JAX.
+        # These import JAX.
+        from optax_ema_ext.posthoc import _extracting
+        from optax_ema_ext.posthoc._series import _embedded
 
         points = self._up_to(step)[-1:]
-        if not drop_in and (points[0].options.include or points[0].options.exclude):
-            raise ValueError(
-                "Without --drop_in, extract writes the stored averages alone, so it "
-                "takes no --include or --exclude. `average --ema=NAME` writes them "
-                "with the rest of the model."
-            )
         _fitting.require_in_the_run(points[0])
         name, tree = _embedded.stored_average(points[0].checkpoint, name)
         fit = _fitting.fit(points, "ema", name)
-        form = {"drop_in": True} if drop_in else {"tree": _embedded.without_gaps(tree)}
+        form: dict[str, Any] = {"drop_in": True}
+        if not drop_in:
+            form = {"model": _extracting.whole_model(points[0], name, tree)}
         return self._write(fit, output, overwrite, progress, dtype=dtype, **form)
 
     def _write(

@@ -67,10 +67,15 @@ class Fit(_Fields):
     _ema: str | None = None  # The stored average that takes the live weights' place.
 
     def _replace(self, **fields: Any) -> "Fit":  # pyright: ignore[reportIncompatibleMethodOverride]
-        new = super()._replace(**fields)
-        if np.shape(new.coefficients) == np.shape(self.coefficients):
-            new.steps, new._sigma_rels = self.steps, self._sigma_rels
-        return new
+        """It keeps all that still describes the new coefficients."""
+        changed = super()._replace(**fields)
+        changed._ema = self._ema
+        if np.array_equal(changed.coefficients, self.coefficients):
+            vars(changed).update(vars(self))
+        elif np.shape(changed.coefficients) == np.shape(self.coefficients):
+            changed.steps = self.steps
+            changed._sigma_rels = self._sigma_rels
+        return changed
 
 
 def interpolate(times: Sequence[int], target: Profile) -> Fit:

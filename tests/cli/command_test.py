@@ -1,8 +1,11 @@
 """The optax-ema command."""
 
 import contextlib
+import json
+import os
 import pathlib
 import shutil
+import subprocess
 import sys
 
 import numpy as np
@@ -10,7 +13,7 @@ import orbax.checkpoint as ocp
 from absl.testing import absltest, parameterized
 
 import optax_ema_ext as oe
-from tests import commands, common
+from tests import commands, common, stored
 
 
 class CliTest(common.TestCase):
@@ -57,6 +60,35 @@ class CliTest(common.TestCase):
         self.assertNotIn("--sigma_rel", out)
         self.assertNotIn("--budget", self.call("average -h")[1])
 
+    @parameterized.parameters("--help", "info run")
+    def test_a_reader_that_has_closed_its_pipe_gets_a_quiet_end(self, line):
+        reading, writing = os.pipe()
+        os.close(reading)
+        self.addCleanup(os.close, writing)
+        result = subprocess.run(
+            [sys.executable, "-m", "optax_ema_ext", *line.split()],
+            env=common.environment(),
+            stdout=writing,
+            stderr=subprocess.PIPE,
+        )
+        self.assertEqual((result.returncode, result.stderr), (141, b""))
+
+    def test_escape_sequences_in_names_are_shown_as_text(self):
+        name = "é\x1b[2J\x9b\r"
+        for step in 1, 2:
+            weights = {name: np.ones(2, "f")}
+            folder = stored.hugging_face(pathlib.Path(f"odd/{step}"), weights)
+            (folder / name).touch()
+            (folder / "config.json").write_text(json.dumps({name: step}))
+        for line in (
+            "info odd",
+            "average odd --last=2 --output=out",
+            "average odd --last=2 --output=other --root=typo",
+        ):
+            _, out, err = self.call(line)
+            self.assertIn(r"é\x1b[2J\x9b", out + err)
+            self.assertNotRegex(out + err, "[\x1b\x9b\r]")
+
     def test_only_our_own_flags_are_suggested(self):
         self.assertRegex(self.call("average run --bestt=2")[2], r"mean: best \?\n")
         self.assertNotIn("mean", self.call("average run --test_random=2")[2])
@@ -82,8 +114,8 @@ class CliTest(common.TestCase):
         ("average run --sigma_rel=0.5 --output=out", "0.288675"),
         ("average run --decay=0.9 --step=5 --output=out", "Step 5 has no snapshot"),
         ("average run --output=out", "one of --sigma_rel and --decay"),
-        ("average run --decay=0.9 --output=run --overwrite", "not a checkpoint"),
-        ("average run --decay=0.9 --output=. --overwrite", "not a checkpoint"),
+        ("average run --decay=0.9 --output=run --overwrite", "overlaps the input"),
+        ("average run --decay=0.9 --output=. --overwrite", "overlaps the input"),
         (
             "average run --decay=0.9 --output=run/snapshot_0000_step_2 --overwrite",
             "part of a snapshot",

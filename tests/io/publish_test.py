@@ -19,6 +19,7 @@ from optax_ema_ext._io.formats import _raw
 from tests import commands, common, stored
 
 P = pathlib.Path
+NO_RECORD = "no record that an export wrote it, so it is never replaced"
 
 
 def make_run(kind="orbax", folder="run"):
@@ -76,7 +77,7 @@ class PublishTest(commands.FolderTestCase):
         self.average("run", "--last=1")
         stored.file(P("out", name), stored.level(9))
         self.assert_fails(
-            f"other things too, such as {name}",
+            f"other things than an output, such as {name}",
             "run",
             "--last=2",
             "--output=out",
@@ -87,9 +88,7 @@ class PublishTest(commands.FolderTestCase):
         make_run("safetensors")
         for name in ("base_model", "ema_model"):
             stored.file(P(f"out/{name}.safetensors"), stored.level(9))
-        self.assert_fails(
-            "such as base_model", "run", "--last=2", "--output=out", "--overwrite"
-        )
+        self.assert_fails(NO_RECORD, "run", "--last=2", "--output=out", "--overwrite")
 
     @parameterized.parameters("model.npz", "model-00001-of-00001.safetensors")
     def test_a_second_copy_of_a_model_is_foreign(self, name):
@@ -108,10 +107,8 @@ class PublishTest(commands.FolderTestCase):
         flags = "run", "--last=2", "--output=out", "--drop_in", "--overwrite"
         if had_output:
             self.succeeds("average", *flags)
-        elif name == "model.safetensors":
-            name = "tokenizer.json"  # A model by itself is one checkpoint.
         stored.file(P("out", name), stored.level(9))
-        self.assert_fails(f"such as {name}", *flags)
+        self.assert_fails(f"such as {name}" if had_output else NO_RECORD, *flags)
 
     @parameterized.parameters("orbax", "hugging_face", "npz")
     def test_a_drop_in_output_is_replaced_but_a_run_is_not(self, kind):
@@ -121,9 +118,9 @@ class PublishTest(commands.FolderTestCase):
         self.succeeds("average", *flags)
         self.assertEqual(os.listdir("out"), [last.name])
         stored.run(P.cwd() / "out", kind, {4: stored.level(4)})  # Training has resumed.
-        self.assert_fails("other things too", *flags)
+        self.assert_fails("other things than an output", *flags)
         _storage.remove(_storage.locate(f"out/{last.name}"))  # And max_to_keep is 1.
-        self.assert_fails("other things too", *flags)
+        self.assert_fails(NO_RECORD, *flags)
 
     @parameterized.parameters("out", "out.safetensors")
     def test_of_two_exports_the_later_fails(self, name):
@@ -200,7 +197,7 @@ class PublishTest(commands.FolderTestCase):
         stored.file(P("other/step-2/model.safetensors"), stored.level(2))
         stored.levanter(P("other/last").resolve(), stored.level(2))
         flags = "run", "--last=2", f"--output={name}", "--overwrite"
-        self.assert_fails("which no export wrote", *flags)
+        self.assert_fails(NO_RECORD, *flags)
 
     def test_a_rename_that_fails_half_way_deletes_nothing(self):
         make_run("hugging_face")
@@ -259,8 +256,8 @@ class PublishTest(commands.FolderTestCase):
         np.testing.assert_equal(stored.read("x.safetensors"), stored.level(2))
 
     @parameterized.parameters(
-        *(("provenance_v1", x) for x in ("orbax", "hugging_face", "levanter")),
-        *(("drop_in_v1", x) for x in ("orbax", "hugging_face", "with_files")),
+        *(("provenance_v1", x) for x in ("orbax", "levanter")),
+        ("drop_in_v1", "with_files"),
     )
     def test_a_stored_output_with_a_record_is_replaced(self, sample, name):
         shutil.unpack_archive(common.DATA / f"{sample}.zip", "old")
@@ -269,6 +266,13 @@ class PublishTest(commands.FolderTestCase):
         flags = "run", "--last=1", f"--output=old/{name}", "--overwrite"
         self.succeeds("average", *flags)
         np.testing.assert_equal(stored.read(f"old/{name}"), stored.level(3))
+
+    @parameterized.parameters("orbax", "hugging_face")
+    def test_files_that_an_older_record_does_not_list_are_kept(self, name):
+        shutil.unpack_archive(common.DATA / "drop_in_v1.zip", "old")
+        make_run()
+        flags = "run", "--last=1", f"--output=old/{name}", "--overwrite"
+        self.assert_fails("such as step-3/.*, which no export wrote", *flags)
 
     def test_brackets_in_the_path_of_an_orbax_output(self):
         make_run()
@@ -345,16 +349,47 @@ class PublishTest(commands.FolderTestCase):
         self.assertContainsSubset(os.listdir(), ["run", "out"])
 
     @parameterized.parameters("orbax", "hugging_face", "one.safetensors")
-    def test_an_output_of_the_first_release_opens_and_is_replaced(self, name):
-        """The samples are the mean of `level(1)` and `level(3)`."""
+    def test_an_output_without_provenance_is_not_replaced(self, name):
         shutil.unpack_archive(common.DATA / "exports_v1.zip", "old")
-        found = oe.posthoc.load(f"old/{name}").reconstruct(last=1)
-        np.testing.assert_equal(found, stored.level(2))
         make_run("sharded" if name == "hugging_face" else "orbax")
-        self.succeeds(
-            "average", "run", "--last=1", f"--output=old/{name}", "--overwrite"
-        )
-        np.testing.assert_equal(stored.read(f"old/{name}"), stored.level(3))
+        flags = "run", "--last=1", f"--output=old/{name}", "--overwrite"
+        self.assert_fails(NO_RECORD, *flags)
+
+    @parameterized.product(
+        name=["pretrained", "pretrained/model.safetensors", "data.npz", "checkpoint_9"],
+        flags=[(), ("--overwrite",)],
+    )
+    def test_what_others_wrote_is_not_replaced_and_no_error_advises_it(
+        self, name, flags
+    ):
+        make_run("hugging_face")
+        shutil.copytree("run/step-1", "pretrained")
+        stored.npz(P("data.npz"), {"images": np.ones((4, 4), "f")})
+        stored.msgpack(P("checkpoint_9"), stored.level(9))
+        self.assert_fails(NO_RECORD, "run", "--last=2", f"--output={name}", *flags)
+
+    @parameterized.parameters("out.safetensors", "out.npz", "out.msgpack")
+    def test_an_output_of_one_file_is_replaced(self, name):
+        make_run()
+        for last in 1, 2:
+            flags = f"--last={last}", f"--output={name}", "--overwrite"
+            self.succeeds("average", "run", *flags)
+        np.testing.assert_equal(stored.read(name), stored.level(2))
+
+    def test_a_shard_that_the_user_has_put_in_an_output_is_kept(self):
+        *_, last = make_run("sharded")
+        self.average("run", "--last=2")
+        shard = "model-00002-of-00002.safetensors"
+        shutil.copy(last / shard, "out")
+        flags = "run", "--last=1", "--output=out", "--overwrite"
+        self.assert_fails(f"such as {shard}, which no export wrote", *flags)
+
+    def test_a_companion_with_the_name_of_a_stores_file_is_recorded(self):
+        for step in make_run("hugging_face"):
+            (step / "metadata.json").write_text("{}")
+        self.average("run", "--last=1")
+        found = self.average("run", "--last=2", "--overwrite")
+        np.testing.assert_equal(found, stored.level(2))
 
 
 if __name__ == "__main__":

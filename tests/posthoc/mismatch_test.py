@@ -192,7 +192,7 @@ class LikeTest(commands.FolderTestCase):
     def load(self, tree):
         return oe.posthoc.load([stored.orbax(P.cwd() / "a", tree)])
 
-    def test_a_param_that_is_not_stored_warns_once_and_statistics_do_not(self):
+    def test_a_param_or_a_statistic_that_is_not_stored_warns_once(self):
         model = models.MLP()
         params = nnx.state(model, nnx.Param)
         del params["linear2"]
@@ -202,11 +202,11 @@ class LikeTest(commands.FolderTestCase):
         (warning,) = caught
         self.assertIs(warning.category, oe.UnfilledWarning)
         self.assertRegex(
-            str(warning.message), "fills 2 .*: 'linear2/bias', 'linear2/kernel'"
+            str(warning.message), "fills 4 .*: 'bn/mean', 'bn/var', 'linear2/bias'"
         )
         common.assert_same_bits(nnx.state(found.linear1), nnx.state(model.linear1))
         with self.assertWarnsRegex(
-            oe.UnfilledWarning, "'bn/mean'"
+            oe.UnfilledWarning, "'dropout/rngs/count'"
         ):  # It stays abstract.
             run.reconstruct(like=nnx.eval_shape(models.MLP))
 

@@ -134,6 +134,8 @@ REFUSED = (
             "val:\n  loss: 2.31, acc: 0.8\ntrain:\n  loss: 1.5, acc: 0.9",
             "val:\n- loss: 2.31\ntrain:\n- loss: 1.5",
             "val loss: 2.31\ntrain: {'loss': 1.5}",
+            "top 1 loss 2.31\ntop 5 loss 1.5",
+            "fold 1: loss 2.31\nfold 2: loss 1.5",
             "task1 loss 2.31\ntask2 loss 1.5",
             "0-shot loss 2.31\n5-shot loss 1.5",
             "| | loss | 2.31 |\n| | loss | 1.5 |",

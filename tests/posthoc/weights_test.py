@@ -279,6 +279,36 @@ class FilesTest(commands.FolderTestCase):
         self.assertEqual(averaged(stored.read("one.safetensors")), {"w"})
         self.assertRegex(out, "may hold weights: model.fp16.safetensors")
 
+    def test_one_file_has_the_default_model_under_its_own_names(self):
+        def consolidated(path, n):
+            stored.file(path, {"other_name": np.full(999, n, "f")})
+
+        self.add("consolidated.safetensors", consolidated)
+        self.add("head.safetensors")
+        flags = "--last=3", "--output=one.safetensors", "--dtype=float16"
+        out = self.succeeds("average", "run", *flags)
+        found = stored.read("one.safetensors")
+        self.assertEqual(found.keys(), {"w", "head.b", "head.w"})
+        np.testing.assert_array_equal(found["w"], 2)
+        self.assertIn("Left out: consolidated,", out)
+
+    @parameterized.parameters("modeling_opt.py", "optimizer.py", "opt.json", "my_tx.md")
+    def test_code_and_text_are_never_an_optimizers_state(self, name):
+        self.add(name, lambda path, _: path.write_text("{}"))
+        self.average("run", "--last=3")
+        self.assertTrue(P("out", name).exists())
+
+    @parameterized.parameters(
+        "time_embedding_type", "decoder_sparse_step", "drop_path", "loss_type"
+    )
+    def test_a_setting_is_incidental_only_by_its_whole_name(self, name):
+        def write(path, n):
+            names = name, "transformers_version", "_name_or_path", "global_step"
+            path.write_text(json.dumps(dict.fromkeys(names, n)))
+
+        self.add("config.json", write)
+        self.average("run", "--last=3", warning=f"differ in {name} in config.json. The")
+
     def test_a_component_with_a_number_is_averaged_and_a_step_is_named(self):
         self.add("timestep_embedder_2/model.safetensors")
         self.add("step_2/model.safetensors")
@@ -355,13 +385,72 @@ class StoredAverageTest(commands.FolderTestCase):
         found = oe.load_ema(path, filled(variables, 0))
         np.testing.assert_equal(found, variables | {"params": filled(PARAMS, 2)})
 
-    def test_extract_names_what_it_leaves_out(self):
+    def test_extract_names_what_it_copies_and_leaves_out(self):
         out = self.succeeds("extract", "run", "--output=out", "--dtype=bfloat16")
-        self.assertRegex(out, "Left out: model/bn, model/dropout, optimizer.*--drop_in")
-        self.assertEqual(stored.read("out")["linear1.bias"].dtype, jnp.bfloat16)
-        self.assert_fails(
-            "takes no --include", "run", "--include=model", subcommand="extract"
+        self.assertIn("Averaged: model/linear1, model/linear2.", out)
+        self.assertIn("last input: model/bn, model/dropout.\nLeft out: optimizer.", out)
+        found = oe.load_weights("out")
+        self.assertEqual(found["linear1"]["bias"].dtype, jnp.bfloat16)
+        self.assertEqual(found["bn"]["mean"].dtype, jnp.bfloat16)
+        self.assertEqual(found["dropout"]["rngs"]["count"].dtype, jnp.uint32)
+
+    @parameterized.parameters("out", "out.safetensors", "out.npz", "out.msgpack")
+    def test_extract_and_average_load_the_whole_model_with_one_call(self, name):
+        self.succeeds("extract", "run", f"--output=1{name}")
+        self.succeeds(
+            "average", "run", "--ema=ema", "--root=model", f"--output=2{name}"
         )
+        for path in f"1{name}", f"2{name}":
+            found = oe.load_weights(path, nnx.eval_shape(models.MLP))
+            common.assert_same_bits(nnx.state(found), self.averages[3])
+
+    def test_extract_keeps_a_fixed_variable_under_its_plain_name(self):
+        def build(seed):
+            features = nnx.Variable(jax.random.normal(jax.random.key(seed), (3, 2)))
+            return nnx.Dict(features=features, w=nnx.Param(jnp.ones(2)))
+
+        optimizer = nnx.Optimizer(build(0), oe.ema_params(), wrt=nnx.Param)
+        state = nnx.state({"model": build(0), "optimizer": optimizer})
+        stored.orbax(P.cwd() / "a", state)
+        self.succeeds("extract", "a", "--output=out.safetensors")
+        expected = {"features": build(0).features[...], "w": jnp.ones(2)}
+        common.assert_same_bits(stored.read("out.safetensors"), expected)
+
+    def test_extract_keeps_linens_other_collections(self):
+        state = {
+            "params": filled(PARAMS, 5),
+            "target_params": filled(PARAMS, 4),
+            "batch_stats": {"mean": np.ones(2, "f")},
+            "opt_state": oe.ema_params().init(filled(PARAMS, 2)),
+            "step": 7,
+        }
+        self.succeeds("extract", stored.orbax(P.cwd() / "a", state), "--output=out")
+        expected = filled(PARAMS, 2) | {"batch_stats": state["batch_stats"]}
+        np.testing.assert_equal(oe.load_weights("out"), expected)
+
+    def test_exclude_leaves_a_part_out_and_loading_says_so(self):
+        flags = "--exclude=**/mean", "--exclude=model/linear2", "--output=out"
+        out = self.succeeds("extract", "run", *flags)
+        self.assertIn("Left out: model/bn/mean, model/linear2, optimizer.", out)
+        with self.assertWarnsRegex(oe.UnfilledWarning, "3 of .*'bn/mean', 'linear2/"):
+            oe.load_weights("out", models.MLP())
+
+    @parameterized.parameters(
+        ("--include=model", "takes no --include"),
+        ("--exclude=modle", "matches no leaf and no file"),
+        ("--exclude=model/linear*", "leaves out every averaged weight"),
+    )
+    def test_extract_refuses_globs_that_make_no_sense(self, flag, message):
+        self.assert_fails(message, "run", flag, subcommand="extract")
+
+    def test_a_changed_fit_still_means_its_stored_average(self):
+        run = oe.posthoc.load("run", root="model")
+        fit = run.fit(ema="ema")
+        same, shorter = fit._replace(error=1), fit._replace(coefficients=[[0], [1]])
+        self.assertEqual(same.name, "ema=ema")
+        for changed, step in (same, 3), (shorter, 2):
+            (found,) = run.reconstruct_all([changed], like=models.MLP())
+            common.assert_same_bits(nnx.state(found), self.averages[step])
 
     def test_extract_puts_the_average_in_the_place_of_the_weights(self):
         out = self.succeeds("extract", "run", "--step=2", "--drop_in", "--output=out")

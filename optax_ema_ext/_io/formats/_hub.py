@@ -56,6 +56,9 @@ class Hub(_hugging_face.Folder):
             raise _unsupported.error(self.path, sizes)
         return _storage.look_up(epath.Path(folder)) or Entry(epath.Path(folder), True)
 
+    def saved_at(self) -> None:  # pyright: ignore[reportIncompatibleMethodOverride]
+        """Its files have the times of their download."""
+
 
 def _wanted(sizes: dict[str, int]) -> list[str]:
     """The small files, and the model's weights in the first format that is there."""

@@ -1,6 +1,7 @@
 """A model's folder, as transformers, diffusers and PEFT save it."""
 
 import collections
+import math
 import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from etils import epath
 
 from optax_ema_ext._io import _concurrency, _limits, _names, _vocabulary
-from optax_ema_ext._io._checkpoint import Checkpoint, Unreadable
+from optax_ema_ext._io._checkpoint import Checkpoint, SaveTime, Unreadable
 from optax_ema_ext._io._concurrency import once
 from optax_ema_ext._io._contents import Contents, Fate, File, FileKind, Sink
 from optax_ema_ext._io._leaves import Stored
@@ -23,7 +24,7 @@ from optax_ema_ext._io.formats import (
 )
 from optax_ema_ext._io.formats._hugging_face_writer import Part
 from optax_ema_ext._tree import _keys
-from optax_ema_ext._tree._keys import Tree
+from optax_ema_ext._tree._keys import Key, Tree
 
 SHARD = re.compile(r"-(\d+)-of-(\d+)")
 # A model with one of these files has a folder for each component.
@@ -32,10 +33,6 @@ PIPELINES = {"model_index.json", "modules.json"}
 FILE_FORMATS = _safetensors.Safetensors, _msgpack.Msgpack, _npz.Npz
 
 _CONFIGS = ("config.json", "adapter_config.json")
-_USUAL_WEIGHTS = re.compile(
-    r"(model|adapter_model|diffusion_pytorch_model|flax_model)(-\d+-of-\d+)?"
-    r"\.(safetensors|msgpack|npz)(\.index\.json)?"
-)
 
 
 def components(
@@ -225,14 +222,32 @@ class Folder(Checkpoint):
             },
         )
 
-    def own_files(self) -> Collection[str]:
-        is_pipeline, own = not PIPELINES.isdisjoint(self.entry.children), []
-        for prefix, folder in components(self.entry, depth=is_pipeline):
-            weights = [*filter(None, map(_USUAL_WEIGHTS.fullmatch, folder.children))]
-            # Another name, format or sharding is another model.
-            if len({(x[1], x[3], bool(x[2] or x[4])) for x in weights}) == 1:
-                own += [prefix + x[0] for x in weights]
-        return own
+    def names_in_one_file(self) -> Mapping[Key, Key] | None:
+        """The default model keeps its own names, and a second copy of it is dropped."""
+        sizes: collections.Counter[Key] = collections.Counter()
+        for part in self._parts:
+            sizes[part.prefix] += sum(
+                math.prod(x.shape) for x in part.file.leaves.values()
+            )
+        named = [x.prefix for x in self._parts if len(x.prefix) > x.name.count("/")]
+        defaults = {
+            x[:-1]: x for x in named if _vocabulary.DEFAULT_MODEL.fullmatch(x[-1])
+        }
+        if not defaults:
+            return None
+        paths = {}
+        for part in self._parts:
+            prefix = part.prefix
+            default = defaults.get(prefix[:-1]) if prefix in named else None
+            if prefix == default:
+                prefix = prefix[:-1]
+            elif default and _is_a_second_copy(sizes[prefix], sizes[default]):
+                continue
+            paths |= {part.prefix + key: prefix + key for key in part.file.leaves}
+        return paths
+
+    def saved_at(self) -> SaveTime:
+        return SaveTime(max(part.file.entry.time for part in self._parts), False)
 
     def settings(self) -> Mapping[str, Any]:
         found = collections.defaultdict(dict)
@@ -261,6 +276,11 @@ class Folder(Checkpoint):
 
     def header(self) -> Mapping[str, str]:
         return self._parts[0].file.header()
+
+
+def _is_a_second_copy(size: int, default_size: int) -> bool:
+    """Two copies may differ by tied embeddings. A head or an adapter is far smaller."""
+    return 2 / 3 <= size / max(default_size, 1) <= 3 / 2
 
 
 def _siblings(name: str) -> list[str]:

@@ -4,6 +4,7 @@
 the arrays.
 """
 
+import datetime
 import json
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 from etils import epath
 
 from optax_ema_ext._io import _storage
-from optax_ema_ext._io._checkpoint import Checkpoint, Unreadable
+from optax_ema_ext._io._checkpoint import Checkpoint, SaveTime, Unreadable
 from optax_ema_ext._io._contents import PROVENANCE, Contents, File, FileKind
 from optax_ema_ext._io._leaves import Stored
 from optax_ema_ext._io._storage import Entry
@@ -62,6 +63,15 @@ class Levanter(Checkpoint):
 
     def provenance(self) -> Any:
         return (self.read_json(_METADATA, dict) or {}).get(PROVENANCE)
+
+    def saved_at(self) -> SaveTime | None:
+        text = (self.read_json(_METADATA, dict) or {}).get("timestamp")
+        try:
+            return SaveTime(
+                datetime.datetime.fromisoformat(str(text)).timestamp(), True
+            )
+        except ValueError:
+            return None
 
     def own_files(self) -> Collection[str]:
         return {_METADATA, _MANIFEST, *_zarr.store_files(self.entry.files())}

@@ -12,7 +12,7 @@ from typing import Any
 from etils import epath
 
 from optax_ema_ext._io import _buckets, _limits, _names, _storage, _vocabulary
-from optax_ema_ext._io._checkpoint import Checkpoint, Unreadable
+from optax_ema_ext._io._checkpoint import Checkpoint, SaveTime, Unreadable
 from optax_ema_ext._io._concurrency import once
 from optax_ema_ext._io._contents import Contents, Fate, File, FileKind, Sink
 from optax_ema_ext._io._leaves import Stored
@@ -168,6 +168,13 @@ class Orbax(Checkpoint):
 
     def settings(self) -> Mapping[str, Any]:
         return {"custom_metadata": self._step_metadata.get("custom_metadata")}
+
+    def saved_at(self) -> SaveTime | None:
+        nanoseconds = self._step_metadata.get("init_timestamp_nsecs")
+        if isinstance(nanoseconds, int):
+            return SaveTime(nanoseconds / 1e9, True)
+        index = self.entry.find(self._items[0].folder + INDEX)
+        return index and SaveTime(index.time, False)
 
     def side_files(self) -> Mapping[str, Entry]:
         if INDEX in self.entry.children:

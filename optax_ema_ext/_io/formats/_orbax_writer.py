@@ -264,7 +264,7 @@ class DropIn(Sink):
 
     def finish(self) -> None:
         own = self._contents.team.share(dict.fromkeys(self._copied, 1))
-        _concurrency.each(lambda key: self._copied[key].check(), own)
+        _concurrency.each(lambda key: self._copied[key].check(), own, 8)
         for writer in self._writers:
             writer.finish()
 

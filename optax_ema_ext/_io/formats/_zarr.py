@@ -44,12 +44,14 @@ class Store(NamedTuple):
     Attributes:
       kvstore: Their keys and values.
       driver: "zarr" or "zarr3".
+      is_packed: Whether it is OCDBT, which knows the length of each value.
       is_complete: Whether chunks of zeros are stored too, so that none may be missing.
       context: Its own caches. In shared ones, a path that is written again stays stale.
     """
 
     kvstore: ts.KvStore
     driver: str
+    is_packed: bool
     is_complete: bool
     context: ts.Context
 
@@ -67,9 +69,8 @@ def open_store(
     folder: epath.Path, driver: str, *, ocdbt: bool, is_complete: bool
 ) -> Store:
     context = _storage.new_context()
-    return Store(
-        open_kvstore(folder, context, ocdbt=ocdbt), driver, is_complete, context
-    )
+    kvstore = open_kvstore(folder, context, ocdbt=ocdbt)
+    return Store(kvstore, driver, ocdbt, is_complete, context)
 
 
 def folder_of(kvstore: ts.KvStore, name: str) -> ts.KvStore:
@@ -133,11 +134,24 @@ class Array(_leaves.Array):
         return keys
 
     def check(self) -> None:
-        """Raises unless the end of every chunk can be read. It decodes nothing."""
+        """Raises unless every chunk is whole. In OCDBT, its last byte shows that."""
+        if not self.store.is_packed:
+            for chunk in _regions.tiles(_regions.whole(self.spec.shape), self.chunk):
+                self._decode(chunk)
+            return
         end = slice(-1, None)
         for future in [self.kvstore.read(key, byte_range=end) for key in self.keys()]:
             if not future.result().value:  # OCDBT gives that if a data file is missing.
                 raise EOFError(f"A chunk of {self.name} is missing.")
+
+    def _decode(self, chunk: Box) -> None:
+        if _regions.size(chunk) <= _regions.PIECE or not self.can_stream(chunk):
+            self.read(chunk)()
+            return
+        reader = self.stream(chunk, _storage.STEP)
+        piece = _regions.piece_shape(self.spec.shape, self.chunk)
+        for box in _regions.tiles(chunk, piece):
+            reader.read(box)()
 
     def read(self, box: Box) -> Pending:
         future = self._opening.result()[_regions.slices(box)].read(order="C")

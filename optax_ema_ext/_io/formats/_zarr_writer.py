@@ -132,7 +132,7 @@ class Writer(Sink):
         except ValueError as error:  # TensorStore has no other type of error.
             raise OSError(
                 f"Could not write to {self._folder}; check its free space and its "
-                f"permissions. {_storage.cause(error)}"
+                f"permissions. {_storage.explain(error, self._folder)}"
             ) from error
 
     def _add(self, size: int, write: Callable[[ts.Transaction], Any]) -> None:
@@ -164,6 +164,13 @@ class Writer(Sink):
         )
 
     def finish(self) -> None:
+        # In OCDBT, a value that is cut short cannot be read. A file of its own can.
+        loose = {
+            k: x.spec.nbytes for k, x in self._copied.items() if not x.store.is_packed
+        }
+        _concurrency.each(
+            lambda key: self._copied[key].check(), self._team.share(loose), 4
+        )
         listings = _concurrency.each(_zarr.Array.keys, self._copied.values())
         sizes = {
             (key, name): 1 if name in _DESCRIPTIONS else _stored_size(source)
@@ -188,7 +195,7 @@ class Writer(Sink):
                 part = _zarr.open_kvstore(folder, context, ocdbt=True)
                 self._wait(part.experimental_copy_range_to(batch))
             self._wait(transaction.commit_async())
-        store = _zarr.Store(whole, self._driver, False, context)
+        store = _zarr.Store(whole, self._driver, self._ocdbt, False, context)
         _concurrency.each(lambda key: self._check(key, store), self._names)
         _store_manifest(self._folder, context)
 

@@ -14,6 +14,10 @@ from optax_ema_ext._tree._keys import Key
 _FIELD, _PREFIX = "ema_average", "named_"  # As in the stored state.
 
 
+class WithoutWeights(ValueError):
+    """A checkpoint has an average, and not the weights that it follows."""
+
+
 def _averagers(leaves: Iterable[Stored]) -> dict[Key, dict[Key, Stored]]:
     """Each averager's leaves by their own paths, under a path that ends in its name."""
     found = collections.defaultdict(dict)
@@ -70,13 +74,14 @@ def _followed(
         return is_named, is_named * shared, -len(subtree), in_root
 
     best = [x for x in candidates if rank(x) == max(map(rank, candidates))]
-    if len(best) != 1:
+    subject = f"The average {_keys.spell(place)!r} in {selection.checkpoint.path}"
+    if not best:
+        raise WithoutWeights(
+            f"{subject} is stored without the weights that it follows."
+        )
+    if len(best) > 1:
         raise ValueError(
-            f"The average {_keys.spell(place)!r} in {selection.checkpoint.path} "
-            + (
-                f"may follow any of {_messages.listing(best)}. Pass one as the root."
-                if best
-                else "is stored without the weights that it follows."
-            )
+            f"{subject} may follow any of {_messages.listing(best)}. Pass one as the "
+            "root."
         )
     return best[0], candidates[best[0]]

@@ -99,6 +99,10 @@ class Selection:
                 roles[key] = Role(kind, f"--exclude={glob}")
         return roles
 
+    @once
+    def excluded(self) -> set[Key]:
+        return {x for glob in self.options.exclude for x in self._leaves_matching(glob)}
+
     def _leaves_matching(self, glob: str) -> list[Key]:
         pattern = _globs.Glob(glob.replace(".", "/"))
         return [k for k in self.checkpoint.leaves if pattern.matches(_names.parts(k))]

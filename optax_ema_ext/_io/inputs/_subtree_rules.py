@@ -295,9 +295,11 @@ def _table_of_data(subtree: _Subtree) -> Role | None:
         return None
     specs = [tree.specs[x] for x in arrays]
     has_rows = len({x.shape[0] for x in specs}) == 1 and len(set(specs)) > 1
-    is_all_floats = all(x.is_float for x in specs)
-    is_suspect = subtree.is_in_a_state or is_beside_weights or not is_all_floats
-    if tree.has_integer(node) or (has_rows and is_suspect):
+    if subtree.is_in_a_state or is_beside_weights:
+        is_suspect = has_rows or tree.has_integer(node)
+    else:
+        is_suspect = has_rows and not all(x.is_float for x in specs)
+    if is_suspect:
         return Role(Kind.UNCLEAR, "it may be a buffer of data")
     return None
 

@@ -15,7 +15,6 @@ from optax_ema_ext._io.engine import _heap
 from optax_ema_ext._io.engine._tasks import Shards
 from optax_ema_ext._tree import (
     _arrays,
-    _graphs,
     _keys,
     _matching,
     _memory,
@@ -81,6 +80,12 @@ def renamed(keys: Iterable[Key], rename: Rename) -> dict[Key, Key]:
 
 def _is_prng_key(leaf: Any) -> bool:
     return _arrays.is_array(leaf) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _needs_a_value(leaf: Any) -> bool:
+    """A counter or a key may keep its own value, unless it is abstract."""
+    is_abstract = isinstance(leaf, jax.ShapeDtypeStruct)
+    return (is_abstract or _arrays.is_weight(leaf)) and leaf.size > 0
 
 
 def has_shape(leaf: Any, spec: Spec) -> bool:
@@ -166,19 +171,11 @@ class Like:
         unfilled = [
             leaf.key
             for leaf in _paths.leaves(_overlay.state(self._like))
-            if _arrays.is_weight(leaf.value)
-            and leaf.value.size
-            and leaf.key not in filled
-            # NNX says which are statistics, and those are meant to come from the model.
-            and (
-                _graphs.is_param(leaf.node)
-                or not _graphs.is_variable(leaf.node)
-                or isinstance(leaf.value, jax.ShapeDtypeStruct)
-            )
+            if leaf.key not in filled and _needs_a_value(leaf.value)
         ]
         if unfilled:
             _messages.warn(
-                f"No stored value fills {len(unfilled)} of the weights in "
+                f"No stored value fills {len(unfilled)} of the arrays in "
                 f"`{self._argument}`, so they stay as they are, even if that is random "
                 f"or abstract: {_messages.listing(unfilled)}. If that is meant, as "
                 "with LoRA or a mask, ignore oe.UnfilledWarning.",

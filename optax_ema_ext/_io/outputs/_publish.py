@@ -15,9 +15,7 @@ import psutil
 from etils import epath
 
 from optax_ema_ext._io import _concurrency, _storage, _team, formats
-from optax_ema_ext._io._contents import File
 from optax_ema_ext._io._storage import Entry
-from optax_ema_ext._io.formats._file import SingleFile
 from optax_ema_ext._io.inputs import _discovery
 from optax_ema_ext._io.outputs import _replacing
 
@@ -56,7 +54,6 @@ class Destination:
       inputs: Paths that the output must not overlap.
       files: The new checkpoint's files. Each has its source, or None if it is written.
         In a drop-in output, those beside the checkpoint start with "../".
-      originals: All the template's files, by those names.
       overwrite: Whether it may replace a checkpoint.
     """
 
@@ -64,7 +61,6 @@ class Destination:
     is_file: bool
     inputs: Collection[epath.Path]
     files: Mapping[str, Entry | None]
-    originals: Mapping[str, File]
     overwrite: bool
 
     def check(self) -> None:
@@ -76,14 +72,9 @@ class Destination:
             )
         old = _storage.look_up(real(self.path))
         is_taken = old is not None and (not old.is_dir or _holds_anything(old))
+        self._check_apart()
         if old and is_taken:
             self._check_replaceable(old)
-        self._check_apart()
-        if old and old.is_dir and is_taken and _replacing.is_a_trainers(old):
-            raise ValueError(
-                f"{self.path} is a training checkpoint, which no export wrote. Choose "
-                "another output."
-            )
         if old and old.is_dir and not _storage.is_remote(old.path):
             self._check_movable(old.path)
         if is_taken and not self.overwrite:
@@ -142,17 +133,17 @@ class Destination:
                 f"{self.path} exists, and a bucket cannot replace an output in one "
                 "step. Choose another output, or delete that one first."
             )
-        if not old.is_dir and not (
-            self.is_file and isinstance(formats.identify(old), SingleFile)
-        ):
+        if not (_replacing.is_an_output(old) and (old.is_dir or self.is_file)):
             raise ValueError(
-                f"{self.path} exists and is not a checkpoint. Choose another output."
+                f"{self.path} exists, and has no record that an export wrote it, so it "
+                "is never replaced. Choose another output."
             )
-        if foreign := old.is_dir and _replacing.foreign_files(old, self.originals):
+        foreign = _replacing.foreign_files(old) if old.is_dir else []
+        if foreign:
             raise ValueError(
-                f"{self.path} exists and is not a checkpoint, or holds other things "
-                f"too, such as {foreign[0]}, which no export wrote as it is. Choose "
-                "another output, or move those away."
+                f"{self.path} holds other things than an output, such as {foreign[0]}, "
+                "which no export wrote as it is. Choose another output, or move those "
+                "away."
             )
 
     @contextlib.contextmanager

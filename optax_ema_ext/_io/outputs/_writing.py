@@ -9,8 +9,8 @@ from typing import Any
 from etils import epath
 
 from optax_ema_ext._io import _concurrency, _installation, _storage, formats
-from optax_ema_ext._io._checkpoint import Unreadable
-from optax_ema_ext._io._contents import Contents, Fate, File, FileKind, Sink
+from optax_ema_ext._io._checkpoint import Checkpoint, Unreadable
+from optax_ema_ext._io._contents import Contents, Fate, FileKind, Sink
 from optax_ema_ext._io._storage import Entry
 from optax_ema_ext._io.engine import _executor, _tasks
 from optax_ema_ext._io.engine._executor import Progress
@@ -43,23 +43,15 @@ def destination(
             inner = {f"/{k}": x for k, x in entry.files().items()}
             for ending, file in (inner if entry.is_dir else {"": entry}).items():
                 files[name[start:] + ending] = file
-    originals = {
-        k[start:]: x
-        for k, x in template.files.items()
-        if k.startswith(component) and not x.entry.is_dir
-    }
     run = template.path.parent
     if contents.drop_in:
         notes = template.run_files(Entry(run, True) if run in inputs else None)
         files |= {f"../{name}": file for name, file in notes.items()}
-        originals |= {
-            f"../{k}": File(x, FileKind.COMPANION) for k, x in notes.items() if x
-        }
     # An input's files may be links that lead anywhere.
     entries = [x for checkpoint in used for x in checkpoint.entry.listed()]
     linked = [x.path for x in entries if os.path.islink(x.path)]
     inputs = [*inputs, *(x.entry.path for x in used), *linked]
-    return Destination(path, contents.is_file, inputs, files, originals, overwrite)
+    return Destination(path, contents.is_file, inputs, files, overwrite)
 
 
 def write(
@@ -80,7 +72,7 @@ def write(
                 provenance["drop_in"] = _provenance.file_name(template.path)
             if not output.is_file:
                 with template.reading("a file to copy"):
-                    provenance["files"] = _recorded(output)
+                    provenance["files"] = _recorded(output, template, contents)
             return str(work), provenance
 
         work, provenance = team.first(start)
@@ -137,16 +129,24 @@ def _fill(
     team.first(commit)
 
 
-def _recorded(output: Destination) -> dict[str, str | None]:
-    """The output's files for its record, so that --overwrite knows them later."""
-    names = sorted(output.files.keys() - formats.storage_files(output.files))
+def _recorded(
+    output: Destination, template: Checkpoint, contents: Contents
+) -> dict[str, str | None]:
+    """The output's files for its provenance, so that --overwrite knows them later."""
+    component = template.component(contents)
+    sources = dict(output.files)
+    of_the_store = formats.storage_files(sources)
+    for name in sources:
+        original = template.files.get(component + name)
+        if original and original.kind is not FileKind.STORE:
+            sources[name] = original.entry  # A config may get another dtype.
+            of_the_store.discard(name)
 
     def mark(name: str) -> str | None:
-        file, original = output.files[name], output.originals.get(name)
-        if not file and original and original.kind is not FileKind.STORE:
-            file = original.entry  # A config that gets another dtype.
+        file = sources[name]
         return file and _replacing.fingerprint(file)
 
+    names = sorted(sources.keys() - of_the_store)
     return dict(zip(names, _concurrency.each(mark, names, 4), strict=True))
 
 

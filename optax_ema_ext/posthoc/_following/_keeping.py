@@ -28,7 +28,7 @@ def _token() -> str:
 
 def _destination(path: epath.Path, inputs: Sequence[epath.Path] = ()) -> Destination:
     is_file = formats.by_suffix(path) is not None
-    return Destination(path, is_file, inputs, {}, {}, overwrite=False)
+    return Destination(path, is_file, inputs, {}, overwrite=False)
 
 
 def check_place(output: epath.Path, run: epath.Path) -> None:

@@ -20,7 +20,8 @@ from optax_ema_ext.posthoc._series._opening import Globs
 
 
 def _print_with_time(line: str) -> None:
-    print(time.strftime(_evaluation.TIME), line, flush=True)
+    with contextlib.suppress(BrokenPipeError):  # A log is not worth a lost step.
+        print(time.strftime(_evaluation.TIME), _messages.printable(line), flush=True)
 
 
 def follow(

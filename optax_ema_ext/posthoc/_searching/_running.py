@@ -144,7 +144,7 @@ def _built(builder: "Builder", recipes: Sequence[Recipe]) -> Iterator[Any]:
             count += 1
             yield average
             del average
-    except FileNotFoundError as error:
+    except SKIPS as error:
         if len(recipes) == 1:
             yield error
         for recipe in recipes[count:] if len(recipes) > 1 else ():

@@ -37,6 +37,8 @@ _NUMBER_IN_A_CELL = re.compile(rf"[|│┃]\s*{_NUMBER}\s*[|│┃]")
 _SECOND_NUMBER = re.compile(rf"[ \t:=|│┃]+{_NUMBER}(?![\w/%]|[.:-]\d)", re.IGNORECASE)
 _ERROR_BAR = re.compile(rf"(±|\+/-)[\s|│┃]*{_NUMBER}")
 _INDENT = re.compile(r"[\s*•-]+")
+_NUMBERED = re.compile(r"(?P<word>[^\W\d]+) (?P<number>\d+):? +$")
+_COUNTER = re.compile("step|epoch|iter|batch|update|^it$|^ep$", re.IGNORECASE)
 _SHOWN_LINES = 6
 _REACH = 1000  # Of a very long line, so many characters on each side of a name count.
 _OR_A_PATTERN = "or pass --score_pattern (in Python, score_pattern=)"
@@ -329,7 +331,13 @@ def _is_a_progress_log(places: Sequence[_Place]) -> bool:
         return False
     if any(map(_depends_on_other_lines, places)):
         return False
-    return len(set(map(_words, lines))) == 1
+    return len(set(map(_words, lines))) == 1 and len(set(map(_variant, places))) == 1
+
+
+def _variant(place: _Place) -> str | None:
+    """The number in "top 5 accuracy", which is part of the name. A step's is not."""
+    match = _NUMBERED.search(place.line.partition(place.name)[0])
+    return match["number"] if match and not _COUNTER.search(match["word"]) else None
 
 
 def _depends_on_other_lines(place: _Place) -> bool:

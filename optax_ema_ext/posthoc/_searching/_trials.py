@@ -6,9 +6,10 @@ import math
 import numbers
 import threading
 from collections.abc import Callable, Container, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from optax_ema_ext._io.engine._executor import NotFinite
+from optax_ema_ext._io.inputs._order import MixedBranches
 from optax_ema_ext._tree import _messages
 from optax_ema_ext.posthoc import _mixing
 from optax_ema_ext.posthoc._exporting import Export
@@ -20,8 +21,8 @@ from optax_ema_ext.posthoc._searching._scores import Score
 from optax_ema_ext.posthoc._series._points import Point
 from optax_ema_ext.posthoc._solver import Fit
 
-# Why a candidate was skipped: its average is not finite, or an input has been deleted.
-SKIPS = NotFinite, FileNotFoundError
+# Why a candidate is skipped. The last means that the trainer has deleted an input.
+SKIPS = NotFinite, MixedBranches, FileNotFoundError
 Outcome = Score | Exception
 # Scores some candidates, and passes each outcome on as soon as it is known.
 Scorer = Callable[[Sequence[Recipe], "Trials"], None]
@@ -54,6 +55,11 @@ class Search(_Fields):
 
     label: str = "score"
     export: Export | None = None
+
+    def _replace(self, **fields: Any) -> "Search":  # pyright: ignore[reportIncompatibleMethodOverride]
+        changed = super()._replace(**fields)
+        vars(changed).update(vars(self))
+        return changed
 
     def __repr__(self) -> str:
         rows = [

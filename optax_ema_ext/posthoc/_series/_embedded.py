@@ -8,13 +8,13 @@ from typing import Any
 import jax
 
 from optax_ema_ext._access import _placement, _view
-from optax_ema_ext._io import _concurrency, _names
+from optax_ema_ext._io import _concurrency
 from optax_ema_ext._io._checkpoint import Checkpoint, Unreadable
 from optax_ema_ext._io._leaves import Stored
 from optax_ema_ext._io.formats import _hugging_face
 from optax_ema_ext._io.inputs import _averages, _copies
 from optax_ema_ext._io.inputs._selection import Options, Selection
-from optax_ema_ext._tree import _messages, _paths
+from optax_ema_ext._tree import _messages
 from optax_ema_ext._tree._keys import Tree
 from optax_ema_ext.posthoc import _tracker
 from optax_ema_ext.posthoc._series._points import Point, Tracked
@@ -46,14 +46,6 @@ def _no_averager(checkpoint: Checkpoint) -> ValueError:
         f"{', '.join(map(repr, roots))}. To read one of those, call "
         f"oe.load_weights({path!r}, root={roots[0]!r}), or run "
         f"`{command} --root={shlex.quote(roots[0])} --output=OUT`."
-    )
-
-
-def without_gaps(tree: Tree) -> Tree:
-    """A leaf with no average is left out of a dict, and is None in a list."""
-    leaves = _paths.leaves(tree)
-    return _names.build_tree(
-        {x.path: x.value for x in leaves if x.value or isinstance(x.path[-1], int)}
     )
 
 

@@ -59,7 +59,9 @@ class ContractTest(Case):
             stored.flat(run.reconstruct(last=3, like=like)), expected
         )
         for name in ("out", "out.safetensors", "out.npz", "out.msgpack"):
-            run.export(run.fit(last=1), name)
+            has_provenance = name != "out" or kind not in ("msgpack", "flax_folder")
+            if has_provenance:
+                run.export(run.fit(last=1), name)
             run.export(run.fit(last=3), name, overwrite=True)
             common.assert_same_bits(stored.read(name), expected)
         self.assertEqual(commands.files(P("run")), before)
@@ -111,7 +113,10 @@ class ContractTest(Case):
         with self.assertRaisesRegex(OSError, "step-2.* after the run was opened"):
             run.export(run.fit(last=3), "out")
         self.assertFalse(P("out").exists())
-        found = stored.flat(oe.posthoc.load("run").reconstruct(last=3))
+        with common.caught_warnings():  # The later steps now seem left from a rollback.
+            found = stored.flat(
+                oe.posthoc.load("run", strict=False).reconstruct(last=3)
+            )
         common.assert_same_bits(found, without_optimizer(arrays(12, 7)))
 
     def test_a_step_that_vanishes_matters_only_if_it_is_used(self, kind):

@@ -140,11 +140,11 @@ class FoldersTest(commands.FolderTestCase):
 
     @parameterized.parameters(
         ("run --last=5", "there are 3 checkpoints"),
-        ("run --last=2 --output=run/checkpoint-3 --overwrite", "such as optimizer.pt"),
+        ("run --last=2 --output=run/checkpoint-3 --overwrite", "overlaps the input"),
         ("run --last=2 --output=run/checkpoint-1/x --overwrite", "overlaps the input"),
         (
             "run/checkpoint-1 run/checkpoint-2 --output=run --overwrite",
-            "holds other things",
+            "overlaps the input",
         ),
         ("run --last=2 --root=v", "no arrays under the root 'v'"),
         ("run --last=2 --dtype=int8", "`dtype` must be one of"),

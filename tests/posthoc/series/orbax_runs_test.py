@@ -86,7 +86,7 @@ class TreesTest(common.TestCase):
         run = oe.posthoc.load(folder)
         with (
             mock.patch.object(
-                _zarr.Array, "read", side_effect=ValueError("UNAVAILABLE")
+                _zarr.Array, "read", side_effect=ValueError("UNAVAILABLE: Reset.")
             ),
             self.assertRaisesRegex(OSError, "check the storage"),
         ):
@@ -189,7 +189,11 @@ class LoadEmaTest(common.TestCase):
         for output in (self.folder() / x for x in ("out", "out.safetensors")):
             flags = f"--output={output}", f"--name={name or 'ema'}"
             self.assertEqual(commands.command("extract", folder, *flags)[0], 0)
-            common.assert_same_bits(stored.read(output), expected)
+            found = oe.load_weights(output, nnx.eval_shape(models.MLP))
+            common.assert_same_bits(
+                {k: models.arrays(found)[k.replace(".", "/")] for k in expected},
+                expected,
+            )
 
     def test_a_checkpoint_with_no_average(self):
         path = stored.orbax(self.folder() / "x", stored.level(1))
