@@ -14,58 +14,64 @@ from optax_ema_ext._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from optax_ema_ext import compat, posthoc, schedules
-    from optax_ema_ext._access._changing import reset_ema, set_ema, swap_ema
-    from optax_ema_ext._access._metrics import ema_metrics
-    from optax_ema_ext._access._placement import PlacementWarning
-    from optax_ema_ext._access._reading import EmaInfo, ema_info, get_ema
-    from optax_ema_ext._loading import load_ema, load_weights
-    from optax_ema_ext._nnx._batch_stats import recompute_batch_stats
-    from optax_ema_ext._nnx._in_place import assign_ema, use_ema
-    from optax_ema_ext._nnx._model_ema import ModelEMA
-    from optax_ema_ext._state import EmaState
-    from optax_ema_ext._stateless import update_ema
-    from optax_ema_ext._transforms import (
+    from optax_ema_ext._averaging._stateless import update_ema
+    from optax_ema_ext._averaging._transforms import (
         dynamic_ema,
         ema_params,
         masked_ema,
         power_ema,
         swa,
     )
-    from optax_ema_ext._tree._depths import layerwise_decay
-    from optax_ema_ext._tree._labels import (
+    from optax_ema_ext._labels._depths import layerwise_decay
+    from optax_ema_ext._labels._labels import (
         label_fn,
         label_tree,
         mask_tree,
         wrt_filter,
     )
-    from optax_ema_ext._tree._messages import UnfilledWarning
-    from optax_ema_ext._tree._muon import muon_dimensions
-    from optax_ema_ext._tree._table import label_table
+    from optax_ema_ext._labels._muon import muon_dimensions
+    from optax_ema_ext._labels._table import label_table
+    from optax_ema_ext._loading import load_ema, load_weights
+    from optax_ema_ext._nnx._batch_stats import recompute_batch_stats
+    from optax_ema_ext._nnx._in_place import assign_ema, use_ema
+    from optax_ema_ext._nnx._model_ema import ModelEMA
+    from optax_ema_ext._opt_state._changing import reset_ema, set_ema, swap_ema
+    from optax_ema_ext._opt_state._metrics import ema_metrics
+    from optax_ema_ext._opt_state._placement import PlacementWarning
+    from optax_ema_ext._opt_state._reading import EmaInfo, ema_info, get_ema
+    from optax_ema_ext._state import EmaState
+    from optax_ema_ext._util._messages import UnfilledWarning
 else:
     # Names are loaded on first use: the command needs no JAX, and training needs
     # neither Flax nor file code.
     _NAMES = {
-        "_access._changing": ("reset_ema", "set_ema", "swap_ema"),
-        "_access._metrics": ("ema_metrics",),
-        "_access._placement": ("PlacementWarning",),
-        "_access._reading": ("EmaInfo", "ema_info", "get_ema"),
+        "_opt_state._changing": ("reset_ema", "set_ema", "swap_ema"),
+        "_opt_state._metrics": ("ema_metrics",),
+        "_opt_state._placement": ("PlacementWarning",),
+        "_opt_state._reading": ("EmaInfo", "ema_info", "get_ema"),
         "_loading": ("load_ema", "load_weights"),
         "_nnx._batch_stats": ("recompute_batch_stats",),
         "_nnx._in_place": ("assign_ema", "use_ema"),
         "_nnx._model_ema": ("ModelEMA",),
         "_state": ("EmaState",),
-        "_stateless": ("update_ema",),
-        "_transforms": ("dynamic_ema", "ema_params", "masked_ema", "power_ema", "swa"),
-        "_tree._depths": ("layerwise_decay",),
-        "_tree._labels": (
+        "_averaging._stateless": ("update_ema",),
+        "_averaging._transforms": (
+            "dynamic_ema",
+            "ema_params",
+            "masked_ema",
+            "power_ema",
+            "swa",
+        ),
+        "_labels._depths": ("layerwise_decay",),
+        "_labels._labels": (
             "label_fn",
             "label_tree",
             "mask_tree",
             "wrt_filter",
         ),
-        "_tree._messages": ("UnfilledWarning",),
-        "_tree._muon": ("muon_dimensions",),
-        "_tree._table": ("label_table",),
+        "_util._messages": ("UnfilledWarning",),
+        "_labels._muon": ("muon_dimensions",),
+        "_labels._table": ("label_table",),
     }
 
     def __getattr__(name: str) -> object:

@@ -12,9 +12,10 @@ from optax_ema_ext._io.inputs import _averages, _discovery
 from optax_ema_ext._io.inputs._roles import Kind
 from optax_ema_ext._io.inputs._selection import Options, RoleError, Selection
 from optax_ema_ext._io.outputs import _like
-from optax_ema_ext._tree import _keys, _messages, _overlay, _paths
-from optax_ema_ext._tree._keys import Key, Tree
+from optax_ema_ext._tree import _overlay, _paths
 from optax_ema_ext._tree._matching import Rename
+from optax_ema_ext._util import _keys, _messages
+from optax_ema_ext._util._keys import Key, Tree
 from optax_ema_ext.posthoc import _run
 from optax_ema_ext.posthoc._series import _embedded
 

@@ -14,16 +14,15 @@ from optax_ema_ext._averaging import _blend, _checks, _counters, _decay
 from optax_ema_ext._state import EmaState
 from optax_ema_ext._tree import (
     _arrays,
-    _keys,
     _memory,
-    _messages,
     _paths,
     _releases,
     _requirements,
     _selectors,
 )
-from optax_ema_ext._tree._keys import Key, Tree
 from optax_ema_ext._tree._paths import Leaf
+from optax_ema_ext._util import _keys, _messages
+from optax_ema_ext._util._keys import Key, Tree
 
 
 def averager(

@@ -16,7 +16,7 @@ from typing import NoReturn
 from absl import flags
 
 from optax_ema_ext._cli import _flags
-from optax_ema_ext._tree import _messages
+from optax_ema_ext._util import _messages
 
 _SIGNALS = [x for x in signal.Signals if x.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 _INTERRUPTED = 130

@@ -18,7 +18,7 @@ from optax_ema_ext._io._concurrency import once
 from optax_ema_ext._io._contents import Contents, Fate, File, FileKind, Sink
 from optax_ema_ext._io._leaves import Array, Spec, Stored
 from optax_ema_ext._io._storage import Entry
-from optax_ema_ext._tree._keys import Key, Tree
+from optax_ema_ext._util._keys import Key, Tree
 
 # What decoders raise for bytes that they cannot read, or a file that is not there. Any
 # other error is the storage's or our own, and is never called damage.

@@ -15,7 +15,7 @@ from optax_ema_ext._io._leaves import Spec, Stored
 from optax_ema_ext._io._regions import Box, Shape
 from optax_ema_ext._io._storage import Entry
 from optax_ema_ext._io._team import Team
-from optax_ema_ext._tree._keys import Key, Tree
+from optax_ema_ext._util._keys import Key, Tree
 
 PROVENANCE = "optax_ema_ext"  # The key under which an output's metadata describes it.
 

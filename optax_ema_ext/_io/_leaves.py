@@ -11,8 +11,8 @@ import numpy as np
 from optax_ema_ext._io import _limits, _vocabulary
 from optax_ema_ext._io._regions import Box, Shape
 from optax_ema_ext._io._storage import Pending
-from optax_ema_ext._tree import _keys
-from optax_ema_ext._tree._keys import Key, Tree
+from optax_ema_ext._util import _keys
+from optax_ema_ext._util._keys import Key, Tree
 
 
 class Spec(NamedTuple):

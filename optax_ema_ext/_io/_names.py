@@ -10,8 +10,8 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from optax_ema_ext._io import _limits
-from optax_ema_ext._tree import _keys, _messages
-from optax_ema_ext._tree._keys import Key, Path, Tree
+from optax_ema_ext._util import _keys, _messages
+from optax_ema_ext._util._keys import Key, Path, Tree
 
 
 def parts(key: Iterable[str]) -> Key:

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from optax_ema_ext._tree import _graphs, _messages, _releases
+from optax_ema_ext._tree import _graphs, _releases
+from optax_ema_ext._util import _messages
 
 
 class _Pooling(nnx.BatchNorm):

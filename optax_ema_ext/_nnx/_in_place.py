@@ -8,10 +8,10 @@ import jax
 import numpy as np
 from flax import nnx
 
-from optax_ema_ext._access import _placement, _view
+from optax_ema_ext._opt_state import _placement, _view
 from optax_ema_ext._tree import _arrays, _graphs, _matching, _memory, _overlay, _paths
-from optax_ema_ext._tree._keys import Key
 from optax_ema_ext._tree._paths import Leaf
+from optax_ema_ext._util._keys import Key
 
 
 def _find(optimizer: Any, model: nnx.Module, name: str | None) -> _view.Average:

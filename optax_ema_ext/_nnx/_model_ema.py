@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
-from optax_ema_ext import _transforms
-from optax_ema_ext._access import _placement, _view
+from optax_ema_ext._averaging import _transforms
+from optax_ema_ext._opt_state import _placement, _view
 from optax_ema_ext._tree import _graphs, _paths, _releases
-from optax_ema_ext._tree._keys import Tree
+from optax_ema_ext._util._keys import Tree
 
 
 class ModelEMA(nnx.Optimizer):

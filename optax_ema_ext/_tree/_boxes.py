@@ -9,7 +9,8 @@ from typing import Any
 
 import jax
 
-from optax_ema_ext._tree import _graphs, _keys, _releases
+from optax_ema_ext._tree import _graphs, _releases
+from optax_ema_ext._util import _keys
 
 
 def is_box(node: object) -> bool:

@@ -6,7 +6,7 @@ The graph functions run in the mode that allows tied weights, whatever the defau
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
 from optax_ema_ext._tree import _releases
-from optax_ema_ext._tree._keys import Path, Tree
+from optax_ema_ext._util._keys import Path, Tree
 
 if TYPE_CHECKING:
     from flax import nnx

@@ -8,10 +8,11 @@ import functools
 import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
-from optax_ema_ext._tree import _globs, _selectors
-from optax_ema_ext._tree._keys import Path
+from optax_ema_ext._tree import _selectors
 from optax_ema_ext._tree._paths import Leaf
 from optax_ema_ext._tree._selectors import Selector
+from optax_ema_ext._util import _globs
+from optax_ema_ext._util._keys import Path
 
 # The most extra paths to tied nodes that a regex or a function is tried on.
 _MOST_PATHS = 200_000

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeAlias
 
-from optax_ema_ext._tree import _keys, _messages
-from optax_ema_ext._tree._keys import Key
+from optax_ema_ext._util import _keys, _messages
+from optax_ema_ext._util._keys import Key
 
 Rename: TypeAlias = Callable[[str], str | None] | Mapping[str, str | None] | None
 

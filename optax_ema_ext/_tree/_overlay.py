@@ -6,8 +6,8 @@ from typing import Any
 import jax
 
 from optax_ema_ext._tree import _graphs, _memory, _paths, _releases
-from optax_ema_ext._tree._keys import Key, Tree
 from optax_ema_ext._tree._paths import Leaf
+from optax_ema_ext._util._keys import Key, Tree
 
 
 def state(params: Tree) -> Tree:

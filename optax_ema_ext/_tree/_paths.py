@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 
 from optax_ema_ext._tree import _arrays, _boxes
-from optax_ema_ext._tree._keys import Key, Path, Tree
+from optax_ema_ext._util._keys import Key, Path, Tree
 
 
 class Leaf(NamedTuple):

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ema_ext._tree._keys import Path, Tree
+from optax_ema_ext._util._keys import Path, Tree
 
 # JAX.
 

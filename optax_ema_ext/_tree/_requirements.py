@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from optax_ema_ext._tree import _arrays, _keys, _messages
-from optax_ema_ext._tree._keys import Key
+from optax_ema_ext._tree import _arrays
+from optax_ema_ext._util import _keys, _messages
+from optax_ema_ext._util._keys import Key
 
 _CHANGED = (
     "If the model has changed, carry its average over with "

@@ -11,9 +11,10 @@ import jax
 import numpy as np
 import optax
 
-from optax_ema_ext._tree import _arrays, _globs, _graphs, _keys, _messages, _paths
-from optax_ema_ext._tree._keys import Key, Path, Tree
+from optax_ema_ext._tree import _arrays, _graphs, _paths
 from optax_ema_ext._tree._paths import Leaf
+from optax_ema_ext._util import _globs, _keys, _messages
+from optax_ema_ext._util._keys import Key, Path, Tree
 
 Predicate: TypeAlias = Callable[[Path, Any], Any]
 Selector: TypeAlias = (

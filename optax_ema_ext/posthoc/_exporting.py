@@ -20,8 +20,8 @@ from optax_ema_ext._io.inputs import _completeness
 from optax_ema_ext._io.inputs._roles import CODES, Kind
 from optax_ema_ext._io.outputs import _provenance, _publish, _writing
 from optax_ema_ext._io.outputs._publish import Destination
-from optax_ema_ext._tree import _keys, _messages
-from optax_ema_ext._tree._keys import Key, Tree
+from optax_ema_ext._util import _keys, _messages
+from optax_ema_ext._util._keys import Key, Tree
 from optax_ema_ext.posthoc import _mixing, _report
 from optax_ema_ext.posthoc._history._points import Mean
 from optax_ema_ext.posthoc._mixing import Recipe

@@ -8,8 +8,9 @@ from optax_ema_ext._io._leaves import Stored
 from optax_ema_ext._io.inputs import _averages, _copies
 from optax_ema_ext._io.inputs._roles import Kind
 from optax_ema_ext._io.inputs._selection import Selection
-from optax_ema_ext._tree import _keys, _paths
-from optax_ema_ext._tree._keys import Key, Path, Tree
+from optax_ema_ext._tree import _paths
+from optax_ema_ext._util import _keys
+from optax_ema_ext._util._keys import Key, Path, Tree
 
 
 class Model(NamedTuple):

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from optax_ema_ext._io.inputs import _averages
-from optax_ema_ext._tree import _messages
+from optax_ema_ext._util import _messages
 from optax_ema_ext.posthoc import _solver
 from optax_ema_ext.posthoc._series._points import Point
 from optax_ema_ext.posthoc._solver import Fit, Profile

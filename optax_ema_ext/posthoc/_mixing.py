@@ -12,8 +12,8 @@ from optax_ema_ext._io._leaves import Spec
 from optax_ema_ext._io.engine._plan import Mix, Plan
 from optax_ema_ext._io.inputs import _alignment, _order, _sameness
 from optax_ema_ext._io.inputs._roles import Kind
-from optax_ema_ext._tree import _messages
-from optax_ema_ext._tree._keys import Key
+from optax_ema_ext._util import _messages
+from optax_ema_ext._util._keys import Key
 from optax_ema_ext.posthoc._history import _windows
 from optax_ema_ext.posthoc._history._points import Mean, Step
 from optax_ema_ext.posthoc._series._points import Point

@@ -13,9 +13,10 @@ from optax_ema_ext._io.engine._executor import NotFinite
 from optax_ema_ext._io.engine._plan import Plan
 from optax_ema_ext._io.inputs import _copies
 from optax_ema_ext._io.outputs import _like
-from optax_ema_ext._tree import _arrays, _keys, _messages, _overlay, _paths
-from optax_ema_ext._tree._keys import Key, Tree
+from optax_ema_ext._tree import _arrays, _overlay, _paths
 from optax_ema_ext._tree._matching import Rename
+from optax_ema_ext._util import _keys, _messages
+from optax_ema_ext._util._keys import Key, Tree
 from optax_ema_ext.posthoc import _mixing
 from optax_ema_ext.posthoc._mixing import Recipe
 from optax_ema_ext.posthoc._series._points import Point

@@ -10,7 +10,7 @@ from optax_ema_ext._io._checkpoint import Checkpoint
 from optax_ema_ext._io._contents import Fate, FileKind
 from optax_ema_ext._io.inputs._roles import Kind
 from optax_ema_ext._io.outputs import _provenance
-from optax_ema_ext._tree import _keys, _messages
+from optax_ema_ext._util import _keys, _messages
 from optax_ema_ext.posthoc import _fitting
 from optax_ema_ext.posthoc._history import _windows
 from optax_ema_ext.posthoc._series import _points

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_ema_ext import _transforms
-from optax_ema_ext._access import _view
+from optax_ema_ext._averaging import _transforms
+from optax_ema_ext._opt_state import _view
 from optax_ema_ext._tree import _arrays, _memory
 from optax_ema_ext._tree._selectors import Mask
 

@@ -1,4 +1,4 @@
-"""Records the factors of timm's own layer decay, for tests/tree/depths_test.py."""
+"""Records the factors of timm's own layer decay, for tests/labels/depths_test.py."""
 
 import json
 import pathlib

@@ -10,7 +10,8 @@ import optax
 from absl.testing import absltest, parameterized
 
 import optax_ema_ext as oe
-from optax_ema_ext._tree import _globs, _keys, _paths
+from optax_ema_ext._tree import _paths
+from optax_ema_ext._util import _globs, _keys
 from tests import common, features
 from tests.features import nnx
 

@@ -16,8 +16,8 @@ from optax_ema_ext._io._team import Team
 from optax_ema_ext._io.engine import _heap, _inspection, _summation, _tasks
 from optax_ema_ext._io.engine._plan import Plan
 from optax_ema_ext._io.engine._tasks import Shards, Task
-from optax_ema_ext._tree import _keys
-from optax_ema_ext._tree._keys import Key
+from optax_ema_ext._util import _keys
+from optax_ema_ext._util._keys import Key
 
 Progress = Callable[[int, int], object]  # Takes the bytes read, and the bytes to read.
 

@@ -10,8 +10,8 @@ from optax_ema_ext._io import _vocabulary
 from optax_ema_ext._io._leaves import Spec
 from optax_ema_ext._io._team import Team
 from optax_ema_ext._io.engine._plan import Mix, Plan
-from optax_ema_ext._tree import _keys, _messages
-from optax_ema_ext._tree._keys import Key
+from optax_ema_ext._util import _keys, _messages
+from optax_ema_ext._util._keys import Key
 
 _SAMPLE = 4096  # The elements of each matrix that show whether runs are related.
 _UNRELATED = 0.5  # At this cosine, two models are as far from each other as from zero.

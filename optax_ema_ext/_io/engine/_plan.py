@@ -10,7 +10,7 @@ from optax_ema_ext._io import _storage
 from optax_ema_ext._io._checkpoint import View
 from optax_ema_ext._io._leaves import Spec
 from optax_ema_ext._io._regions import Box
-from optax_ema_ext._tree._keys import Key
+from optax_ema_ext._util._keys import Key
 
 _SMALL_MEMORY, _LARGE_MEMORY = 2**28, 2**30
 

@@ -13,7 +13,7 @@ from optax_ema_ext._io._leaves import Array
 from optax_ema_ext._io._regions import Box, Shape
 from optax_ema_ext._io._team import Team
 from optax_ema_ext._io.engine._plan import Plan
-from optax_ema_ext._tree._keys import Key
+from optax_ema_ext._util._keys import Key
 
 # The parts of a leaf that this process holds, and whether it is the first to hold each.
 Shards = Mapping[Box, bool]

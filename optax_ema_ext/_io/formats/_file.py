@@ -8,7 +8,7 @@ from etils import epath
 from optax_ema_ext._io._checkpoint import Checkpoint
 from optax_ema_ext._io._contents import Contents, Fate, Sink
 from optax_ema_ext._io._storage import Entry
-from optax_ema_ext._tree import _messages
+from optax_ema_ext._util import _messages
 
 
 class SingleFile(Checkpoint):

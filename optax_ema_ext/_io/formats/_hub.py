@@ -11,7 +11,7 @@ from optax_ema_ext._io._concurrency import once
 from optax_ema_ext._io._contents import FileKind
 from optax_ema_ext._io._storage import Entry
 from optax_ema_ext._io.formats import _hugging_face, _kinds, _unsupported
-from optax_ema_ext._tree import _keys
+from optax_ema_ext._util import _keys
 
 _URL = re.compile(r"hf://([^/@]+(?:/[^/@]+)?)(?:@(.+))?")
 

@@ -23,8 +23,8 @@ from optax_ema_ext._io.formats import (
     _unsupported,
 )
 from optax_ema_ext._io.formats._hugging_face_writer import Part
-from optax_ema_ext._tree import _keys
-from optax_ema_ext._tree._keys import Key, Tree
+from optax_ema_ext._util import _keys
+from optax_ema_ext._util._keys import Key, Tree
 
 SHARD = re.compile(r"-(\d+)-of-(\d+)")
 # A model with one of these files has a folder for each component.

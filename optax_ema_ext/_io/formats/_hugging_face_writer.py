@@ -15,7 +15,7 @@ from optax_ema_ext._io import _contents, _leaves, _names, _storage
 from optax_ema_ext._io._contents import Contents
 from optax_ema_ext._io._regions import Box
 from optax_ema_ext._io.formats._file import SingleFile
-from optax_ema_ext._tree._keys import Key
+from optax_ema_ext._util._keys import Key
 
 
 class Part(NamedTuple):

@@ -17,8 +17,8 @@ from optax_ema_ext._io._contents import PROVENANCE, Contents, File, FileKind
 from optax_ema_ext._io._leaves import Stored
 from optax_ema_ext._io._storage import Entry
 from optax_ema_ext._io.formats import _zarr, _zarr_writer
-from optax_ema_ext._tree import _keys
-from optax_ema_ext._tree._keys import Tree
+from optax_ema_ext._util import _keys
+from optax_ema_ext._util._keys import Tree
 
 _METADATA, _MANIFEST = "metadata.json", "manifest.json"
 

@@ -18,8 +18,8 @@ from optax_ema_ext._io._leaves import Spec, Stored
 from optax_ema_ext._io._regions import Box
 from optax_ema_ext._io._storage import Entry
 from optax_ema_ext._io.formats import _file, _raw
-from optax_ema_ext._tree import _keys
-from optax_ema_ext._tree._keys import Key, Tree
+from optax_ema_ext._util import _keys
+from optax_ema_ext._util._keys import Key, Tree
 
 _ONE_AT_A_TIME = threading.Lock()
 

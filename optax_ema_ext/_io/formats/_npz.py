@@ -24,8 +24,8 @@ from optax_ema_ext._io._leaves import Spec, Stored
 from optax_ema_ext._io._regions import Box, Shape
 from optax_ema_ext._io._storage import STEP, Entry, Pending
 from optax_ema_ext._io.formats import _file, _raw
-from optax_ema_ext._tree import _keys
-from optax_ema_ext._tree._keys import Tree
+from optax_ema_ext._util import _keys
+from optax_ema_ext._util._keys import Tree
 
 _LONGEST_COMMENT = 2**16 - 1
 _READ_SIZE = 2**18

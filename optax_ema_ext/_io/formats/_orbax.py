@@ -26,8 +26,8 @@ from optax_ema_ext._io.formats._orbax_writer import (
     STEP_METADATA,
     Item,
 )
-from optax_ema_ext._tree import _keys
-from optax_ema_ext._tree._keys import Key, Tree
+from optax_ema_ext._util import _keys
+from optax_ema_ext._util._keys import Key, Tree
 
 TEMPORARY = ".orbax-checkpoint-tmp"
 METADATA_FILES = (

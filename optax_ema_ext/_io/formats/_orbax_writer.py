@@ -16,8 +16,8 @@ from optax_ema_ext._io._contents import PROVENANCE, Contents, Fate, Sink
 from optax_ema_ext._io._leaves import Stored
 from optax_ema_ext._io._regions import Box
 from optax_ema_ext._io.formats import _kinds, _zarr, _zarr_writer
-from optax_ema_ext._tree import _keys
-from optax_ema_ext._tree._keys import Key, Tree
+from optax_ema_ext._util import _keys
+from optax_ema_ext._util._keys import Key, Tree
 
 INDEX, STEP_METADATA = "_METADATA", "_CHECKPOINT_METADATA"
 COMMIT, METRICS = "commit_success.txt", "metrics/metrics"

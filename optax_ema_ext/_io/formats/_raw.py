@@ -17,7 +17,7 @@ from optax_ema_ext._io._contents import Sink
 from optax_ema_ext._io._leaves import Spec
 from optax_ema_ext._io._regions import Box
 from optax_ema_ext._io._storage import Entry, Pending
-from optax_ema_ext._tree._keys import Key
+from optax_ema_ext._util._keys import Key
 
 
 def offsets(specs: Mapping[Key, Spec], start: int = 0) -> dict[Key, int]:

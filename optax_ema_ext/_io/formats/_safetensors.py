@@ -18,7 +18,7 @@ from optax_ema_ext._io._concurrency import once
 from optax_ema_ext._io._contents import PROVENANCE, Contents
 from optax_ema_ext._io._leaves import Spec, Stored
 from optax_ema_ext._io.formats import _file, _raw
-from optax_ema_ext._tree._keys import Tree
+from optax_ema_ext._util._keys import Tree
 
 _METADATA = "__metadata__"
 _LONGEST_HEADER = 10**8  # The format's own limit.

@@ -10,7 +10,7 @@ from optax_ema_ext._io._checkpoint import Checkpoint, Unreadable
 from optax_ema_ext._io._contents import Contents, FileKind, Sink
 from optax_ema_ext._io._storage import Entry
 from optax_ema_ext._io.formats import _kinds
-from optax_ema_ext._tree._keys import Tree
+from optax_ema_ext._util._keys import Tree
 
 _CONVERT = "Load it with its own library, and save it with Orbax or as safetensors."
 _FORMATS = {

@@ -18,7 +18,7 @@ from optax_ema_ext._io._contents import Contents, Sink
 from optax_ema_ext._io._leaves import Array
 from optax_ema_ext._io._regions import Box, Shape
 from optax_ema_ext._io.formats import _zarr
-from optax_ema_ext._tree._keys import Key
+from optax_ema_ext._util._keys import Key
 
 _METADATA = {
     "zarr": {"compressor": {"id": "zstd", "level": 1}},

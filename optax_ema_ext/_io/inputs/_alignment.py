@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 from optax_ema_ext._io import _names
 from optax_ema_ext._io._checkpoint import View
 from optax_ema_ext._io._leaves import Spec
-from optax_ema_ext._tree import _keys
-from optax_ema_ext._tree._keys import Key
+from optax_ema_ext._util import _keys
+from optax_ema_ext._util._keys import Key
 
 
 def aligned(

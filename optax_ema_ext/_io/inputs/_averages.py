@@ -8,8 +8,8 @@ from optax_ema_ext._io import _names
 from optax_ema_ext._io._leaves import Stored
 from optax_ema_ext._io.inputs._roles import Kind
 from optax_ema_ext._io.inputs._selection import Selection
-from optax_ema_ext._tree import _keys, _messages
-from optax_ema_ext._tree._keys import Key
+from optax_ema_ext._util import _keys, _messages
+from optax_ema_ext._util._keys import Key
 
 _FIELD, _PREFIX = "ema_average", "named_"  # As in the stored state.
 

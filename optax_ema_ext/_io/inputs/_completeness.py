@@ -9,7 +9,7 @@ from optax_ema_ext._io._contents import Contents, Fate, FileKind
 from optax_ema_ext._io._storage import Entry
 from optax_ema_ext._io.formats import _hugging_face, _kinds
 from optax_ema_ext._io.inputs import _discovery
-from optax_ema_ext._tree import _messages
+from optax_ema_ext._util import _messages
 
 
 def _needs(checkpoint: Checkpoint, contents: Contents) -> dict[str, str]:

@@ -5,8 +5,8 @@ from optax_ema_ext._io._vocabulary import COPY_OF_WEIGHTS, HOLDER
 from optax_ema_ext._io.inputs._roles import Kind
 from optax_ema_ext._io.inputs._selection import Selection
 from optax_ema_ext._io.inputs._structure import Structure
-from optax_ema_ext._tree import _keys
-from optax_ema_ext._tree._keys import Key
+from optax_ema_ext._util import _keys
+from optax_ema_ext._util._keys import Key
 
 
 def roots(selection: Selection) -> list[str]:

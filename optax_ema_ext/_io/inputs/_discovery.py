@@ -12,7 +12,7 @@ from optax_ema_ext._io._storage import Entry
 from optax_ema_ext._io.formats import _hub, _hugging_face, _orbax, _unsupported
 from optax_ema_ext._io.formats._unsupported import Unsupported
 from optax_ema_ext._io.inputs import _steps
-from optax_ema_ext._tree import _messages
+from optax_ema_ext._util import _messages
 
 UNFINISHED = ".unfinished"  # This file is in a remote output until that is complete.
 

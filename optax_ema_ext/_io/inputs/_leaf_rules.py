@@ -11,8 +11,8 @@ from optax_ema_ext._io._leaves import Spec
 from optax_ema_ext._io.inputs import _optimizers, _roles, _subtree_rules
 from optax_ema_ext._io.inputs._roles import Kind, Role
 from optax_ema_ext._io.inputs._structure import Structure
-from optax_ema_ext._tree import _keys
-from optax_ema_ext._tree._keys import Key
+from optax_ema_ext._util import _keys
+from optax_ema_ext._util._keys import Key
 
 _NOT_FLOAT = Role(Kind.STATE, "it is not floating-point")
 

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from optax_ema_ext._io import _vocabulary
 from optax_ema_ext._io._vocabulary import HOLDER, OPTIMIZER, SLOT
 from optax_ema_ext._io.inputs._structure import Structure, ancestors
-from optax_ema_ext._tree import _keys
-from optax_ema_ext._tree._keys import Key
+from optax_ema_ext._util import _keys
+from optax_ema_ext._util._keys import Key
 
 _DEEPEST_PART = 4  # How many levels below "opt_state" a moment may lie.
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from optax_ema_ext._io import _concurrency
 from optax_ema_ext._io._checkpoint import Checkpoint
 from optax_ema_ext._io.inputs import _discovery
-from optax_ema_ext._tree import _messages
+from optax_ema_ext._util import _messages
 
 _SLACK = 1  # The seconds by which files that were copied together may differ.
 

@@ -16,8 +16,8 @@ from etils import epath
 from optax_ema_ext._io import _vocabulary
 from optax_ema_ext._io._checkpoint import Checkpoint
 from optax_ema_ext._io._storage import Entry
-from optax_ema_ext._tree import _keys, _messages
-from optax_ema_ext._tree._keys import Key
+from optax_ema_ext._util import _keys, _messages
+from optax_ema_ext._util._keys import Key
 
 # The settings with which the same arrays mean something else, and why.
 _BREAKING = {

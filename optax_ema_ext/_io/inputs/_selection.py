@@ -12,8 +12,8 @@ from optax_ema_ext._io._contents import Fate, FileKind
 from optax_ema_ext._io._leaves import Spec, Stored
 from optax_ema_ext._io.inputs import _leaf_rules, _roles, _sameness
 from optax_ema_ext._io.inputs._roles import Kind, Role
-from optax_ema_ext._tree import _globs, _keys, _messages
-from optax_ema_ext._tree._keys import Key
+from optax_ema_ext._util import _globs, _keys, _messages
+from optax_ema_ext._util._keys import Key
 
 _FLAGS = "--include or --exclude (in Python, include= or exclude=)"
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Set
 
 from optax_ema_ext._io._leaves import Spec
 from optax_ema_ext._io._vocabulary import COUNTER, HOLDER, LAYER_ARRAY, SLOT
-from optax_ema_ext._tree._keys import Key
+from optax_ema_ext._util._keys import Key
 
 
 def ancestors(node: Key) -> list[Key]:

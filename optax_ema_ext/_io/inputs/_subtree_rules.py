@@ -22,7 +22,7 @@ from optax_ema_ext._io._vocabulary import (
 from optax_ema_ext._io.inputs._optimizers import Findings
 from optax_ema_ext._io.inputs._roles import MODEL, SCHEDULE_FREE, TRAINED, Kind, Role
 from optax_ema_ext._io.inputs._structure import Structure, ancestors
-from optax_ema_ext._tree._keys import Key
+from optax_ema_ext._util._keys import Key
 
 _NUMBERED = re.compile(r"(arr_)?\d+")  # An item of a list, also as NumPy saves one.
 

@@ -13,17 +13,10 @@ from optax_ema_ext._io._leaves import Spec
 from optax_ema_ext._io._regions import Box
 from optax_ema_ext._io.engine import _heap
 from optax_ema_ext._io.engine._tasks import Shards
-from optax_ema_ext._tree import (
-    _arrays,
-    _keys,
-    _matching,
-    _memory,
-    _messages,
-    _overlay,
-    _paths,
-)
-from optax_ema_ext._tree._keys import Key, Tree
+from optax_ema_ext._tree import _arrays, _matching, _memory, _overlay, _paths
 from optax_ema_ext._tree._matching import Rename
+from optax_ema_ext._util import _keys, _messages
+from optax_ema_ext._util._keys import Key, Tree
 
 
 class Memory(Sink):

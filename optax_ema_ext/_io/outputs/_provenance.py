@@ -10,7 +10,7 @@ from typing import Any
 from etils import epath
 
 from optax_ema_ext._io import _storage
-from optax_ema_ext._tree import _messages
+from optax_ema_ext._util import _messages
 from optax_ema_ext._version import __version__
 
 FORMAT = 1

@@ -15,7 +15,7 @@ from etils import epath
 from optax_ema_ext._io import _storage, formats
 from optax_ema_ext._io.outputs import _publish
 from optax_ema_ext._io.outputs._publish import Destination
-from optax_ema_ext._tree import _messages
+from optax_ema_ext._util import _messages
 from optax_ema_ext.posthoc._history import _best
 from optax_ema_ext.posthoc._history._best import Kept, Model
 from optax_ema_ext.posthoc._history._folder import Folder

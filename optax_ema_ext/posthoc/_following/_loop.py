@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from optax_ema_ext._io._storage import Location
 from optax_ema_ext._io.inputs import _discovery
-from optax_ema_ext._tree import _messages
+from optax_ema_ext._util import _messages
 from optax_ema_ext.posthoc._exporting import Form
 from optax_ema_ext.posthoc._following import _scoring
 from optax_ema_ext.posthoc._following._scoring import OnScore, Results, Scoring

@@ -11,7 +11,7 @@ from etils import epath
 from optax_ema_ext._io import _storage
 from optax_ema_ext._io._storage import Location
 from optax_ema_ext._io.outputs import _publish
-from optax_ema_ext._tree import _messages
+from optax_ema_ext._util import _messages
 from optax_ema_ext.posthoc import _exporting, _mixing
 from optax_ema_ext.posthoc._exporting import Form
 from optax_ema_ext.posthoc._following import _keeping

@@ -18,7 +18,7 @@ from optax_ema_ext._io._leaves import Spec
 from optax_ema_ext._io._regions import Box
 from optax_ema_ext._io.engine import _executor, _plan
 from optax_ema_ext._io.inputs._selection import Selection
-from optax_ema_ext._tree._keys import Key
+from optax_ema_ext._util._keys import Key
 from optax_ema_ext.posthoc._history import _stamps
 
 _BASE = 0x9E3779B97F4A7C15

@@ -18,7 +18,7 @@ from etils import epath
 from optax_ema_ext._io import _checkpoint, _storage
 from optax_ema_ext._io._concurrency import once
 from optax_ema_ext._io.inputs._selection import Options
-from optax_ema_ext._tree._keys import Key
+from optax_ema_ext._util._keys import Key
 from optax_ema_ext.posthoc._history._stamps import Stamp
 
 FORMAT = 2

@@ -14,7 +14,7 @@ from optax_ema_ext._io._storage import Entry
 from optax_ema_ext._io.formats._unsupported import Unsupported
 from optax_ema_ext._io.inputs._roles import Kind, Role
 from optax_ema_ext._io.inputs._selection import Options
-from optax_ema_ext._tree._keys import Key
+from optax_ema_ext._util._keys import Key
 from optax_ema_ext.posthoc._history._manifest import Manifest
 from optax_ema_ext.posthoc._series._points import Point
 

@@ -12,7 +12,7 @@ from optax_ema_ext._io import _concurrency, _storage
 from optax_ema_ext._io._checkpoint import Unreadable
 from optax_ema_ext._io.inputs._selection import Options
 from optax_ema_ext._io.outputs import _publish
-from optax_ema_ext._tree import _messages
+from optax_ema_ext._util import _messages
 from optax_ema_ext.posthoc._history import (
     _best,
     _deciding,

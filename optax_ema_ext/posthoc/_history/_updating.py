@@ -13,7 +13,7 @@ from optax_ema_ext._io.engine._executor import NotFinite
 from optax_ema_ext._io.inputs import _discovery
 from optax_ema_ext._io.inputs._selection import Options
 from optax_ema_ext._io.outputs import _publish
-from optax_ema_ext._tree import _messages
+from optax_ema_ext._util import _messages
 from optax_ema_ext.posthoc._history import (
     _deciding,
     _folder,

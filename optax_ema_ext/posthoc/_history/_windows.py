@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypeGuard
 
 from optax_ema_ext._io._checkpoint import Unreadable
-from optax_ema_ext._tree import _messages
+from optax_ema_ext._util import _messages
 from optax_ema_ext.posthoc._history._manifest import Manifest
 from optax_ema_ext.posthoc._history._points import MISSING, Step
 from optax_ema_ext.posthoc._series._points import Point

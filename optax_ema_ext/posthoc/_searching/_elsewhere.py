@@ -2,7 +2,7 @@
 
 from etils import epath
 
-from optax_ema_ext._tree import _messages
+from optax_ema_ext._util import _messages
 from optax_ema_ext.posthoc._history import _best, _windows
 from optax_ema_ext.posthoc._searching import _record
 from optax_ema_ext.posthoc._searching._record import Record

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from optax_ema_ext._tree import _keys
-from optax_ema_ext._tree._keys import Path
+from optax_ema_ext._util import _keys
+from optax_ema_ext._util._keys import Path
 from optax_ema_ext.posthoc._searching import _printed
 from optax_ema_ext.posthoc._searching._printed import Printed
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from typing import Any
 
 from optax_ema_ext._io.inputs import _averages, _discovery
-from optax_ema_ext._tree import _messages
+from optax_ema_ext._util import _messages
 from optax_ema_ext.posthoc import _fitting, _mixing
 from optax_ema_ext.posthoc._history import _windows
 from optax_ema_ext.posthoc._searching._record import LIVE

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from optax_ema_ext._io.engine._executor import NotFinite
 from optax_ema_ext._io.inputs._order import MixedBranches
-from optax_ema_ext._tree import _messages
+from optax_ema_ext._util import _messages
 from optax_ema_ext.posthoc import _mixing
 from optax_ema_ext.posthoc._exporting import Export
 from optax_ema_ext.posthoc._history._points import Step

@@ -15,7 +15,7 @@ from optax_ema_ext._io import _concurrency, _storage
 from optax_ema_ext._io._storage import Entry
 from optax_ema_ext._io.engine._executor import Progress
 from optax_ema_ext._io.outputs import _publish
-from optax_ema_ext._tree import _messages
+from optax_ema_ext._util import _messages
 from optax_ema_ext.posthoc._exporting import Export, Job
 from optax_ema_ext.posthoc._mixing import Recipe
 from optax_ema_ext.posthoc._searching._evaluation import Command, Task

@@ -13,7 +13,7 @@ from optax_ema_ext._io._checkpoint import Checkpoint, Unreadable
 from optax_ema_ext._io._storage import Entry, Location
 from optax_ema_ext._io.inputs import _discovery
 from optax_ema_ext._io.inputs._selection import Options
-from optax_ema_ext._tree import _keys, _messages
+from optax_ema_ext._util import _keys, _messages
 from optax_ema_ext.posthoc._series import _points, _snapshots
 from optax_ema_ext.posthoc._series._points import Point
 from optax_ema_ext.posthoc._snapshots import _folder

@@ -12,8 +12,8 @@ from optax_ema_ext._io._contents import FileKind
 from optax_ema_ext._io._leaves import Stored
 from optax_ema_ext._io.inputs import _averages
 from optax_ema_ext._io.inputs._selection import Options, Selection
-from optax_ema_ext._tree import _keys, _messages
-from optax_ema_ext._tree._keys import Key
+from optax_ema_ext._util import _keys, _messages
+from optax_ema_ext._util._keys import Key
 
 
 class Tracked(NamedTuple):

@@ -13,8 +13,8 @@ from optax_ema_ext._io._leaves import Stored
 from optax_ema_ext._io._storage import Entry
 from optax_ema_ext._io.formats import _orbax
 from optax_ema_ext._io.inputs._selection import Options
-from optax_ema_ext._tree import _keys, _messages
-from optax_ema_ext._tree._keys import Tree
+from optax_ema_ext._util import _keys, _messages
+from optax_ema_ext._util._keys import Tree
 from optax_ema_ext.posthoc._series._points import Point, Tracked
 from optax_ema_ext.posthoc._snapshots import _folder
 from optax_ema_ext.posthoc._snapshots._folder import Name, Record

@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ema_ext._access import _placement, _view
-from optax_ema_ext._tree import _keys, _memory, _messages, _overlay
-from optax_ema_ext._tree._keys import Key, Tree
+from optax_ema_ext._opt_state import _placement, _view
+from optax_ema_ext._tree import _memory, _overlay
+from optax_ema_ext._util import _keys, _messages
+from optax_ema_ext._util._keys import Key, Tree
 from optax_ema_ext.posthoc import _solver, _tracker
 from optax_ema_ext.posthoc._snapshots._folder import Record
 

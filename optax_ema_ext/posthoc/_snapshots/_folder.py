@@ -20,7 +20,7 @@ from optax_ema_ext._io import _concurrency, _storage
 from optax_ema_ext._io._checkpoint import Unreadable
 from optax_ema_ext._io._storage import Entry
 from optax_ema_ext._io.formats._orbax_writer import COMMIT
-from optax_ema_ext._tree import _keys
+from optax_ema_ext._util import _keys
 
 FORMAT = 1
 MARKER = ".resumed"

@@ -8,7 +8,7 @@ from etils import epath
 from optax_ema_ext._io import _storage
 from optax_ema_ext._io._checkpoint import Unreadable
 from optax_ema_ext._io.formats._orbax_writer import COMMIT
-from optax_ema_ext._tree import _messages
+from optax_ema_ext._util import _messages
 from optax_ema_ext.posthoc._snapshots import _folder
 from optax_ema_ext.posthoc._snapshots._folder import Name, Record
 

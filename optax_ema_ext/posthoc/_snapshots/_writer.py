@@ -15,7 +15,7 @@ from optax_ema_ext._averaging import _checks
 from optax_ema_ext._io import _buckets, _installation, _storage
 from optax_ema_ext._io._storage import Location
 from optax_ema_ext._io._team import Team
-from optax_ema_ext._tree._keys import Tree
+from optax_ema_ext._util._keys import Tree
 from optax_ema_ext.posthoc._snapshots import _contents, _folder, _retention, _saving
 
 _UNDER_WAY: set[threading.Thread] = set()

@@ -6,7 +6,7 @@ import re
 import warnings
 from collections.abc import Hashable, Iterable, Sequence
 
-from optax_ema_ext._tree import _keys
+from optax_ema_ext._util import _keys
 
 _NOT_CALLERS = ("optax_ema_ext", "contextlib")
 # Control characters, those that turn the direction of text, and bytes that are no text.

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 import optax
 
-from optax_ema_ext._tree import _graphs, _keys, _labels, _messages, _releases
+from optax_ema_ext._labels import _labels
+from optax_ema_ext._labels._labels import Params, Rules
+from optax_ema_ext._labels._layers import Layers
+from optax_ema_ext._tree import _graphs, _releases
 from optax_ema_ext._tree._graphs import PARAM, Filter
-from optax_ema_ext._tree._keys import Key, Tree
-from optax_ema_ext._tree._labels import Params, Rules
-from optax_ema_ext._tree._layers import Layers
 from optax_ema_ext._tree._selectors import Selector
+from optax_ema_ext._util import _keys, _messages
+from optax_ema_ext._util._keys import Key, Tree
 
 
 def muon_dimensions(

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optax_ema_ext._access import _placement, _reading, _view
+from optax_ema_ext._opt_state import _placement, _reading, _view
 from optax_ema_ext._tree import _memory, _overlay
-from optax_ema_ext._tree._keys import Tree
+from optax_ema_ext._util._keys import Tree
 
 
 def ema_metrics(opt_state: Any, params: Tree) -> dict[str, jax.Array]:

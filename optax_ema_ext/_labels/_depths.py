@@ -8,14 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_ema_ext._tree import _arrays, _keys, _labels, _messages, _paths, _sequence
+from optax_ema_ext._labels import _labels, _sequence
+from optax_ema_ext._labels._labels import Params
+from optax_ema_ext._labels._layers import Layers
+from optax_ema_ext._labels._sequence import Group
+from optax_ema_ext._tree import _arrays, _paths
 from optax_ema_ext._tree._graphs import PARAM, Filter
-from optax_ema_ext._tree._keys import Key, Tree
-from optax_ema_ext._tree._labels import Params
-from optax_ema_ext._tree._layers import Layers
 from optax_ema_ext._tree._paths import Leaf
 from optax_ema_ext._tree._selectors import Selector
-from optax_ema_ext._tree._sequence import Group
+from optax_ema_ext._util import _keys, _messages
+from optax_ema_ext._util._keys import Key, Tree
 
 Shapes = Mapping[Key, tuple[int, ...]]
 

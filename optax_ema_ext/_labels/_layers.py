@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 
 import jax
 
-from optax_ema_ext._tree import _arrays, _graphs, _keys, _layouts, _paths
-from optax_ema_ext._tree._keys import Key, Tree
-from optax_ema_ext._tree._layouts import Axis, Layout, Shapes
+from optax_ema_ext._labels import _layouts
+from optax_ema_ext._labels._layouts import Axis, Layout, Shapes
+from optax_ema_ext._tree import _arrays, _graphs, _paths
+from optax_ema_ext._util import _keys
+from optax_ema_ext._util._keys import Key, Tree
 
 Axes = tuple[int, ...]
 

@@ -6,9 +6,10 @@ from typing import Any
 
 import jax
 
-from optax_ema_ext._access import _view
-from optax_ema_ext._tree import _keys, _messages, _paths, _releases
-from optax_ema_ext._tree._keys import Tree
+from optax_ema_ext._opt_state import _view
+from optax_ema_ext._tree import _paths, _releases
+from optax_ema_ext._util import _keys, _messages
+from optax_ema_ext._util._keys import Tree
 
 
 class PlacementWarning(UserWarning):

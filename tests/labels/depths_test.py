@@ -12,8 +12,7 @@ from absl.testing import absltest, parameterized
 import optax_ema_ext as oe
 from tests import common, features, models
 from tests.features import nnx
-from tests.models import flat
-from tests.tree.transformer import (
+from tests.labels.transformer import (
     DEPTH,
     VARIANTS,
     Block,
@@ -22,6 +21,7 @@ from tests.tree.transformer import (
     tree_mode,
     weights,
 )
+from tests.models import flat
 
 
 def factors(tree, **options):

@@ -9,18 +9,10 @@ import numpy as np
 import optax
 
 from optax_ema_ext._averaging import _checks, _counters, _decay, _kernel
-from optax_ema_ext._tree import (
-    _arrays,
-    _graphs,
-    _keys,
-    _memory,
-    _messages,
-    _overlay,
-    _paths,
-    _selectors,
-)
-from optax_ema_ext._tree._keys import Key, Tree
+from optax_ema_ext._tree import _arrays, _graphs, _memory, _overlay, _paths, _selectors
 from optax_ema_ext._tree._paths import Leaf
+from optax_ema_ext._util import _keys, _messages
+from optax_ema_ext._util._keys import Key, Tree
 
 
 def update_ema(

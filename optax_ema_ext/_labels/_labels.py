@@ -8,21 +8,12 @@ from typing import Any
 
 import jax
 
-from optax_ema_ext._tree import (
-    _arrays,
-    _globs,
-    _graphs,
-    _index,
-    _keys,
-    _messages,
-    _paths,
-    _releases,
-    _selectors,
-)
+from optax_ema_ext._tree import _arrays, _graphs, _index, _paths, _releases, _selectors
 from optax_ema_ext._tree._graphs import PARAM, Filter
-from optax_ema_ext._tree._keys import Key, Path, Tree
 from optax_ema_ext._tree._paths import Leaf
 from optax_ema_ext._tree._selectors import Selector
+from optax_ema_ext._util import _globs, _keys, _messages
+from optax_ema_ext._util._keys import Key, Path, Tree
 
 Rules = Mapping[Selector, Any]
 

@@ -9,14 +9,8 @@ from absl.testing import absltest, parameterized
 import optax_ema_ext as oe
 from tests import common, features, models
 from tests.features import nnx, ocp
+from tests.labels.transformer import Block, Transformer, chosen, tree_mode, weights
 from tests.models import flat
-from tests.tree.transformer import (
-    Block,
-    Transformer,
-    chosen,
-    tree_mode,
-    weights,
-)
 
 
 class ModuleTypeTest(common.TestCase):

@@ -18,15 +18,14 @@ from optax_ema_ext._tree import (
     _arrays,
     _boxes,
     _graphs,
-    _keys,
     _memory,
-    _messages,
     _paths,
     _releases,
     _requirements,
 )
-from optax_ema_ext._tree._keys import Key, Tree
 from optax_ema_ext._tree._paths import Leaf
+from optax_ema_ext._util import _keys, _messages
+from optax_ema_ext._util._keys import Key, Tree
 
 
 def fields(node: Any) -> Mapping[Any, Any]:

@@ -9,11 +9,11 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from optax_ema_ext._tree import _keys, _messages
-from optax_ema_ext._tree._keys import Key
-from optax_ema_ext._tree._labels import Params
-from optax_ema_ext._tree._layers import Layers
+from optax_ema_ext._labels._labels import Params
+from optax_ema_ext._labels._layers import Layers
 from optax_ema_ext._tree._selectors import Selector
+from optax_ema_ext._util import _keys, _messages
+from optax_ema_ext._util._keys import Key
 
 _NUMBER = re.compile(r"(\d+)")
 

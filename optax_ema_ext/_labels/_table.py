@@ -9,10 +9,12 @@ import jax
 import numpy as np
 import optax
 
-from optax_ema_ext._tree import _arrays, _keys, _labels, _messages, _paths
-from optax_ema_ext._tree._depths import ByDepth
+from optax_ema_ext._labels import _labels
+from optax_ema_ext._labels._depths import ByDepth
+from optax_ema_ext._tree import _arrays, _paths
 from optax_ema_ext._tree._graphs import PARAM, Filter
-from optax_ema_ext._tree._keys import Key, Tree
+from optax_ema_ext._util import _keys, _messages
+from optax_ema_ext._util._keys import Key, Tree
 
 
 def label_table(params: Tree, labels: Tree, *, wrt: Filter = PARAM) -> str:

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from optax_ema_ext._access import _placement, _view
+from optax_ema_ext._opt_state import _placement, _view
 from optax_ema_ext._tree import _memory, _overlay
-from optax_ema_ext._tree._keys import Tree
+from optax_ema_ext._util._keys import Tree
 
 
 class EmaInfo(NamedTuple):

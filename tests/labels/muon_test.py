@@ -14,8 +14,7 @@ from absl.testing import absltest, parameterized
 import optax_ema_ext as oe
 from tests import common, features, models
 from tests.features import nnx, ocp
-from tests.models import flat
-from tests.tree.transformer import (
+from tests.labels.transformer import (
     VARIANTS,
     Transformer,
     chosen,
@@ -23,6 +22,7 @@ from tests.tree.transformer import (
     tree_mode,
     weights,
 )
+from tests.models import flat
 
 
 def numbers(inputs, outputs):

@@ -8,20 +8,20 @@ from typing import Any
 import jax
 import optax
 
-from optax_ema_ext._access import _placement, _view
 from optax_ema_ext._averaging import _checks, _counters
+from optax_ema_ext._opt_state import _placement, _view
 from optax_ema_ext._tree import (
     _arrays,
     _graphs,
-    _keys,
     _matching,
     _overlay,
     _paths,
     _requirements,
     _selectors,
 )
-from optax_ema_ext._tree._keys import Key, Tree
 from optax_ema_ext._tree._paths import Leaf
+from optax_ema_ext._util import _keys
+from optax_ema_ext._util._keys import Key, Tree
 
 
 def swap_ema(

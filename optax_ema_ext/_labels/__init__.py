@@ -1,0 +1,1 @@
+"""Label trees, Muon's axes and layer-wise rates."""

@@ -1,0 +1,1 @@
+"""Paths as strings, globs and messages. Nothing here imports JAX."""
