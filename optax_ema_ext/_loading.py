@@ -3,15 +3,16 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from optax_ema_ext._io import _names, _storage
-from optax_ema_ext._io._checkpoint import View
-from optax_ema_ext._io._leaves import Stored
-from optax_ema_ext._io._storage import Location
-from optax_ema_ext._io.engine import _executor, _plan
-from optax_ema_ext._io.inputs import _averages, _discovery
-from optax_ema_ext._io.inputs._roles import Kind
-from optax_ema_ext._io.inputs._selection import Options, RoleError, Selection
-from optax_ema_ext._io.outputs import _like
+from optax_ema_ext._checkpoints.engine import _executor, _plan
+from optax_ema_ext._checkpoints.outputs import _like
+from optax_ema_ext._checkpoints.rules import _averages, _discovery
+from optax_ema_ext._checkpoints.rules._roles import Kind
+from optax_ema_ext._checkpoints.rules._selection import Options, RoleError, Selection
+from optax_ema_ext._checkpoints.storage import _storage
+from optax_ema_ext._checkpoints.storage._storage import Location
+from optax_ema_ext._checkpoints.stored import _names
+from optax_ema_ext._checkpoints.stored._checkpoint import View
+from optax_ema_ext._checkpoints.stored._leaves import Stored
 from optax_ema_ext._tree import _overlay, _paths
 from optax_ema_ext._tree._matching import Rename
 from optax_ema_ext._util import _keys, _messages

@@ -14,7 +14,7 @@ from unittest import mock
 import psutil
 
 from optax_ema_ext import _cli
-from optax_ema_ext._io.engine import _executor
+from optax_ema_ext._checkpoints.engine import _executor
 from tests import common, stored
 
 

@@ -45,7 +45,7 @@ class InstallationTest(common.TestCase):
         self.assertEqual(result.returncode, 0, result.stderr)
         modules = result.stdout.split()
         self.assertIn("optax_ema_ext.posthoc._tracker", modules)
-        heavy = {"flax", "orbax", "tensorstore", "optax_ema_ext._io"}
+        heavy = {"flax", "orbax", "tensorstore", "optax_ema_ext._checkpoints"}
         self.assertNoCommonElements(modules, heavy)
 
     @parameterized.parameters(
@@ -73,7 +73,7 @@ class InstallationTest(common.TestCase):
 
     def test_what_writes_is_refused_on_openpis_releases_and_leaves_nothing(self):
         features.require(features.FILES)
-        from optax_ema_ext._io import _installation
+        from optax_ema_ext._checkpoints import _installation
 
         folder = self.folder()
         np.savez(folder / "in.npz", w=np.ones(2))

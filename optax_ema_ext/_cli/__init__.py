@@ -50,8 +50,8 @@ def _main(argv: Sequence[str]) -> int:
         return 2
     try:
         # Help and bad flags need not wait for these.
+        from optax_ema_ext._checkpoints import _installation
         from optax_ema_ext._cli import _commands
-        from optax_ema_ext._io import _installation
 
         _installation.check_writing("The command")
     except ImportError as error:

@@ -18,8 +18,8 @@ from typing import NamedTuple
 
 from absl.flags import FlagValues
 
-from optax_ema_ext._io import _installation
-from optax_ema_ext._io._team import Team
+from optax_ema_ext._checkpoints import _installation
+from optax_ema_ext._checkpoints.storage._team import Team
 
 _DEFAULT_PORTS = range(17100, 19100)  # JAX's own are near 8480, and above 55000.
 _HEARTBEAT = 60  # The seconds after which a silent process counts as dead.

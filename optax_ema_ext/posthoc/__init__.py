@@ -36,7 +36,7 @@ else:
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         if name != "track":  # This import says in one line what is not installed.
-            importlib.import_module("optax_ema_ext._io")
+            importlib.import_module("optax_ema_ext._checkpoints")
         module = importlib.import_module(f"{__name__}.{_MODULES[name]}")
         return globals().setdefault(name, getattr(module, name))
 

@@ -8,18 +8,20 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from etils import epath
 
-from optax_ema_ext._io import _leaves, _names, _storage, _vocabulary, formats
-from optax_ema_ext._io._contents import Contents, Fate, FileKind
-from optax_ema_ext._io._leaves import Spec
-from optax_ema_ext._io._storage import Location
-from optax_ema_ext._io._team import Team
-from optax_ema_ext._io.engine import _plan
-from optax_ema_ext._io.engine._executor import Progress
-from optax_ema_ext._io.engine._plan import Plan
-from optax_ema_ext._io.inputs import _completeness
-from optax_ema_ext._io.inputs._roles import CODES, Kind
-from optax_ema_ext._io.outputs import _provenance, _publish, _writing
-from optax_ema_ext._io.outputs._publish import Destination
+from optax_ema_ext._checkpoints import _vocabulary, formats
+from optax_ema_ext._checkpoints.engine import _plan
+from optax_ema_ext._checkpoints.engine._executor import Progress
+from optax_ema_ext._checkpoints.engine._plan import Plan
+from optax_ema_ext._checkpoints.outputs import _provenance, _publish, _writing
+from optax_ema_ext._checkpoints.outputs._publish import Destination
+from optax_ema_ext._checkpoints.rules import _completeness
+from optax_ema_ext._checkpoints.rules._roles import CODES, Kind
+from optax_ema_ext._checkpoints.storage import _storage
+from optax_ema_ext._checkpoints.storage._storage import Location
+from optax_ema_ext._checkpoints.storage._team import Team
+from optax_ema_ext._checkpoints.stored import _leaves, _names
+from optax_ema_ext._checkpoints.stored._contents import Contents, Fate, FileKind
+from optax_ema_ext._checkpoints.stored._leaves import Spec
 from optax_ema_ext._util import _keys, _messages
 from optax_ema_ext._util._keys import Key, Tree
 from optax_ema_ext.posthoc import _mixing, _report

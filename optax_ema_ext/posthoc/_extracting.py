@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from optax_ema_ext._io import _names
-from optax_ema_ext._io._leaves import Stored
-from optax_ema_ext._io.inputs import _averages, _copies
-from optax_ema_ext._io.inputs._roles import Kind
-from optax_ema_ext._io.inputs._selection import Selection
+from optax_ema_ext._checkpoints.rules import _averages, _copies
+from optax_ema_ext._checkpoints.rules._roles import Kind
+from optax_ema_ext._checkpoints.rules._selection import Selection
+from optax_ema_ext._checkpoints.stored import _names
+from optax_ema_ext._checkpoints.stored._leaves import Stored
 from optax_ema_ext._tree import _paths
 from optax_ema_ext._util import _keys
 from optax_ema_ext._util._keys import Key, Path, Tree

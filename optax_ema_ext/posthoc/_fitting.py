@@ -7,7 +7,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from optax_ema_ext._io.inputs import _averages
+from optax_ema_ext._checkpoints.rules import _averages
 from optax_ema_ext._util import _messages
 from optax_ema_ext.posthoc import _solver
 from optax_ema_ext.posthoc._series._points import Point

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from optax_ema_ext._io import _concurrency, _names
-from optax_ema_ext._io._checkpoint import View
-from optax_ema_ext._io._leaves import Spec
-from optax_ema_ext._io.engine._plan import Mix, Plan
-from optax_ema_ext._io.inputs import _alignment, _order, _sameness
-from optax_ema_ext._io.inputs._roles import Kind
+from optax_ema_ext._checkpoints.engine._plan import Mix, Plan
+from optax_ema_ext._checkpoints.rules import _alignment, _order, _sameness
+from optax_ema_ext._checkpoints.rules._roles import Kind
+from optax_ema_ext._checkpoints.storage import _concurrency
+from optax_ema_ext._checkpoints.stored import _names
+from optax_ema_ext._checkpoints.stored._checkpoint import View
+from optax_ema_ext._checkpoints.stored._leaves import Spec
 from optax_ema_ext._util import _messages
 from optax_ema_ext._util._keys import Key
 from optax_ema_ext.posthoc._history import _windows

@@ -6,13 +6,13 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import psutil
 
-from optax_ema_ext._io import _names, _regions
-from optax_ema_ext._io._team import Team
-from optax_ema_ext._io.engine import _executor
-from optax_ema_ext._io.engine._executor import NotFinite
-from optax_ema_ext._io.engine._plan import Plan
-from optax_ema_ext._io.inputs import _copies
-from optax_ema_ext._io.outputs import _like
+from optax_ema_ext._checkpoints.engine import _executor
+from optax_ema_ext._checkpoints.engine._executor import NotFinite
+from optax_ema_ext._checkpoints.engine._plan import Plan
+from optax_ema_ext._checkpoints.outputs import _like
+from optax_ema_ext._checkpoints.rules import _copies
+from optax_ema_ext._checkpoints.storage._team import Team
+from optax_ema_ext._checkpoints.stored import _names, _regions
 from optax_ema_ext._tree import _arrays, _overlay, _paths
 from optax_ema_ext._tree._matching import Rename
 from optax_ema_ext._util import _keys, _messages

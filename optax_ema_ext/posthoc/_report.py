@@ -5,11 +5,11 @@ import math
 import re
 from collections.abc import Collection, Iterator, Sequence
 
-from optax_ema_ext._io import _names
-from optax_ema_ext._io._checkpoint import Checkpoint
-from optax_ema_ext._io._contents import Fate, FileKind
-from optax_ema_ext._io.inputs._roles import Kind
-from optax_ema_ext._io.outputs import _provenance
+from optax_ema_ext._checkpoints.outputs import _provenance
+from optax_ema_ext._checkpoints.rules._roles import Kind
+from optax_ema_ext._checkpoints.stored import _names
+from optax_ema_ext._checkpoints.stored._checkpoint import Checkpoint
+from optax_ema_ext._checkpoints.stored._contents import Fate, FileKind
 from optax_ema_ext._util import _keys, _messages
 from optax_ema_ext.posthoc import _fitting
 from optax_ema_ext.posthoc._history import _windows

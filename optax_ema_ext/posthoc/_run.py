@@ -9,9 +9,9 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
-from optax_ema_ext._io import _storage, _team
-from optax_ema_ext._io._storage import Location
-from optax_ema_ext._io.engine._executor import NotFinite, Progress
+from optax_ema_ext._checkpoints.engine._executor import NotFinite, Progress
+from optax_ema_ext._checkpoints.storage import _storage, _team
+from optax_ema_ext._checkpoints.storage._storage import Location
 from optax_ema_ext._util._keys import Tree
 from optax_ema_ext.posthoc import (
     _exporting,

@@ -19,7 +19,7 @@ import orbax.checkpoint as ocp
 from absl.testing import absltest, parameterized
 
 import optax_ema_ext as oe
-from optax_ema_ext._io import _regions
+from optax_ema_ext._checkpoints.stored import _regions
 from tests import bucket, commands, common, stored
 from tests.distributed import bystander, worker
 

@@ -19,7 +19,7 @@ import orbax.checkpoint as ocp
 from jax.experimental import multihost_utils
 
 import optax_ema_ext as oe
-from optax_ema_ext._io.formats import _zarr
+from optax_ema_ext._checkpoints.formats.zarr import _zarr
 
 
 def work(folder, phase, port, rank):

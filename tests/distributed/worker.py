@@ -13,8 +13,8 @@ import jax
 import numpy as np
 
 import optax_ema_ext as oe
-from optax_ema_ext._io import _regions
-from optax_ema_ext._io.formats import _zarr_writer
+from optax_ema_ext._checkpoints.formats.zarr import _zarr_writer
+from optax_ema_ext._checkpoints.stored import _regions
 
 PIECE = 64  # So that small arrays have many pieces.
 

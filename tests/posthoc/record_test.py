@@ -13,7 +13,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import optax_ema_ext as oe
-from optax_ema_ext._io import _storage
+from optax_ema_ext._checkpoints.storage import _storage
 from optax_ema_ext.posthoc._searching import _lines
 from tests import bucket, commands, common, stored
 

@@ -12,9 +12,10 @@ from collections.abc import Iterator, Sequence
 
 from etils import epath
 
-from optax_ema_ext._io import _storage, formats
-from optax_ema_ext._io.outputs import _publish
-from optax_ema_ext._io.outputs._publish import Destination
+from optax_ema_ext._checkpoints import formats
+from optax_ema_ext._checkpoints.outputs import _publish
+from optax_ema_ext._checkpoints.outputs._publish import Destination
+from optax_ema_ext._checkpoints.storage import _storage
 from optax_ema_ext._util import _messages
 from optax_ema_ext.posthoc._history import _best
 from optax_ema_ext.posthoc._history._best import Kept, Model

@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 from typing import Any, Literal
 
-from optax_ema_ext._io._storage import Location
-from optax_ema_ext._io.inputs import _discovery
+from optax_ema_ext._checkpoints.rules import _discovery
+from optax_ema_ext._checkpoints.storage._storage import Location
 from optax_ema_ext._util import _messages
 from optax_ema_ext.posthoc._exporting import Form
 from optax_ema_ext.posthoc._following import _scoring

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from etils import epath
 
-from optax_ema_ext._io import _storage
-from optax_ema_ext._io._storage import Location
-from optax_ema_ext._io.outputs import _publish
+from optax_ema_ext._checkpoints.outputs import _publish
+from optax_ema_ext._checkpoints.storage import _storage
+from optax_ema_ext._checkpoints.storage._storage import Location
 from optax_ema_ext._util import _messages
 from optax_ema_ext.posthoc import _exporting, _mixing
 from optax_ema_ext.posthoc._exporting import Form

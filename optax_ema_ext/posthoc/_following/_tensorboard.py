@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from etils import epath
 
-from optax_ema_ext._io import _storage
-from optax_ema_ext._io._storage import Location
+from optax_ema_ext._checkpoints.storage import _storage
+from optax_ema_ext._checkpoints.storage._storage import Location
 from optax_ema_ext.posthoc._searching import _lines, _record
 from optax_ema_ext.posthoc._searching._record import Row, StepScores
 

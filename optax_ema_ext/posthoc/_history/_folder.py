@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 from etils import epath
 
-from optax_ema_ext._io import _storage
+from optax_ema_ext._checkpoints.storage import _storage
 from optax_ema_ext.posthoc._history import _leases, _manifest
 from optax_ema_ext.posthoc._history._manifest import Manifest, OtherRun
 

@@ -2,7 +2,7 @@
 
 from etils import epath
 
-from optax_ema_ext._io import _storage
+from optax_ema_ext._checkpoints.storage import _storage
 from optax_ema_ext.posthoc._history import _hashing, _manifest
 from optax_ema_ext.posthoc._history._looking import Survey
 from optax_ema_ext.posthoc._history._manifest import Manifest, Sighting, Watch

@@ -12,12 +12,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from optax_ema_ext._io import _names, _regions
-from optax_ema_ext._io._contents import Sink
-from optax_ema_ext._io._leaves import Spec
-from optax_ema_ext._io._regions import Box
-from optax_ema_ext._io.engine import _executor, _plan
-from optax_ema_ext._io.inputs._selection import Selection
+from optax_ema_ext._checkpoints.engine import _executor, _plan
+from optax_ema_ext._checkpoints.rules._selection import Selection
+from optax_ema_ext._checkpoints.stored import _names, _regions
+from optax_ema_ext._checkpoints.stored._contents import Sink
+from optax_ema_ext._checkpoints.stored._leaves import Spec
+from optax_ema_ext._checkpoints.stored._regions import Box
 from optax_ema_ext._util._keys import Key
 from optax_ema_ext.posthoc._history import _stamps
 

@@ -20,7 +20,8 @@ from typing import Any
 import psutil
 from etils import epath
 
-from optax_ema_ext._io import _checkpoint, _storage
+from optax_ema_ext._checkpoints.storage import _storage
+from optax_ema_ext._checkpoints.stored import _checkpoint
 
 FOLLOWER = "follower.lease"
 READER = re.compile(r"reader-[0-9a-f]{8}\.lease")

@@ -5,12 +5,13 @@ from collections.abc import Iterable, Mapping
 
 from etils import epath
 
-from optax_ema_ext._io import _concurrency, _storage, formats
-from optax_ema_ext._io._checkpoint import Checkpoint
-from optax_ema_ext._io._storage import Entry
-from optax_ema_ext._io.formats._unsupported import Unsupported
-from optax_ema_ext._io.inputs import _discovery
-from optax_ema_ext._io.inputs._selection import Options, Selection
+from optax_ema_ext._checkpoints import formats
+from optax_ema_ext._checkpoints.formats._unsupported import Unsupported
+from optax_ema_ext._checkpoints.rules import _discovery
+from optax_ema_ext._checkpoints.rules._selection import Options, Selection
+from optax_ema_ext._checkpoints.storage import _concurrency, _storage
+from optax_ema_ext._checkpoints.storage._storage import Entry
+from optax_ema_ext._checkpoints.stored._checkpoint import Checkpoint
 from optax_ema_ext.posthoc._history import _hashing, _stamps
 from optax_ema_ext.posthoc._history._deciding import Look
 from optax_ema_ext.posthoc._history._manifest import Manifest, Sighting

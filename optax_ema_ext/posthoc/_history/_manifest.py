@@ -15,9 +15,10 @@ from typing import Any, NamedTuple
 
 from etils import epath
 
-from optax_ema_ext._io import _checkpoint, _storage
-from optax_ema_ext._io._concurrency import once
-from optax_ema_ext._io.inputs._selection import Options
+from optax_ema_ext._checkpoints.rules._selection import Options
+from optax_ema_ext._checkpoints.storage import _storage
+from optax_ema_ext._checkpoints.storage._concurrency import once
+from optax_ema_ext._checkpoints.stored import _checkpoint
 from optax_ema_ext._util._keys import Key
 from optax_ema_ext.posthoc._history._stamps import Stamp
 

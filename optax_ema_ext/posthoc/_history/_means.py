@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from optax_ema_ext._io import _leaves, _names
-from optax_ema_ext._io._checkpoint import Unreadable
-from optax_ema_ext._io._contents import Contents, FileKind
-from optax_ema_ext._io.inputs import _sameness
-from optax_ema_ext._io.outputs import _provenance, _writing
+from optax_ema_ext._checkpoints.outputs import _provenance, _writing
+from optax_ema_ext._checkpoints.rules import _sameness
+from optax_ema_ext._checkpoints.stored import _leaves, _names
+from optax_ema_ext._checkpoints.stored._checkpoint import Unreadable
+from optax_ema_ext._checkpoints.stored._contents import Contents, FileKind
 from optax_ema_ext.posthoc import _exporting, _mixing
 from optax_ema_ext.posthoc._history import _hashing
 from optax_ema_ext.posthoc._history._manifest import Manifest

@@ -6,14 +6,14 @@ from typing import NoReturn
 import numpy as np
 from etils import epath
 
-from optax_ema_ext._io import formats
-from optax_ema_ext._io._checkpoint import Checkpoint, Unreadable
-from optax_ema_ext._io._concurrency import once
-from optax_ema_ext._io._leaves import Spec
-from optax_ema_ext._io._storage import Entry
-from optax_ema_ext._io.formats._unsupported import Unsupported
-from optax_ema_ext._io.inputs._roles import Kind, Role
-from optax_ema_ext._io.inputs._selection import Options
+from optax_ema_ext._checkpoints import formats
+from optax_ema_ext._checkpoints.formats._unsupported import Unsupported
+from optax_ema_ext._checkpoints.rules._roles import Kind, Role
+from optax_ema_ext._checkpoints.rules._selection import Options
+from optax_ema_ext._checkpoints.storage._concurrency import once
+from optax_ema_ext._checkpoints.storage._storage import Entry
+from optax_ema_ext._checkpoints.stored._checkpoint import Checkpoint, Unreadable
+from optax_ema_ext._checkpoints.stored._leaves import Spec
 from optax_ema_ext._util._keys import Key
 from optax_ema_ext.posthoc._history._manifest import Manifest
 from optax_ema_ext.posthoc._series._points import Point

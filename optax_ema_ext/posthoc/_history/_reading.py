@@ -8,10 +8,10 @@ from typing import NamedTuple, TypeVar
 
 from etils import epath
 
-from optax_ema_ext._io import _concurrency, _storage
-from optax_ema_ext._io._checkpoint import Unreadable
-from optax_ema_ext._io.inputs._selection import Options
-from optax_ema_ext._io.outputs import _publish
+from optax_ema_ext._checkpoints.outputs import _publish
+from optax_ema_ext._checkpoints.rules._selection import Options
+from optax_ema_ext._checkpoints.storage import _concurrency, _storage
+from optax_ema_ext._checkpoints.stored._checkpoint import Unreadable
 from optax_ema_ext._util import _messages
 from optax_ema_ext.posthoc._history import (
     _best,

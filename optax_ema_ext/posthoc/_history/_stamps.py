@@ -4,8 +4,9 @@ import hashlib
 import re
 from typing import NamedTuple
 
-from optax_ema_ext._io import _storage, formats
-from optax_ema_ext._io._storage import Entry
+from optax_ema_ext._checkpoints import formats
+from optax_ema_ext._checkpoints.storage import _storage
+from optax_ema_ext._checkpoints.storage._storage import Entry
 
 _WEIGHT_FILE = re.compile(r".*\.(safetensors|npz|msgpack|index.*\.json)", re.IGNORECASE)
 _SAMPLES = 6

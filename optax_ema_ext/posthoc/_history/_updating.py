@@ -6,13 +6,13 @@ import numbers
 import time
 from collections.abc import Iterator, Sequence
 
-from optax_ema_ext._io import _storage
-from optax_ema_ext._io._checkpoint import Unreadable
-from optax_ema_ext._io._storage import Location
-from optax_ema_ext._io.engine._executor import NotFinite
-from optax_ema_ext._io.inputs import _discovery
-from optax_ema_ext._io.inputs._selection import Options
-from optax_ema_ext._io.outputs import _publish
+from optax_ema_ext._checkpoints.engine._executor import NotFinite
+from optax_ema_ext._checkpoints.outputs import _publish
+from optax_ema_ext._checkpoints.rules import _discovery
+from optax_ema_ext._checkpoints.rules._selection import Options
+from optax_ema_ext._checkpoints.storage import _storage
+from optax_ema_ext._checkpoints.storage._storage import Location
+from optax_ema_ext._checkpoints.stored._checkpoint import Unreadable
 from optax_ema_ext._util import _messages
 from optax_ema_ext.posthoc._history import (
     _deciding,

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import TypeGuard
 
-from optax_ema_ext._io._checkpoint import Unreadable
+from optax_ema_ext._checkpoints.stored._checkpoint import Unreadable
 from optax_ema_ext._util import _messages
 from optax_ema_ext.posthoc._history._manifest import Manifest
 from optax_ema_ext.posthoc._history._points import MISSING, Step

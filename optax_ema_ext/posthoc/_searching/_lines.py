@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from etils import epath
 
-from optax_ema_ext._io import _storage
+from optax_ema_ext._checkpoints.storage import _storage
 
 PART_SIZE = 2**18  # Bytes.
 

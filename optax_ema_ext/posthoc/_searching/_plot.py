@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from optax_ema_ext._io import _storage
-from optax_ema_ext._io._storage import Location
+from optax_ema_ext._checkpoints.storage import _storage
+from optax_ema_ext._checkpoints.storage._storage import Location
 from optax_ema_ext.posthoc._searching._record import StepScores
 from optax_ema_ext.posthoc._searching._trials import Search
 

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from etils import epath
 
-from optax_ema_ext._io import _checkpoint, _concurrency, _storage
-from optax_ema_ext._io._storage import Location
+from optax_ema_ext._checkpoints.storage import _concurrency, _storage
+from optax_ema_ext._checkpoints.storage._storage import Location
+from optax_ema_ext._checkpoints.stored import _checkpoint
 from optax_ema_ext.posthoc._history._manifest import Manifest
 from optax_ema_ext.posthoc._mixing import Recipe
 from optax_ema_ext.posthoc._searching._lines import Lines

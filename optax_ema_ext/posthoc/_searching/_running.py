@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from etils import epath
 
-from optax_ema_ext._io import _storage, formats
-from optax_ema_ext._io._storage import Location
-from optax_ema_ext._io._team import Team
-from optax_ema_ext._io.engine._executor import Progress
-from optax_ema_ext._io.inputs import _discovery
-from optax_ema_ext._io.inputs._selection import Options
+from optax_ema_ext._checkpoints import formats
+from optax_ema_ext._checkpoints.engine._executor import Progress
+from optax_ema_ext._checkpoints.rules import _discovery
+from optax_ema_ext._checkpoints.rules._selection import Options
+from optax_ema_ext._checkpoints.storage import _storage
+from optax_ema_ext._checkpoints.storage._storage import Location
+from optax_ema_ext._checkpoints.storage._team import Team
 from optax_ema_ext.posthoc import _exporting, _fitting, _mixing
 from optax_ema_ext.posthoc._exporting import Form
 from optax_ema_ext.posthoc._history import _windows

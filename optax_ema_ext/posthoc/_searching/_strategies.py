@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from optax_ema_ext._io.inputs import _averages, _discovery
+from optax_ema_ext._checkpoints.rules import _averages, _discovery
 from optax_ema_ext._util import _messages
 from optax_ema_ext.posthoc import _fitting, _mixing
 from optax_ema_ext.posthoc._history import _windows

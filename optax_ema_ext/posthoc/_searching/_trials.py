@@ -8,8 +8,8 @@ import threading
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from optax_ema_ext._io.engine._executor import NotFinite
-from optax_ema_ext._io.inputs._order import MixedBranches
+from optax_ema_ext._checkpoints.engine._executor import NotFinite
+from optax_ema_ext._checkpoints.rules._order import MixedBranches
 from optax_ema_ext._util import _messages
 from optax_ema_ext.posthoc import _mixing
 from optax_ema_ext.posthoc._exporting import Export

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from etils import epath
 
-from optax_ema_ext._io import _concurrency, _storage
-from optax_ema_ext._io._storage import Entry
-from optax_ema_ext._io.engine._executor import Progress
-from optax_ema_ext._io.outputs import _publish
+from optax_ema_ext._checkpoints.engine._executor import Progress
+from optax_ema_ext._checkpoints.outputs import _publish
+from optax_ema_ext._checkpoints.storage import _concurrency, _storage
+from optax_ema_ext._checkpoints.storage._storage import Entry
 from optax_ema_ext._util import _messages
 from optax_ema_ext.posthoc._exporting import Export, Job
 from optax_ema_ext.posthoc._mixing import Recipe

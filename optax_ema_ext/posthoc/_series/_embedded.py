@@ -7,12 +7,12 @@ from typing import Any
 
 import jax
 
-from optax_ema_ext._io import _concurrency
-from optax_ema_ext._io._checkpoint import Checkpoint, Unreadable
-from optax_ema_ext._io._leaves import Stored
-from optax_ema_ext._io.formats import _hugging_face
-from optax_ema_ext._io.inputs import _averages, _copies
-from optax_ema_ext._io.inputs._selection import Options, Selection
+from optax_ema_ext._checkpoints.formats.hugging_face import _hugging_face
+from optax_ema_ext._checkpoints.rules import _averages, _copies
+from optax_ema_ext._checkpoints.rules._selection import Options, Selection
+from optax_ema_ext._checkpoints.storage import _concurrency
+from optax_ema_ext._checkpoints.stored._checkpoint import Checkpoint, Unreadable
+from optax_ema_ext._checkpoints.stored._leaves import Stored
 from optax_ema_ext._opt_state import _placement, _view
 from optax_ema_ext._util import _messages
 from optax_ema_ext._util._keys import Tree

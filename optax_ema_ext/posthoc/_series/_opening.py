@@ -8,11 +8,11 @@ from typing import Any
 
 from etils import epath
 
-from optax_ema_ext._io import _concurrency, _storage
-from optax_ema_ext._io._checkpoint import Checkpoint, Unreadable
-from optax_ema_ext._io._storage import Entry, Location
-from optax_ema_ext._io.inputs import _discovery
-from optax_ema_ext._io.inputs._selection import Options
+from optax_ema_ext._checkpoints.rules import _discovery
+from optax_ema_ext._checkpoints.rules._selection import Options
+from optax_ema_ext._checkpoints.storage import _concurrency, _storage
+from optax_ema_ext._checkpoints.storage._storage import Entry, Location
+from optax_ema_ext._checkpoints.stored._checkpoint import Checkpoint, Unreadable
 from optax_ema_ext._util import _keys, _messages
 from optax_ema_ext.posthoc._series import _points, _snapshots
 from optax_ema_ext.posthoc._series._points import Point

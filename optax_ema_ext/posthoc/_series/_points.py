@@ -5,13 +5,13 @@ import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from optax_ema_ext._io import _concurrency
-from optax_ema_ext._io._checkpoint import Checkpoint, Unreadable
-from optax_ema_ext._io._concurrency import once
-from optax_ema_ext._io._contents import FileKind
-from optax_ema_ext._io._leaves import Stored
-from optax_ema_ext._io.inputs import _averages
-from optax_ema_ext._io.inputs._selection import Options, Selection
+from optax_ema_ext._checkpoints.rules import _averages
+from optax_ema_ext._checkpoints.rules._selection import Options, Selection
+from optax_ema_ext._checkpoints.storage import _concurrency
+from optax_ema_ext._checkpoints.storage._concurrency import once
+from optax_ema_ext._checkpoints.stored._checkpoint import Checkpoint, Unreadable
+from optax_ema_ext._checkpoints.stored._contents import FileKind
+from optax_ema_ext._checkpoints.stored._leaves import Stored
 from optax_ema_ext._util import _keys, _messages
 from optax_ema_ext._util._keys import Key
 

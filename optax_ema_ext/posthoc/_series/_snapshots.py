@@ -7,12 +7,13 @@ from typing import Any
 
 from etils import epath
 
-from optax_ema_ext._io import _concurrency, _leaves, _storage
-from optax_ema_ext._io._checkpoint import Unreadable
-from optax_ema_ext._io._leaves import Stored
-from optax_ema_ext._io._storage import Entry
-from optax_ema_ext._io.formats import _orbax
-from optax_ema_ext._io.inputs._selection import Options
+from optax_ema_ext._checkpoints.formats.orbax import _orbax
+from optax_ema_ext._checkpoints.rules._selection import Options
+from optax_ema_ext._checkpoints.storage import _concurrency, _storage
+from optax_ema_ext._checkpoints.storage._storage import Entry
+from optax_ema_ext._checkpoints.stored import _leaves
+from optax_ema_ext._checkpoints.stored._checkpoint import Unreadable
+from optax_ema_ext._checkpoints.stored._leaves import Stored
 from optax_ema_ext._util import _keys, _messages
 from optax_ema_ext._util._keys import Tree
 from optax_ema_ext.posthoc._series._points import Point, Tracked

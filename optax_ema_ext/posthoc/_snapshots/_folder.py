@@ -16,10 +16,10 @@ from typing import NamedTuple
 
 from etils import epath
 
-from optax_ema_ext._io import _concurrency, _storage
-from optax_ema_ext._io._checkpoint import Unreadable
-from optax_ema_ext._io._storage import Entry
-from optax_ema_ext._io.formats._orbax_writer import COMMIT
+from optax_ema_ext._checkpoints.formats.orbax._orbax_writer import COMMIT
+from optax_ema_ext._checkpoints.storage import _concurrency, _storage
+from optax_ema_ext._checkpoints.storage._storage import Entry
+from optax_ema_ext._checkpoints.stored._checkpoint import Unreadable
 from optax_ema_ext._util import _keys
 
 FORMAT = 1

@@ -5,9 +5,9 @@ import uuid
 
 from etils import epath
 
-from optax_ema_ext._io import _storage
-from optax_ema_ext._io._checkpoint import Unreadable
-from optax_ema_ext._io.formats._orbax_writer import COMMIT
+from optax_ema_ext._checkpoints.formats.orbax._orbax_writer import COMMIT
+from optax_ema_ext._checkpoints.storage import _storage
+from optax_ema_ext._checkpoints.stored._checkpoint import Unreadable
 from optax_ema_ext._util import _messages
 from optax_ema_ext.posthoc._snapshots import _folder
 from optax_ema_ext.posthoc._snapshots._folder import Name, Record

@@ -13,14 +13,19 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from optax_ema_ext._io import _leaves, _regions, _storage
-from optax_ema_ext._io._contents import Contents
-from optax_ema_ext._io._leaves import Spec, Stored
-from optax_ema_ext._io._regions import Box, Shape
-from optax_ema_ext._io._storage import Pending
-from optax_ema_ext._io._team import Team
-from optax_ema_ext._io.formats import _orbax_writer
-from optax_ema_ext._io.formats._orbax_writer import COMMIT, HANDLER, STEP_METADATA
+from optax_ema_ext._checkpoints.formats.orbax import _orbax_writer
+from optax_ema_ext._checkpoints.formats.orbax._orbax_writer import (
+    COMMIT,
+    HANDLER,
+    STEP_METADATA,
+)
+from optax_ema_ext._checkpoints.storage import _storage
+from optax_ema_ext._checkpoints.storage._storage import Pending
+from optax_ema_ext._checkpoints.storage._team import Team
+from optax_ema_ext._checkpoints.stored import _leaves, _regions
+from optax_ema_ext._checkpoints.stored._contents import Contents
+from optax_ema_ext._checkpoints.stored._leaves import Spec, Stored
+from optax_ema_ext._checkpoints.stored._regions import Box, Shape
 
 Items = Mapping[str, Sequence[Any]]
 _JSON_HANDLER = HANDLER.replace("pytree", "json").replace("PyTree", "Json")

@@ -12,9 +12,10 @@ from etils import epath
 from jax.typing import DTypeLike
 
 from optax_ema_ext._averaging import _checks
-from optax_ema_ext._io import _buckets, _installation, _storage
-from optax_ema_ext._io._storage import Location
-from optax_ema_ext._io._team import Team
+from optax_ema_ext._checkpoints import _installation
+from optax_ema_ext._checkpoints.storage import _buckets, _storage
+from optax_ema_ext._checkpoints.storage._storage import Location
+from optax_ema_ext._checkpoints.storage._team import Team
 from optax_ema_ext._util._keys import Tree
 from optax_ema_ext.posthoc._snapshots import _contents, _folder, _retention, _saving
 

@@ -15,8 +15,8 @@ import tensorstore as ts
 from absl.testing import absltest, parameterized
 
 import optax_ema_ext as oe
-from optax_ema_ext._io import _storage
-from optax_ema_ext._io.inputs._selection import Options
+from optax_ema_ext._checkpoints.rules._selection import Options
+from optax_ema_ext._checkpoints.storage import _storage
 from optax_ema_ext.posthoc._history import _hashing, _leases, _stamps, _updating
 from tests import bucket, commands, common, stored
 from tests.posthoc.history.runs import (

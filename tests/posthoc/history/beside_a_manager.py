@@ -17,7 +17,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 import optax_ema_ext as oe
-from optax_ema_ext._io import _storage
+from optax_ema_ext._checkpoints.storage import _storage
 from optax_ema_ext.posthoc._history import _manifest
 
 

@@ -4,8 +4,8 @@ import pathlib
 
 from absl.testing import absltest
 
-from optax_ema_ext._io import _storage
-from optax_ema_ext._io.inputs._selection import Options
+from optax_ema_ext._checkpoints.rules._selection import Options
+from optax_ema_ext._checkpoints.storage import _storage
 from optax_ema_ext.posthoc._history import _folder, _leases
 from optax_ema_ext.posthoc._history._manifest import Manifest, OtherRun
 from tests import commands

@@ -5,8 +5,8 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import optax_ema_ext as oe
-from optax_ema_ext._io import _regions
-from optax_ema_ext._io._leaves import Spec
+from optax_ema_ext._checkpoints.stored import _regions
+from optax_ema_ext._checkpoints.stored._leaves import Spec
 from optax_ema_ext.posthoc._history import _hashing, _stamps
 from tests import common, stored
 

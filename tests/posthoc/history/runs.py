@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import optax_ema_ext as oe
-from optax_ema_ext._io import _storage
+from optax_ema_ext._checkpoints.storage import _storage
 from optax_ema_ext.posthoc._history import _manifest, _windows
 from tests import stored
 

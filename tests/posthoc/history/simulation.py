@@ -21,9 +21,9 @@ from unittest import mock
 import numpy as np
 
 import optax_ema_ext as oe
-from optax_ema_ext._io import _storage
-from optax_ema_ext._io.inputs._selection import Options
-from optax_ema_ext._io.outputs import _writing
+from optax_ema_ext._checkpoints.outputs import _writing
+from optax_ema_ext._checkpoints.rules._selection import Options
+from optax_ema_ext._checkpoints.storage import _storage
 from optax_ema_ext.posthoc._history import _manifest, _updating, _windows
 from tests import bucket, commands, stored
 

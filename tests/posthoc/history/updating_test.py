@@ -16,8 +16,8 @@ import optax
 from absl.testing import absltest, parameterized
 
 import optax_ema_ext as oe
-from optax_ema_ext._io import _storage
-from optax_ema_ext._io.outputs import _writing
+from optax_ema_ext._checkpoints.outputs import _writing
+from optax_ema_ext._checkpoints.storage import _storage
 from optax_ema_ext.posthoc._history import _leases, _manifest, _means
 from tests import bucket, commands, common, stored
 from tests.posthoc.history.runs import (

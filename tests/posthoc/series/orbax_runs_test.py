@@ -15,7 +15,7 @@ from flax.training import train_state
 from orbax.checkpoint import v1
 
 import optax_ema_ext as oe
-from optax_ema_ext._io.formats import _zarr
+from optax_ema_ext._checkpoints.formats.zarr import _zarr
 from tests import commands, common, models, stored
 
 

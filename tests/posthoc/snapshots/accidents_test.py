@@ -17,7 +17,7 @@ import orbax.checkpoint as ocp
 from absl.testing import absltest, parameterized
 
 import optax_ema_ext as oe
-from optax_ema_ext._io.formats import _zarr_writer
+from optax_ema_ext._checkpoints.formats.zarr import _zarr_writer
 from optax_ema_ext.posthoc._snapshots import _folder, _retention
 from tests import commands, common, stored
 

@@ -1,0 +1,1 @@
+"""Folders of models, on a disk or on the Hub."""

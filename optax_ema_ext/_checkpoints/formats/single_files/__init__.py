@@ -1,0 +1,1 @@
+"""The formats in which one file is a checkpoint."""

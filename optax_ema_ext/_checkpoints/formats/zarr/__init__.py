@@ -1,0 +1,1 @@
+"""The arrays in which Orbax and Levanter store their leaves."""

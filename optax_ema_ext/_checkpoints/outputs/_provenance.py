@@ -1,0 +1,58 @@
+"""The record in an output of what made it. It is a stored format.
+
+People publish these files, so it holds no whole path and no time.
+"""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from etils import epath
+
+from optax_ema_ext._checkpoints.storage import _storage
+from optax_ema_ext._util import _messages
+from optax_ema_ext._version import __version__
+
+FORMAT = 1
+
+
+def name_of(path: epath.Path) -> str:
+    """An input's name: the last part of its path, or its public name on the Hub."""
+    return str(path) if _storage.is_on_hub(path) else path.name
+
+
+def file_name(path: epath.Path) -> str:
+    """The name under which a drop-in output holds its copy of this input."""
+    return re.sub(r".*@", "", path.name) if _storage.is_on_hub(path) else path.name
+
+
+def record(
+    inputs: Iterable[tuple[epath.Path, int, float]], target: str, root: str | None
+) -> dict[str, Any]:
+    """The record for these inputs, each with its step and its weight."""
+    return {
+        "format": FORMAT,
+        "version": __version__,
+        "target": target,
+        "root": root,
+        "inputs": [
+            {"name": name_of(path), "step": step, "weight": float(f"{weight:.12g}")}
+            for path, step, weight in inputs
+        ],
+    }
+
+
+def describe(found: Any) -> list[str]:
+    """A record as lines of text."""
+    try:
+        if found["format"] > FORMAT:
+            return ["A later release made this. Upgrade optax_ema_ext to see how."]
+        root = "" if found["root"] is None else f", under the root {found['root']!r}"
+        rows = [(x["step"], f"{x['weight']:.4g}", x["name"]) for x in found["inputs"]]
+        return [
+            f"Made by optax_ema_ext {found['version']} as {found['target']}{root}, "
+            "from:",
+            *_messages.table([("step", "weight", "input"), *rows], ">><"),
+        ]
+    except (KeyError, TypeError, ValueError):
+        return ["Its record of what made it cannot be read."]

@@ -1,0 +1,34 @@
+"""Finds the copies of a model's weights in a checkpoint, for an error to name them."""
+
+from optax_ema_ext._checkpoints._vocabulary import COPY_OF_WEIGHTS, HOLDER
+from optax_ema_ext._checkpoints.rules._roles import Kind
+from optax_ema_ext._checkpoints.rules._selection import Selection
+from optax_ema_ext._checkpoints.rules._structure import Structure
+from optax_ema_ext._checkpoints.stored import _names
+from optax_ema_ext._util import _keys
+from optax_ema_ext._util._keys import Key
+
+
+def roots(selection: Selection) -> list[str]:
+    """The subtrees that are named as weights, and those that repeat one.
+
+    Those that are named as an average come first.
+    """
+    weights = {
+        _names.parts(key): spec
+        for key, spec in selection.specs.items()
+        if selection.found_roles[key].kind in (Kind.WEIGHT, Kind.UNCLEAR)
+    }
+    tree = Structure(weights, empty=())
+    named = _outermost_named(tree, ())
+    repeats = [other for node in named for other in tree.repeats(node, node)]
+    paths = {_keys.spell(node) for node in (*named, *repeats)} - {""}
+    return sorted(paths, key=lambda path: (not COPY_OF_WEIGHTS.search(path), path))
+
+
+def _outermost_named(tree: Structure, node: Key) -> list[Key]:
+    if tree.is_scalars(node) or node[-1:] == ("batch_stats",):
+        return []
+    if node and (HOLDER.fullmatch(node[-1]) or COPY_OF_WEIGHTS.search(node[-1])):
+        return [node]
+    return [x for child in tree.children(node) for x in _outermost_named(tree, child)]

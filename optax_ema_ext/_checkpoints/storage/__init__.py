@@ -1,0 +1,1 @@
+"""Files, buckets, threads and processes. It knows nothing of checkpoints."""

@@ -1,0 +1,374 @@
+"""Files and folders, on a local disk or in a bucket."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import re
+import shutil
+import stat
+import urllib.request
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+import numpy as np
+import tensorstore as ts
+from etils import epath
+
+from optax_ema_ext._checkpoints.storage import _buckets, _concurrency
+from optax_ema_ext._checkpoints.storage._concurrency import once
+
+Location = str | os.PathLike[str]
+Pending = Callable[[], np.ndarray]  # Waits for a read that has been started.
+
+STEP = 2**23  # The bytes that are copied at once.
+_URL = re.compile(r"([A-Za-z][\w+.-]*)://(.*)", re.DOTALL)
+
+
+class Rewritten(OSError):
+    """A file was written again while it was in use."""
+
+
+def locate(location: Location, *, hub: bool = False) -> epath.Path:
+    """Turns what a user typed into an absolute path or a URL."""
+    text, schemes = os.fspath(location), [*_buckets.SERVICES, *["hf"] * hub]
+    if url := _URL.fullmatch(text):
+        if url[1] in schemes:
+            return epath.Path(text)
+        if url[1] != "file":
+            raise ValueError(
+                f"{url[1]}:// is not supported, in {text}. Use a local path, file://, "
+                "gs:// or s3://, or hf:// for a checkpoint that is read. Other storage "
+                "works if it is mounted as a folder."
+            )
+        text = urllib.request.url2pathname(url[2].removeprefix("localhost"))
+    text = os.path.expanduser(text)
+    # Links keep their names, which may hold the step. Only ".." needs them followed.
+    resolve = os.path.realpath if ".." in text.split(os.sep) else os.path.abspath
+    return epath.Path(resolve(text))
+
+
+def is_remote(path: Location) -> bool:
+    return _buckets.scheme(path) in _buckets.SERVICES
+
+
+def is_on_hub(path: Location) -> bool:
+    return _buckets.scheme(path) == "hf"
+
+
+@functools.cache
+def shared_context() -> ts.Context:
+    return ts.Context({"file_io_concurrency": {"limit": 16}, **_buckets.RESOURCES})
+
+
+def new_context() -> ts.Context:
+    """A context with shared threads and empty caches, so that it reads fresh data."""
+    own = {"cache_pool#index": {"total_bytes_limit": 10**8}}
+    return ts.Context(
+        own | {"cache_pool": {}, "memory_key_value_store": {}}, parent=shared_context()
+    )
+
+
+def cause(error: Exception) -> str:
+    """TensorStore's message, without the long details that it adds in brackets."""
+    return re.split(r" \[[\w ]+='", str(error))[0]
+
+
+def explain(error: Exception, path: Location) -> str:
+    """The cause, and in a bucket what TensorStore's credentials may lack."""
+    if is_remote(path):
+        return f"{cause(error).rstrip('.')}. {_buckets.credentials_advice(path)}"
+    return cause(error)
+
+
+def kvstore_spec(folder: epath.Path) -> dict[str, Any]:
+    if is_remote(folder):
+        return _buckets.kvstore_spec(folder)
+    return {"driver": "file", "path": f"{folder}/"}
+
+
+@dataclasses.dataclass(eq=False)
+class Entry:
+    """A file or a folder, as it was when it was listed.
+
+    Attributes:
+      path: Where it is.
+      is_dir: Whether it is a folder.
+      size: A file's size in bytes.
+      version: A value that changes when the file is written again.
+      time: When it was last written, in seconds since 1970.
+      was_read: Whether any of the file has been read through this object.
+    """
+
+    path: epath.Path
+    is_dir: bool
+    size: int = 0
+    version: object = None
+    time: float = 0
+    was_read: bool = False
+
+    @once
+    def children(self) -> dict[str, "Entry"]:
+        """What a folder holds, by name. Each folder is listed once."""
+        return listing(self.path) if self.is_dir else {}
+
+    def find(self, relative: str) -> "Entry | None":
+        name, _, rest = relative.partition("/")
+        child = self.children.get(name)
+        return child.find(rest) if child and rest else child
+
+    def files(self, enter: Callable[["Entry"], bool] = bool) -> dict[str, "Entry"]:
+        """The files at any depth, and folders that fail `enter`, by relative path."""
+        found, children = {}, self.children
+        folders = [x for x in children.values() if x.is_dir and enter(x)]
+        if is_remote(self.path):
+            _concurrency.each(lambda x: x.children, folders)
+        for name, child in children.items():
+            if not (child.is_dir and enter(child)):
+                found[name] = child
+            elif not _links_to_ancestor(child.path):
+                found |= {f"{name}/{k}": x for k, x in child.files(enter).items()}
+        return found
+
+    def listed(self) -> Iterator["Entry"]:
+        """This entry, and those below it that have been listed so far."""
+        yield self
+        for child in vars(self).get("children", {}).values():
+            yield from child.listed()
+
+    def read(self, offset: int, size: int) -> Pending:
+        """Starts to read a range of bytes."""
+        self.was_read = True
+        if is_remote(self.path) and size:
+            span = slice(offset, offset + size)
+            future = self._store.read(self.path.name, byte_range=span)
+            return lambda: self._whole(np.frombuffer(future.result().value, "B"), size)
+        data, count = np.empty(size, np.uint8), 0
+        if size:
+            with open(self.path, "rb") as file:
+                file.seek(offset)
+                count = file.readinto(data.data)
+        return lambda: self._whole(data[:count], size)
+
+    def _whole(self, data: np.ndarray, size: int) -> np.ndarray:
+        if data.size != size:
+            raise EOFError(f"{self.path} ends too early.")
+        return data
+
+    @once
+    def _store(self) -> ts.KvStore:
+        spec = kvstore_spec(self.path.parent)
+        return ts.KvStore.open(spec, context=shared_context()).result()
+
+    def head(self, size: int) -> bytes:
+        return self.read(0, min(size, self.size))().tobytes()
+
+    def read_bytes(self) -> bytes:
+        return self.head(self.size)
+
+    def copy_to(self, target: epath.Path) -> None:
+        """Copies a file of any size to a new path. Of a link, it copies the file."""
+        self.was_read = True
+        source, path = os.fspath(self.path), os.fspath(target)
+        if not is_remote(path):
+            os.makedirs(target.parent, exist_ok=True)
+            with open(path, "xb") as file:
+                self._stream_to(file)
+            return
+        with _buckets.client(path) as bucket:
+            if _buckets.scheme(source) == _buckets.scheme(path):
+                bucket.cp_file(source, path)
+            elif is_remote(source):
+                with bucket.open(path, "wb") as file:
+                    self._stream_to(file)
+            else:
+                try:
+                    bucket.put_file(source, path, chunksize=STEP, mode="create")
+                except FileExistsError:  # It may be this upload, whose reply was lost.
+                    if not self._is_same_as(look_up(target)):
+                        raise
+
+    def _stream_to(self, file: IO[bytes]) -> None:
+        for offset in range(0, self.size, STEP):
+            file.write(self.read(offset, min(STEP, self.size - offset))().data)
+
+    def _is_same_as(self, other: "Entry | None") -> bool:
+        spans = [(n, min(STEP, self.size - n)) for n in range(0, self.size, STEP)]
+        return (
+            other is not None
+            and other.size == self.size
+            and all(np.array_equal(self.read(*x)(), other.read(*x)()) for x in spans)
+        )
+
+
+def answers(entry: Entry) -> bool:
+    """Whether TensorStore can ask for this path. It has credentials of its own."""
+    try:
+        entry._store.read(entry.path.name, byte_range=slice(0, 0)).result()
+    except ValueError:
+        return False
+    return True
+
+
+def _links_to_ancestor(path: epath.Path) -> bool:
+    return os.path.islink(path) and any(os.path.samefile(path, x) for x in path.parents)
+
+
+def _remote_entry(path: epath.Path, info: dict[str, Any]) -> Entry:
+    if info["type"] != "file":
+        return Entry(path, is_dir=True)
+    version = _buckets.version(path, info)
+    return Entry(path, False, info["size"], version, _buckets.time(path, info))
+
+
+def look_up(path: epath.Path) -> Entry | None:
+    """What is at `path` now, or None if nothing is."""
+    try:
+        if is_remote(path):
+            with _buckets.client(path) as bucket:
+                return _remote_entry(path, bucket.info(os.fspath(path)))
+        found = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    version = found.st_size, found.st_mtime_ns  # A mounted bucket's inodes change.
+    is_dir = stat.S_ISDIR(found.st_mode)
+    return Entry(path, is_dir, found.st_size, version, found.st_mtime)
+
+
+def listing(folder: epath.Path) -> dict[str, Entry]:
+    """What a folder holds now, in order of name. A missing folder holds nothing."""
+    try:
+        if not is_remote(folder):
+            paths = {name: folder / name for name in sorted(os.listdir(folder))}
+            # A broken link stays in the listing, so that reading it fails by name.
+            return {k: look_up(x) or Entry(x, False, 1) for k, x in paths.items()}
+        with _buckets.client(folder) as bucket:
+            infos = bucket.ls(os.fspath(folder), detail=True)
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    found = {}
+    for info in sorted(infos, key=lambda info: info["name"]):
+        path = epath.Path(f"{_buckets.scheme(folder)}://{info['name']}")
+        if path != folder:  # Some tools store an empty object under a folder's name.
+            found[path.name] = _remote_entry(path, info)
+    return found
+
+
+def files_below(folder: epath.Path) -> dict[str, Entry]:
+    """The files at any depth now, by relative path. In a bucket it is one listing."""
+    if not is_remote(folder):
+        files = Entry(folder, is_dir=True).files()
+        return {k: x for k, x in files.items() if x.version is not None}
+    try:
+        with _buckets.client(folder) as bucket:
+            infos = bucket.find(os.fspath(folder), detail=True)
+    except FileNotFoundError:
+        return {}
+    prefix = f"{folder}/".partition("://")[2]
+    return {
+        name.removeprefix(prefix): _remote_entry(folder / name.removeprefix(prefix), x)
+        for name, x in infos.items()
+        if name.startswith(prefix) and x["type"] == "file" and not name.endswith("/")
+    }
+
+
+def write(path: epath.Path, data: bytes, *, exclusive: bool = False) -> None:
+    """Writes a small file. With `exclusive`, it raises if the file exists."""
+    if is_remote(path):
+        with _buckets.client(path) as bucket:
+            mode = "create" if exclusive else "overwrite"
+            bucket.pipe_file(os.fspath(path), data, mode=mode)
+        return
+    os.makedirs(path.parent, exist_ok=True)
+    with open(path, "xb" if exclusive else "wb") as file:
+        file.write(data)
+
+
+def read(path: epath.Path) -> bytes:
+    """A small file in one request, so that it may be replaced at any time."""
+    if not is_remote(path):
+        return path.read_bytes()
+    with _buckets.client(path) as bucket:
+        return bucket.cat_file(os.fspath(path))
+
+
+def read_if_there(path: epath.Path) -> bytes | None:
+    try:
+        return read(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def replace(path: epath.Path, data: bytes) -> None:
+    """Writes a small file in one step: a crash leaves the old one or the new."""
+    if is_remote(path):
+        write(path, data)
+        return
+    draft = path.with_name(f"{path.name}.unfinished")
+    remove(draft)
+    append(draft, data)
+    os.replace(draft, path)
+
+
+def swap(path: epath.Path, expected: bytes | None, new: bytes | None) -> bool:
+    """Replaces a small file only if it holds `expected`, in one atomic step.
+
+    None stands for no file. It returns whether the file now holds `new`.
+    """
+    spec = kvstore_spec(path.parent)
+    if spec["driver"] == "s3":  # Or, except at Amazon, it would look and then write.
+        spec["use_conditional_write"] = True
+
+    try:
+        store = ts.KvStore.open(spec, context=shared_context()).result()
+        old = store.read(path.name).result()
+        if _value(old) == expected:
+            write = store.write(path.name, new, if_equal=old.stamp.generation)
+            if write.result().generation:
+                return True
+        # If a reply was lost, the client tried again and met its own write.
+        return _value(store.read(path.name).result()) == new
+    except ValueError as error:
+        raise OSError(f"Could not write {path}. {explain(error, path)}") from error
+
+
+def _value(result: ts.KvStore.ReadResult) -> bytes | None:
+    return result.value if result.state == "value" else None
+
+
+def append(path: epath.Path, data: bytes) -> None:
+    """Adds to a small file, or makes it. The data outlasts a crash."""
+    if is_remote(path):
+        entry = look_up(path)
+        write(path, (entry.read_bytes() if entry else b"") + data)
+        return
+    os.makedirs(path.parent, exist_ok=True)
+    with open(path, "ab") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def append_line(path: epath.Path, line: bytes) -> None:
+    """Adds a line to a local file, also after one that a killed writer left torn."""
+    with open(path, "a+b") as file:
+        # Over NFS, appending is not atomic. Some file systems have no locks.
+        with contextlib.suppress(OSError):
+            os.lockf(file.fileno(), os.F_LOCK, 0)
+        file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
+        is_torn = file.read(1) not in (b"", b"\n")
+        file.write((b"\n" if is_torn else b"") + line + b"\n")
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def remove(path: epath.Path) -> None:
+    """Removes a file, or a folder with all that it holds, if it is there."""
+    with contextlib.suppress(FileNotFoundError):
+        if not is_remote(path):
+            shutil.rmtree(path) if os.path.isdir(path) else os.remove(path)
+        elif entry := look_up(path):
+            # One by one, since fsspec would take brackets in a name for a pattern.
+            files = entry.files().values() if entry.is_dir else [entry]
+            with _buckets.client(path) as bucket:
+                _concurrency.each(bucket.rm_file, [os.fspath(x.path) for x in files])
