@@ -16,14 +16,14 @@ demo: $(VENV)/has-examples
 test: $(VENV)/has-test
 	$(BIN)/python -m pytest -q -n auto --dist worksteal
 
-# Far more of what tests/posthoc/history samples. It takes about half an hour.
+# Far more of what tests/checkpoints/history samples. It takes about half an hour.
 simulation: $(VENV)/has-test
-	$(BIN)/python -m tests.posthoc.history.beside_a_manager
+	$(BIN)/python -m tests.checkpoints.history.beside_a_manager
 	$(SIMULATE) local hugging_face 0 1600
 	$(SIMULATE) local orbax 1600 2000
 	for where in gs s3; do for kind in hugging_face orbax; do \
 		$(SIMULATE) $$where $$kind 2000 2010 || exit; done; done
-SIMULATE = $(BIN)/python -m tests.posthoc.history.simulation
+SIMULATE = $(BIN)/python -m tests.checkpoints.history.simulation
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .
@@ -91,7 +91,7 @@ peers:
 	.venv-keras/bin/pip install -q keras==3.16.0 kauldron==1.4.4 jax==0.10.2
 	for name in objax tensorflow torch keras; do .venv-$$name/bin/python tests/record_peers.py $$name || exit; done
 
-# Records what real evaluation tools print, for tests/posthoc/scores_test.py.
+# Records what real evaluation tools print, for tests/checkpoints/search/scores_test.py.
 score-samples:
 	$(PYTHON) -m venv .venv-scores
 	.venv-scores/bin/pip install -q torch==2.13.0 transformers==5.27.1 accelerate==1.16.0 \

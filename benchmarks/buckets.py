@@ -32,7 +32,7 @@ def ours(url):
     import gcsfs  # noqa: F401
 
     from optax_ema_ext import posthoc
-    from optax_ema_ext.posthoc import _rebuilding  # noqa: F401  It imports JAX.
+    from optax_ema_ext._checkpoints.outputs import _rebuilding  # noqa: F401  It imports JAX.
 
     return measuring.call(lambda: posthoc.load(url).reconstruct(last=COUNT))
 

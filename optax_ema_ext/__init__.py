@@ -31,7 +31,6 @@ if TYPE_CHECKING:
     )
     from optax_ema_ext._labels._muon import muon_dimensions
     from optax_ema_ext._labels._table import label_table
-    from optax_ema_ext._loading import load_ema, load_weights
     from optax_ema_ext._nnx._batch_stats import recompute_batch_stats
     from optax_ema_ext._nnx._in_place import assign_ema, use_ema
     from optax_ema_ext._nnx._model_ema import ModelEMA
@@ -41,6 +40,7 @@ if TYPE_CHECKING:
     from optax_ema_ext._opt_state._reading import EmaInfo, ema_info, get_ema
     from optax_ema_ext._state import EmaState
     from optax_ema_ext._util._messages import UnfilledWarning
+    from optax_ema_ext.posthoc._loading import load_ema, load_weights
 else:
     # Names are loaded on first use: the command needs no JAX, and training needs
     # neither Flax nor file code.
@@ -49,7 +49,7 @@ else:
         "_opt_state._metrics": ("ema_metrics",),
         "_opt_state._placement": ("PlacementWarning",),
         "_opt_state._reading": ("EmaInfo", "ema_info", "get_ema"),
-        "_loading": ("load_ema", "load_weights"),
+        "posthoc._loading": ("load_ema", "load_weights"),
         "_nnx._batch_stats": ("recompute_batch_stats",),
         "_nnx._in_place": ("assign_ema", "use_ema"),
         "_nnx._model_ema": ("ModelEMA",),

@@ -9,31 +9,27 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
+from optax_ema_ext._checkpoints import _opening
+from optax_ema_ext._checkpoints._opening import Globs, Inputs
 from optax_ema_ext._checkpoints.engine._executor import NotFinite, Progress
+from optax_ema_ext._checkpoints.history import _reading
+from optax_ema_ext._checkpoints.outputs import _exporting, _report
+from optax_ema_ext._checkpoints.outputs._exporting import Export
+from optax_ema_ext._checkpoints.runs import _fitting, _mixing, _points
+from optax_ema_ext._checkpoints.runs._points import Point
+from optax_ema_ext._checkpoints.runs._solver import Fit
+from optax_ema_ext._checkpoints.search import _running, _strategies
+from optax_ema_ext._checkpoints.search._trials import Search
 from optax_ema_ext._checkpoints.storage import _storage, _team
 from optax_ema_ext._checkpoints.storage._storage import Location
 from optax_ema_ext._util._keys import Tree
-from optax_ema_ext.posthoc import (
-    _exporting,
-    _fitting,
-    _mixing,
-    _report,
-)
-from optax_ema_ext.posthoc._exporting import Export
-from optax_ema_ext.posthoc._history import _reading
-from optax_ema_ext.posthoc._searching import _running, _strategies
-from optax_ema_ext.posthoc._searching._trials import Search
-from optax_ema_ext.posthoc._series import _opening, _points
-from optax_ema_ext.posthoc._series._opening import Globs, Inputs
-from optax_ema_ext.posthoc._series._points import Point
-from optax_ema_ext.posthoc._solver import Fit
 
 if TYPE_CHECKING:  # These import JAX, which an export does not need.
     import optax
     from jax.typing import ArrayLike, DTypeLike
 
+    from optax_ema_ext._checkpoints.outputs._rebuilding import Builder
     from optax_ema_ext._tree._matching import Rename
-    from optax_ema_ext.posthoc._rebuilding import Builder
 
 
 Strategy = Literal["window", "soup", "interpolate"]
@@ -443,8 +439,8 @@ class Run:
           An `Export`.
         """
         # These import JAX.
-        from optax_ema_ext.posthoc import _extracting
-        from optax_ema_ext.posthoc._series import _embedded
+        from optax_ema_ext._checkpoints.outputs import _extracting
+        from optax_ema_ext._checkpoints.runs import _embedded
 
         points = self._up_to(step)[-1:]
         _fitting.require_in_the_run(points[0])
@@ -628,7 +624,7 @@ class Run:
 
 
 def _builder(model: Point, like: Tree, rename: Rename, at_once: int | None) -> Builder:
-    from optax_ema_ext.posthoc import _rebuilding
+    from optax_ema_ext._checkpoints.outputs import _rebuilding
 
     return _rebuilding.Builder(model, like, rename, at_once)
 

@@ -16,10 +16,10 @@ import orbax.checkpoint as ocp
 from absl.testing import absltest, parameterized
 
 import optax_ema_ext as oe
-from optax_ema_ext.posthoc._history import _looking, _manifest
+from optax_ema_ext._checkpoints.history import _looking, _manifest
 from tests import commands, common, stored
+from tests.checkpoints.history.runs import assert_true_means, grow, means, save, weights
 from tests.commands import is_running, lines, wait_for
-from tests.posthoc.history.runs import assert_true_means, grow, means, save, weights
 
 P = pathlib.Path
 TIME = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d"
@@ -29,7 +29,7 @@ FOLLOW = "follow", "run", "--history=history", "--poll=0.02"
 TRAINER = """
 import json, pathlib, time
 import numpy as np, optax, orbax.checkpoint as ocp
-from tests.posthoc.history.runs import weights
+from tests.checkpoints.history.runs import weights
 options = ocp.CheckpointManagerOptions(max_to_keep=3)
 with ocp.CheckpointManager(pathlib.Path("run").resolve(), options=options) as manager:
     for step in range(1, 15):

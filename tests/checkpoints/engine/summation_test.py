@@ -18,8 +18,8 @@ import optax_ema_ext as oe
 from optax_ema_ext._checkpoints.engine import _executor, _summation, _tasks
 from optax_ema_ext._checkpoints.formats.single_files import _raw
 from optax_ema_ext._checkpoints.outputs import _like
+from optax_ema_ext._checkpoints.runs import _mixing
 from optax_ema_ext._checkpoints.stored import _regions
-from optax_ema_ext.posthoc import _mixing
 from tests import commands, common, stored
 
 DTYPES = jnp.bfloat16, np.float16, np.float32, np.float64, np.int32, np.bool_

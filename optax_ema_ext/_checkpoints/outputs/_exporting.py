@@ -1,0 +1,319 @@
+"""Averages as files: what an output holds, and the account of it that is returned."""
+
+import dataclasses
+import zlib
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from etils import epath
+
+from optax_ema_ext._checkpoints import _vocabulary, formats
+from optax_ema_ext._checkpoints.engine import _plan
+from optax_ema_ext._checkpoints.engine._executor import Progress
+from optax_ema_ext._checkpoints.engine._plan import Plan
+from optax_ema_ext._checkpoints.history._points import Mean
+from optax_ema_ext._checkpoints.outputs import _provenance, _publish, _report, _writing
+from optax_ema_ext._checkpoints.outputs._publish import Destination
+from optax_ema_ext._checkpoints.rules import _completeness
+from optax_ema_ext._checkpoints.rules._roles import CODES, Kind
+from optax_ema_ext._checkpoints.runs import _mixing
+from optax_ema_ext._checkpoints.runs._mixing import Recipe
+from optax_ema_ext._checkpoints.runs._points import Point
+from optax_ema_ext._checkpoints.snapshots import _folder
+from optax_ema_ext._checkpoints.storage import _storage
+from optax_ema_ext._checkpoints.storage._storage import Location
+from optax_ema_ext._checkpoints.storage._team import Team
+from optax_ema_ext._checkpoints.stored import _leaves, _names
+from optax_ema_ext._checkpoints.stored._contents import Contents, Fate, FileKind
+from optax_ema_ext._checkpoints.stored._leaves import Spec
+from optax_ema_ext._util import _keys, _messages
+from optax_ema_ext._util._keys import Key, Tree
+
+if TYPE_CHECKING:
+    from optax_ema_ext._checkpoints.outputs._extracting import Model
+
+_DTYPES = ("bfloat16", "float16", "float32", "float64")
+
+
+class Export(NamedTuple):
+    """What `Run.export` and `Run.extract` return. It prints as the command's report.
+
+    Subtrees go by their paths in the last input, and are followed by files.
+
+    Attributes:
+      path: The output's full path.
+      inputs: The path of each input, and its weight, by step.
+      averaged: The subtrees that were averaged.
+      copied: What was copied from the last input.
+      left_out: What the last input has, and the output lacks.
+      unread: Those of the files that may hold weights, which were not averaged.
+      drop_in_keeps_more: Whether a drop-in output would have some of `left_out`.
+
+    Examples:
+      >>> run = oe.posthoc.load("ckpts")
+      >>> done = run.export(run.fit(last=2), "mean.safetensors")
+      >>> done.averaged, list(done.inputs)
+      (['w'], [300, 400])
+    """
+
+    path: str
+    inputs: dict[int, tuple[str, float]]
+    averaged: list[str]
+    copied: list[str]
+    left_out: list[str]
+    unread: list[str]
+    drop_in_keeps_more: bool
+
+    def __repr__(self) -> str:
+        rows = [(step, f"{x:.4g}", path) for step, (path, x) in self.inputs.items()]
+        lines = _report.shortened(
+            _messages.table([("step", "weight", "input"), *rows], ">><")
+        )
+        advice = " To keep all that the trainer needs, pass --drop_in."
+        for title, names, end in (
+            ("Averaged", self.averaged, ""),
+            ("Copied from the last input", self.copied, ""),
+            ("Left out", self.left_out, advice * self.drop_in_keeps_more),
+            ("Not averaged, though they may hold weights", self.unread, ""),
+        ):
+            lines += [f"{title}: {_report.listed(names)}.{end}"] if names else []
+        return "\n".join(map(_messages.printable, [*lines, f"Wrote {self.path}."]))
+
+
+def locate(output: Location) -> epath.Path:
+    path = _storage.locate(output)
+    if any(map(_folder.parse, _publish.real(path).parts)):
+        raise ValueError(f"{path} is part of a snapshot. Choose another output.")
+    return path
+
+
+class Form(NamedTuple):
+    """What an output is to hold; see `Run.export`."""
+
+    dtype: Any
+    drop_in: bool
+    optimizer: bool
+
+    def check(self, path: epath.Path) -> None:
+        """Raises if no run could be written to `path` in this form."""
+        checked_dtype(self.dtype)
+        if self.drop_in and formats.by_suffix(path):
+            raise ValueError(
+                f"A drop-in output is a folder, as the run is, and {path.name} names a "
+                "file. Leave out the suffix, or --drop_in."
+            )
+
+
+class Job(NamedTuple):
+    """An export that has been worked out, but not written."""
+
+    recipe: Recipe
+    plan: Plan
+    contents: Contents
+    destination: Destination
+
+    def write(self, progress: Progress | None, team: Team | None = None) -> Export:
+        contents = dataclasses.replace(self.contents, team=team or Team())
+        if len(set(contents.team.gather(self._digest()))) > 1:
+            raise ValueError(
+                "The processes see different checkpoints, or were given different "
+                "arguments. If the run is still saving, name the last step with --step "
+                "(in Python, step=)."
+            )
+        done = _account(self.recipe, self.plan, contents, self.destination.path)
+        _writing.write(self.plan, contents, self.destination, progress)
+        return done
+
+    def _digest(self) -> int:
+        """It differs between two jobs that would not write parts of one output."""
+        contents, (mixes,) = self.contents, self.plan.results
+        arrays = [
+            (key, spec, mixes[key].base, sorted(mixes[key].weights.items()))
+            for key, spec in sorted(contents.specs.items())
+        ]
+        inputs = [str(view.checkpoint.path) for view in self.plan.inputs]
+        form = contents.provenance, contents.drop_in, contents.memory
+        files = str(self.destination.path), sorted(self.destination.files)
+        return zlib.crc32(repr((arrays, inputs, form, files)).encode())
+
+
+def job(
+    points: Sequence[Point],
+    inputs: Collection[epath.Path],
+    recipe: Recipe,
+    path: epath.Path,
+    overwrite: bool,
+    **form: Any,
+) -> Job:
+    """`inputs` are the paths that the user gave, and `form` is for `_prepare`."""
+    if form.get("drop_in") and isinstance(recipe.last, Mean):
+        if not recipe.live:
+            raise ValueError(
+                "A drop-in output is a copy of the trainer's checkpoint, and step "
+                f"{recipe.last.step} is left only in the history. Leave out --drop_in, "
+                "or end at a step that the run has."
+            )
+        recipe = recipe._replace(last=recipe.live)
+    last, (plan, contents) = recipe.last, _prepare(recipe, path, **form)
+    _mixing.warn_if_rough(recipe)
+    earlier = [x for x in points if x.named_step < last.named_step and not x.is_gone]
+    if earlier and not last.checkpoint.is_snapshot and "model" not in form:
+        strict = last.options.strict
+        _completeness.check(last.checkpoint, earlier[-1].checkpoint, contents, strict)
+    place = _writing.destination(plan, contents, path, inputs, overwrite)
+    return Job(recipe, plan, contents, place)
+
+
+def _prepare(
+    recipe: Recipe,
+    path: epath.Path,
+    *,
+    dtype: Any = None,
+    drop_in: bool = False,
+    optimizer: bool = True,
+    is_scored: bool = False,
+    model: "Model | None" = None,
+) -> tuple[Plan, Contents]:
+    """Works out the output for a recipe. It reads no weights.
+
+    With `model`, the output is a copy of those stored leaves and no others.
+    """
+    last, template = recipe.last, recipe.last.checkpoint
+    is_file, dtype = formats.by_suffix(path) is not None, checked_dtype(dtype)
+    if drop_in and template.is_snapshot:
+        raise ValueError(
+            "A drop-in output is a copy of a training checkpoint, and snapshots hold "
+            "only weights. Export without drop_in, or lay the average over your state "
+            "with reconstruct(like=...)."
+        )
+    Form(dtype, drop_in, optimizer).check(path)
+    if model is None:
+        kept = last.kept(whole=drop_in, optimizer=optimizer)
+        tree = _tree(last, kept, drop_in, optimizer)
+        paths = template.names_in_one_file()
+        if is_file and paths and not last.options.root:
+            kept = [key for key in kept if key in paths]
+            tree = _keys.nest({paths[key]: template.leaves[key] for key in kept})
+        specs = {key: last.specs[key] for key in kept if key in last.specs}
+        weights = {key: x for key, x in last.weights.items() if key in specs}
+        specs |= cast(weights, last.codes, dtype)
+        plan = _mixing.plan([recipe], last, specs, is_scored)
+        unchanged = specs.keys() - last.weights.keys() if drop_in else ()
+    else:
+        tree, unchanged = model.tree, ()
+        view = template.view({x.key: x for x in _leaves.leaves_of(tree).values()})
+        weights = {
+            key: spec
+            for key, spec in view.specs.items()
+            if key in model.averaged or last.roles[key].kind is Kind.WEIGHT
+        }
+        codes = {k for k, x in view.specs.items() if x.dtype.itemsize == 1}
+        codes |= {key for key in view.specs if last.roles[key] == CODES}
+        specs = {**view.specs, **cast(weights, codes, dtype)}
+        plan = _plan.copying(view, specs)._replace(memory=last.options.memory)
+    inputs = [(x.checkpoint.path, x.step, share) for x, share in recipe.shares.items()]
+    provenance = _provenance.record(inputs, recipe.fit.name, last.options.root or None)
+    return plan, Contents(
+        tree,
+        specs,
+        unchanged,
+        provenance,
+        plan.room,
+        root=last.options.root,
+        is_file=is_file,
+        drop_in=drop_in,
+        optimizer=optimizer,
+        dtype=dtype,
+        overruled=last.file_fates,
+    )
+
+
+def checked_dtype(dtype: Any) -> np.dtype | None:
+    try:
+        name = None if dtype is None else np.dtype(dtype).name
+    except (TypeError, ValueError, SyntaxError):
+        name = repr(dtype)
+    if name not in (None, *_DTYPES):
+        raise ValueError(f"`dtype` must be one of {', '.join(_DTYPES)}; got {name}.")
+    return None if name is None else np.dtype(dtype)
+
+
+def cast(
+    weights: Mapping[Key, Spec], codes: Collection[Key], dtype: np.dtype | None
+) -> dict[Key, Spec]:
+    """The weights that take `dtype`. Quantized codes and their scales do not."""
+    if dtype is None:
+        return {}
+    layers = {_keys.bare(_names.parts(key))[:-1] for key in codes}
+
+    def is_scale(key: Key) -> bool:
+        path = _keys.bare(_names.parts(key))
+        return any(
+            _vocabulary.QUANTIZATION_SCALE.search("/".join(path[n:]))
+            for n in (-1, -2)
+            if path[:n] in layers
+        )
+
+    scales = set(filter(is_scale, weights)) if codes else set()
+    fixed = scales.union(codes) if scales else ()
+    return {
+        key: Spec(spec.shape, dtype)
+        for key, spec in weights.items()
+        if key not in fixed and spec.dtype.kind != "c"
+    }
+
+
+def _tree(last: Point, kept: Sequence[Key], drop_in: bool, optimizer: bool) -> Tree:
+    """The output's structure, with the lists and empty nodes that the input has."""
+    tree, leaves = last.checkpoint.tree, last.checkpoint.leaves
+    if not drop_in:
+        above = kept[0][: len(kept[0]) - len(last.paths[kept[0]])]
+        if any(above + last.paths[key] != key for key in kept):
+            # The root ends inside a name such as "a.b".
+            return _keys.nest({last.paths[key]: leaves[key] for key in kept})
+        for name in above:
+            tree = tree[name] if isinstance(tree, dict) else tree[int(name)]
+        optimizer = optimizer and last.options.root is not None
+    return _leaves.pruned(tree, set(kept), by_name=not optimizer)
+
+
+def _account(
+    recipe: Recipe, plan: Plan, contents: Contents, path: epath.Path
+) -> Export:
+    """Names what an output has of the last input, and what it lacks."""
+    last, (mixes,) = recipe.last, plan.results
+    template, kept = last.checkpoint, contents.leaves.keys()
+    averaged = {key for key, mix in mixes.items() if mix.weights}
+    if recipe.fit._ema:  # Its leaves are named as the weights that they follow.
+        try:
+            by_weight = last.source(recipe.fit._ema)[1]
+        except ValueError:
+            by_weight = {key: template.leaves[key] for key in kept}
+        moved = {leaf.key: weight for weight, leaf in by_weight.items()}
+        if not kept & by_weight.keys():
+            kept = {moved.get(key, key) for key in kept}
+        averaged = kept & by_weight.keys()
+    lost = template.leaves.keys() - kept
+    fates = template.fates(contents)
+    kinds = {
+        k: x.kind for k, x in template.files.items() if x.kind is not FileKind.STORE
+    }
+
+    def files(fate: Fate) -> list[str]:
+        return _report.folders(template, [k for k in kinds if fates[k] is fate])
+
+    is_lost = [kinds[name] for name in kinds if fates[name] is Fate.LEFT_OUT]
+    has_more = bool(lost or set(is_lost) - {FileKind.WEIGHTS, FileKind.UNRELATED})
+    unread = [
+        k for k, x in kinds.items() if x in (FileKind.WEIGHTS, FileKind.SMALL_PICKLE)
+    ]
+    return Export(
+        str(path),
+        {x.step: (str(x.checkpoint.path), share) for x, share in recipe.shares.items()},
+        last.subtrees(averaged),
+        last.subtrees(kept - averaged) + files(Fate.COPIED),
+        last.subtrees(lost) + files(Fate.LEFT_OUT),
+        _report.folders(template, unread),
+        has_more and not (contents.drop_in or template.is_snapshot),
+    )

@@ -1,0 +1,212 @@
+"""The record of a search's scores, as JSON Lines. It is a stored format."""
+
+import collections
+import hashlib
+import json
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from etils import epath
+
+from optax_ema_ext._checkpoints.history._manifest import Manifest
+from optax_ema_ext._checkpoints.runs._mixing import Recipe
+from optax_ema_ext._checkpoints.search._lines import Lines
+from optax_ema_ext._checkpoints.search._scores import Score
+from optax_ema_ext._checkpoints.storage import _concurrency, _storage
+from optax_ema_ext._checkpoints.storage._storage import Location
+from optax_ema_ext._checkpoints.stored import _checkpoint
+
+FORMAT = 1
+LIVE = "last=1"  # The name of the candidate that is the live weights.
+_START = b'{"format": '
+_FIELDS = {
+    "format": int,
+    "step": int,
+    "name": str,
+    "score": int | float | str | None,
+    "inputs": str,
+    "setup": dict,
+}
+_RESERVED = {*_FIELDS, "label", "step_hash"}
+_PREFIX = "evaluation/"  # For an evaluation's number whose name is reserved.
+
+
+class Row(NamedTuple):
+    """One evaluation.
+
+    Attributes:
+      step: The last step of the searched run.
+      name: The candidate's name.
+      score: What the evaluation gave.
+      inputs: A hash of what the candidate was made from.
+      step_hash: The hash that a history has of that step's weights, if one has.
+    """
+
+    step: int
+    name: str
+    score: Score
+    inputs: str
+    step_hash: str | None
+
+
+class StepScores(NamedTuple):
+    """The evaluations of the live weights and of the best candidate, at one step."""
+
+    live: Row | None
+    best: Row
+
+
+def digest(data: object) -> str:
+    return hashlib.sha256(repr(data).encode()).hexdigest()[:16]
+
+
+def inputs_of(recipe: Recipe) -> str:
+    """Changes if a weight in the recipe does, or if an input is written again."""
+    terms = {**recipe.terms, (recipe.last, "the rest"): 1.0}
+    points = list(dict.fromkeys(point for point, _ in terms))
+    marks = dict(
+        zip(points, _concurrency.each(lambda x: x.identity, points), strict=True)
+    )
+    return digest(
+        [(marks[point], column, f"{x:.9g}") for (point, column), x in terms.items()]
+    )
+
+
+def best_of(rows: Iterable[Row], mode: str) -> Row | None:
+    """The first of the best. NaN never wins."""
+    valid = (row for row in rows if not math.isnan(row.score.value))
+    choose = min if mode == "min" else max
+    return choose(valid, key=lambda row: row.score.value, default=None)
+
+
+class Record:
+    """Opening one checks that it can be written, and that it is of this search.
+
+    Args:
+      location: The file, which is made if it is missing.
+      setup: All that a score depends on, apart from the inputs and their weights.
+      history: The manifest of the run's history, if it has one.
+
+    Attributes:
+      path: The file.
+      rows: Its lines.
+    """
+
+    def __init__(
+        self, location: Location, setup: dict[str, Any], history: Manifest | None
+    ) -> None:
+        self.path = _storage.locate(location)
+        self._setup = json.loads(json.dumps(setup))
+        self._lines = Lines(self.path)
+        self.rows: list[Row] = []
+        by_run: dict[str, list[Row]] = collections.defaultdict(list)
+        for path, number, line in self._lines.read():
+            fields = _fields_in(line, path, number)
+            if fields:
+                self._check_setup(fields["setup"], self._setup.keys() - {"run"})
+                self.rows.append(_decode(fields))
+                by_run[str(fields["setup"].get("run"))].append(self.rows[-1])
+        for run, rows in by_run.items():
+            has_moved = history and any(
+                history.knows(x.step, x.step_hash) for x in rows
+            )
+            if not has_moved:
+                self._check_setup({"run": run}, ["run"])
+
+    def _check_setup(self, setup: Mapping[str, Any], names: Iterable[str]) -> None:
+        for name in sorted(names):
+            if setup.get(name) != self._setup[name]:
+                raise ValueError(
+                    f"The record {self.path} is of another search: its {name} is "
+                    f"{setup.get(name)!r}, and this one's is {self._setup[name]!r}. "
+                    "Name another file."
+                )
+
+    def find(self, recipe: Recipe) -> Score | None:
+        inputs = inputs_of(recipe)
+        return next((x.score for x in reversed(self.rows) if x.inputs == inputs), None)
+
+    def add(self, row: Row) -> None:
+        self._lines.add(json.dumps(_encode(row) | {"setup": self._setup}).encode())
+        self.rows.append(row)
+
+    def curve(self, mode: str, history: Manifest | None) -> dict[int, StepScores]:
+        """The scores at each step, in order, without the saves that were abandoned."""
+        by_step: dict[int, dict[str, Row]] = collections.defaultdict(dict)
+        for row in self.rows:
+            if history and not history.is_live(row.step, row.step_hash):
+                continue
+            rows = by_step[row.step]
+            if row.name == LIVE and _may_be_another_save(rows.get(LIVE), row):
+                rows.clear()
+            rows[row.name] = row
+        curve = {}
+        for step, rows in sorted(by_step.items()):
+            live = rows.get(LIVE)
+            best = best_of(filter(None, [live, *rows.values()]), mode)  # It wins a tie.
+            if best:
+                curve[step] = StepScores(live, best)
+        return curve
+
+
+def _may_be_another_save(earlier: Row | None, later: Row) -> bool:
+    """Without a hash, only a new score for the live weights shows a second save."""
+    if earlier is None or earlier.step_hash:
+        return False
+    return earlier.inputs != later.inputs and earlier.score.value != later.score.value
+
+
+def _fields_in(line: bytes, path: epath.Path, number: int) -> dict[str, Any] | None:
+    try:
+        fields = json.loads(line)
+    except ValueError:
+        if _START.startswith(line[: len(_START)]):
+            return None  # A search was killed while it wrote this line.
+        fields = None
+    if isinstance(fields, dict) and fields.get("format") in range(FORMAT + 1, 99):
+        raise ValueError(f"A later release wrote {path}. Upgrade optax_ema_ext.")
+    if not _checkpoint.has_form(fields, _FIELDS):
+        raise ValueError(
+            f"Line {number} of {path} is not a search's record. Name another file."
+        )
+    return fields
+
+
+def _stored(number: float) -> float | str | None:
+    """JSON has no NaN and no infinity."""
+    if math.isnan(number):
+        return None
+    return number if math.isfinite(number) else str(number)
+
+
+def _number(stored: Any) -> float:
+    return math.nan if stored is None else float(stored)
+
+
+def _encode(row: Row) -> dict[str, Any]:
+    fields = {
+        "format": FORMAT,
+        "step": row.step,
+        "name": row.name,
+        "score": _stored(row.score.value),
+        "label": row.score.label,
+    }
+    for name, number in row.score.others.items():
+        fields[_PREFIX + name if name in _RESERVED else name] = _stored(number)
+    if row.step_hash:
+        fields["step_hash"] = row.step_hash
+    return fields | {"inputs": row.inputs}
+
+
+def _decode(fields: Mapping[str, Any]) -> Row:
+    others = {}
+    for name, stored in fields.items():
+        is_number = isinstance(stored, int | float) or stored in (None, "inf", "-inf")
+        if is_number and name not in _RESERVED:
+            bare = name.removeprefix(_PREFIX)
+            others[bare if bare in _RESERVED else name] = _number(stored)
+    score = Score(_number(fields["score"]), str(fields.get("label", "score")), others)
+    return Row(
+        fields["step"], fields["name"], score, fields["inputs"], fields.get("step_hash")
+    )

@@ -1,1 +1,0 @@
-"""Opens a run: plain checkpoints, checkpoints with a tracker, or snapshots."""
