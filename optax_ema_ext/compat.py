@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import optax
 
 from optax_ema_ext import schedules
-from optax_ema_ext._averaging import _checks, _decay, _kernel
-from optax_ema_ext._averaging._decay import Scalar
+from optax_ema_ext._arguments import _checks, _decay
+from optax_ema_ext._arguments._decay import Scalar
+from optax_ema_ext._averaging import _kernel
 from optax_ema_ext._tree._selectors import Mask
 
 __all__ = ["diffusers", "ema_pytorch", "model_garden", "objax", "polyak", "timm"]

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_ema_ext._averaging import _checks, _decay
-from optax_ema_ext._averaging._decay import Scalar
+from optax_ema_ext._arguments import _checks, _decay
+from optax_ema_ext._arguments._decay import Scalar
 from optax_ema_ext._tree import _arrays
 
 __all__ = [

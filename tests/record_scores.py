@@ -1,4 +1,4 @@
-"""Records what real evaluation tools print, for tests/checkpoints/search/scores_test.py.
+"""Records what real evaluation tools print, for scores_test.py.
 
 Run it with `make score-samples`. Each tool scores distilgpt2, or a fixed translation,
 on a few made-up examples. The expected numbers come from each tool's own results, and

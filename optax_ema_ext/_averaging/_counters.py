@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from optax_ema_ext._averaging import _decay
+from optax_ema_ext._arguments import _decay
 from optax_ema_ext._state import EmaState
 from optax_ema_ext._tree import _arrays
 

@@ -10,7 +10,8 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from optax_ema_ext import _state
-from optax_ema_ext._averaging import _blend, _checks, _counters, _decay
+from optax_ema_ext._arguments import _checks, _decay
+from optax_ema_ext._averaging import _blend, _counters
 from optax_ema_ext._state import EmaState
 from optax_ema_ext._tree import (
     _arrays,

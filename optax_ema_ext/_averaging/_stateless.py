@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_ema_ext._averaging import _checks, _counters, _decay, _kernel
+from optax_ema_ext._arguments import _checks, _decay
+from optax_ema_ext._averaging import _counters, _kernel
 from optax_ema_ext._tree import _arrays, _graphs, _memory, _overlay, _paths, _selectors
 from optax_ema_ext._tree._paths import Leaf
 from optax_ema_ext._util import _keys, _messages

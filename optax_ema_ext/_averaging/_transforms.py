@@ -7,7 +7,8 @@ import optax
 from jax.typing import DTypeLike
 
 from optax_ema_ext import schedules
-from optax_ema_ext._averaging import _decay, _kernel
+from optax_ema_ext._arguments import _decay
+from optax_ema_ext._averaging import _kernel
 from optax_ema_ext._tree._selectors import Mask
 
 

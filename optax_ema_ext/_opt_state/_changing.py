@@ -8,7 +8,8 @@ from typing import Any
 import jax
 import optax
 
-from optax_ema_ext._averaging import _checks, _counters
+from optax_ema_ext._arguments import _checks
+from optax_ema_ext._averaging import _counters
 from optax_ema_ext._opt_state import _placement, _view
 from optax_ema_ext._tree import (
     _arrays,

@@ -12,7 +12,7 @@ import numpy as np
 import optax
 
 from optax_ema_ext import schedules
-from optax_ema_ext._averaging import _decay
+from optax_ema_ext._arguments import _decay
 from optax_ema_ext._checkpoints.runs._solver import Profile, all_steps, sampled
 
 

@@ -11,7 +11,7 @@ from absl import logging
 from etils import epath
 from jax.typing import DTypeLike
 
-from optax_ema_ext._averaging import _checks
+from optax_ema_ext._arguments import _checks
 from optax_ema_ext._checkpoints import _installation
 from optax_ema_ext._checkpoints.snapshots import _contents, _folder, _retention, _saving
 from optax_ema_ext._checkpoints.storage import _buckets, _storage

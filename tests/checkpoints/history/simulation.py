@@ -1,6 +1,6 @@
 """A simulated trainer beside a real follower, and what must hold of the history.
 
-    python -m tests.checkpoints.history.simulation local|gs|s3 orbax|hugging_face FIRST END
+    python -m tests.checkpoints.history.simulation WHERE KIND FIRST_SEED END_SEED
 
 runs the seeds from FIRST up to END. Each save has a tag, and its weights are 1 at that
 index and 0 elsewhere. So an average shows exactly which saves it holds.

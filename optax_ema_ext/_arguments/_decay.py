@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from optax_ema_ext._averaging import _checks
+from optax_ema_ext._arguments import _checks
 from optax_ema_ext._tree import _arrays
 
 Scalar = float | jax.Array

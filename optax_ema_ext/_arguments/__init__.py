@@ -1,0 +1,1 @@
+"""Checks of the averagers' arguments, and what a decay may be."""
