@@ -16,7 +16,7 @@ py_library(
 py_library(
     name = "test_support",
     testonly = True,
-    srcs = ["tests/checkpoints/runs/accuracy_test.py"] + glob(
+    srcs = glob(
         ["tests/**/*.py"],
         exclude = ["tests/**/*_test.py"],
     ),

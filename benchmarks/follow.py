@@ -24,7 +24,7 @@ from safetensors import numpy as safetensors
 import optax_ema_ext as oe
 from benchmarks import checkpoints, evidence, measuring, training
 from optax_ema_ext._checkpoints.history import _hashing, _manifest, _updating
-from optax_ema_ext._checkpoints.rules._selection import Options
+from optax_ema_ext._checkpoints.rules._options import Options
 from tests import bucket, commands
 
 PLOT = pathlib.Path(__file__).parent.parent / "docs/follow.png"

@@ -1,7 +1,9 @@
-"""Imports point one way."""
+"""Imports point one way, in every folder."""
 
 import ast
+import collections
 import functools
+import graphlib
 import pathlib
 import sys
 
@@ -11,11 +13,7 @@ import optax_ema_ext as oe
 from tests import common, stored
 
 ROOT = pathlib.Path(oe.__file__).parent
-LAYERS = [
-    "_state", "_tree", "_averaging", "schedules", "_transforms", "_stateless", "compat",
-    "_access", "_nnx", "_version", "_io", "posthoc", "_loading", "__init__", "_cli",
-    "__main__",
-]  # fmt: skip
+CHECKPOINT_TOOL = "_checkpoints", "_cli", "posthoc", "__init__.py", "__main__.py"
 
 
 def imports(path):
@@ -45,15 +43,52 @@ def reached(path):
     return set(imports(path)).union(*inner)
 
 
-def layer(path):
-    return LAYERS.index(path.relative_to(ROOT).parts[0].removesuffix(".py"))
+def graph_of(folder):
+    """For each file and subfolder of a folder, those of the others that it imports."""
+    graph = collections.defaultdict(set)
+    for path in folder.rglob("*.py"):
+        for other in own_imports(path):
+            if folder in other.parents:
+                ends = [x.relative_to(folder).parts[0] for x in (path, other)]
+                graph[ends[0]] |= {ends[1]} - {ends[0]}
+    return graph
 
 
 class LayoutTest(common.TestCase):
-    def test_no_module_imports_a_later_layer(self):
+    def assert_does_not_import(self, files, *names):
+        paths = list(ROOT.glob(files))
+        self.assertNotEmpty(paths)
+        for path in paths:
+            for name in names:
+                self.assertEmpty([x for x in reached(path) if name in x], path)
+
+    def test_no_folder_has_a_cycle(self):
+        for init in ROOT.rglob("__init__.py"):
+            with self.subTest(init.parent.name):
+                graph = graph_of(init.parent)
+                order = graphlib.TopologicalSorter(
+                    graph
+                ).static_order()  # Or it raises.
+                self.assertContainsSubset(graph, list(order))
+
+    def test_the_training_side_does_not_import_the_checkpoint_tool(self):
         for path in ROOT.rglob("*.py"):
-            for other in own_imports(path):
-                self.assertLessEqual(layer(other), layer(path), (path, other))
+            name = path.relative_to(ROOT)
+            if name.parts[0] not in CHECKPOINT_TOOL or name.name == "_tracker.py":
+                self.assert_does_not_import(str(name), "._checkpoints", "._cli")
+
+    def test_the_utilities_need_no_array_library(self):
+        self.assert_does_not_import("_util/*.py", "jax", "numpy")
+
+    @parameterized.parameters("stored", "formats", "rules", "runs", "outputs", "search")
+    def test_snapshots_and_histories_are_unknown_to(self, folder):
+        names = "_checkpoints.snapshots", "_checkpoints.history"
+        self.assert_does_not_import(f"_checkpoints/{folder}/**/*.py", *names)
+
+    def test_no_test_imports_another(self):
+        for path in common.DATA.parent.rglob("*.py"):
+            own = [x for x in imports(path) if x.startswith("tests.")]
+            self.assertEmpty([x for x in own if "_test" in x], path)
 
     def test_no_module_imports_another_librarys_internals(self):
         for path in ROOT.rglob("*.py"):
@@ -61,15 +96,11 @@ class LayoutTest(common.TestCase):
             self.assertEmpty([x for x in foreign if "._" in x], path)
 
     def test_the_engine_and_the_formats_do_not_know_each_other(self):
-        for folder, other in (("engine", "formats"), ("formats", "engine")):
-            for path in ROOT.glob(f"_io/{folder}/*.py"):
-                self.assertEmpty(
-                    [x for x in reached(path) if f"_io.{other}" in x], path
-                )
+        self.assert_does_not_import("_checkpoints/engine/*.py", ".formats")
+        self.assert_does_not_import("_checkpoints/formats/**/*.py", ".engine")
 
     def test_the_history_does_not_know_the_search(self):
-        for path in ROOT.glob("posthoc/_history/*.py"):
-            self.assertEmpty([x for x in reached(path) if "_searching" in x], path)
+        self.assert_does_not_import("_checkpoints/history/*.py", ".search")
 
     def test_the_command_uses_only_public_names(self):
         """It also needs `Team`, `_installation` and `_messages`."""
@@ -89,7 +120,6 @@ class LayoutTest(common.TestCase):
         """It reaches Flax only through `_tree`, which hides it."""
         for path in ROOT.glob("_averaging/*.py"):
             self.assertEmpty([x for x in imports(path) if x.startswith("flax")], path)
-            self.assertLessEqual({layer(x) for x in own_imports(path)}, {0, 1, 2})
 
     def loaded(self, code):
         """The modules that a new interpreter has after running `code`."""

@@ -1,51 +1,23 @@
-"""From what the user points at, to the points of a run."""
+"""From what the user points at, to the points of a run and the path of an output."""
 
 import numbers
 import os
-import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from etils import epath
 
+from optax_ema_ext._checkpoints.history import _reading
 from optax_ema_ext._checkpoints.rules import _discovery
-from optax_ema_ext._checkpoints.rules._selection import Options
+from optax_ema_ext._checkpoints.rules._options import Options
 from optax_ema_ext._checkpoints.runs import _points
 from optax_ema_ext._checkpoints.runs._points import Point
-from optax_ema_ext._checkpoints.snapshots import _folder, _snapshots
+from optax_ema_ext._checkpoints.snapshots import _snapshots
 from optax_ema_ext._checkpoints.storage import _concurrency, _storage
 from optax_ema_ext._checkpoints.storage._storage import Entry, Location
 from optax_ema_ext._checkpoints.stored._checkpoint import Checkpoint, Unreadable
 from optax_ema_ext._util import _keys, _messages
 
 Inputs = Location | Sequence[Location] | Mapping[int, Location]
-Globs = str | Sequence[str] | None
-
-
-def options(
-    root: str | None, include: Globs, exclude: Globs, strict: bool, memory: int | None
-) -> Options:
-    """Checks the arguments of `load`."""
-    if root is not None and not isinstance(root, str):
-        raise TypeError(f"`root` must be a path such as 'state/params'; got {root!r}.")
-    if memory is not None and not (
-        isinstance(memory, numbers.Real) and 1 <= memory < 2**63
-    ):
-        raise ValueError(
-            f"`memory` must be a number of bytes, such as 2 * 10**9; got {memory!r}."
-        )
-    globs = _globs("include", include), _globs("exclude", exclude)
-    return Options(root, *globs, strict, memory and int(memory))
-
-
-def _globs(name: str, given: Any) -> Sequence[str]:
-    globs = given if isinstance(given, list | tuple) else [given] * (given is not None)
-    if not all(isinstance(glob, str) for glob in globs):
-        raise TypeError(
-            f"`{name}` must be a glob such as 'params/head', or a list of globs; got "
-            f"{given!r}."
-        )
-    return tuple(globs)
 
 
 def open_points(
@@ -80,6 +52,14 @@ def open_points(
     return points, paths
 
 
+def locate_output(output: Location) -> epath.Path:
+    """The path of an output, which must not be in a snapshot or in a history."""
+    path = _storage.locate(output)
+    _snapshots.require_outside(path)
+    _reading.require_outside(path)
+    return path
+
+
 def _entry(path: epath.Path) -> Entry | None:
     return None if _storage.is_on_hub(path) else _discovery.require(path)
 
@@ -88,16 +68,11 @@ def _in_folder(
     path: epath.Path, options: Options
 ) -> tuple[list[Point], list[epath.Path]]:
     entry = _entry(path)
-    end = _folder.parse(path.name) if entry and entry.is_dir else None
-    if end or (entry and _snapshots.holds_snapshots(entry)):
-        points = _snapshots.open_points(path.parent if end else path, options, end)
+    if entry and _snapshots.is_or_holds_one(entry):
+        points = _snapshots.open_points(path, options)
         return points, [points[-1].checkpoint.path]
-    names = entry.children if entry else ()
-    if "history.json" in names and any(re.match(r"mean_\d{6}", x) for x in names):
-        raise ValueError(
-            f"{path} is a history. Name the run's folder, even if that is gone, and "
-            f"pass --history={path} (in Python, history=)."
-        )
+    if entry:
+        _reading.refuse_as_a_run(entry)
     found = _discovery.checkpoints_in(path, entry)
     points = [Point(step, checkpoint, options) for step, checkpoint in found.items()]
     return points, [path, *(x.path for x in found.values())]
@@ -123,7 +98,7 @@ def _listed(
 
 def _single(path: epath.Path) -> Checkpoint:
     entry = _entry(path)
-    if entry and (_folder.parse(path.name) or _snapshots.holds_snapshots(entry)):
+    if entry and _snapshots.is_or_holds_one(entry):
         raise ValueError(
             f"{path} has snapshots, which make a run of their own. Pass it alone."
         )

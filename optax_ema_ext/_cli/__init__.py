@@ -63,7 +63,7 @@ def _main(argv: Sequence[str]) -> int:
     logging.disable(logging.CRITICAL)  # gcsfs logs each error, with a traceback.
     try:
         with warnings.catch_warnings(action="default", category=UserWarning):
-            warnings.filterwarnings("error", "The checkpoints are given out of order")
+            warnings.filterwarnings("error", category=_messages.OrderWarning)
             warnings.showwarning = report
             getattr(_commands, command)(paths, options)
     except BrokenPipeError:

@@ -6,11 +6,11 @@ import shlex
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 from absl.flags import FlagValues
 
 from optax_ema_ext import posthoc
 from optax_ema_ext._cli import _flags, _joining
+from optax_ema_ext._util import _messages
 
 _ATTEMPTS = 10
 
@@ -89,10 +89,6 @@ def _open(paths: Sequence[str], options: FlagValues) -> posthoc.Run:
     return run
 
 
-def _form(options: FlagValues) -> dict[str, Any]:
-    return {x: options[x].value for x in ("dtype", "overwrite", "drop_in", "optimizer")}
-
-
 def _schedule(run: posthoc.Run, options: FlagValues) -> Callable[[Any], Any] | None:
     shape, start = options.anneal, options.anneal_from
     if shape is None and start is None:
@@ -144,8 +140,16 @@ def _average(paths: Sequence[str], options: FlagValues) -> None:
     team = _joining.join(options)
     run, fit = team.each(lambda: _fitted(paths, options))
     with _bar(is_shown=team.index == 0) as bar:
-        form = _form(options) | {"distributed": options.distributed}
-        done = run.export(fit, options.output, progress=bar, **form)
+        done = run.export(
+            fit,
+            options.output,
+            dtype=options.dtype,
+            overwrite=options.overwrite,
+            drop_in=options.drop_in,
+            optimizer=options.optimizer,
+            progress=bar,
+            distributed=options.distributed,
+        )
     if team.index == 0:
         print(done)
     if team.index == 0 and fit.error:
@@ -192,21 +196,30 @@ def search(paths: Sequence[str], options: FlagValues) -> None:
         scores[name] = score
         print(f"{name}: {score:.7g}", flush=True)
 
-    names = "budget", "score", "score_pattern", "record", "strategy", "plot", "jobs"
     try:
         with _bar() as bar:
             found = run.search_files(
                 options.evaluate,
                 options.output or None,
                 mode=options.mode or "min",
+                budget=options.budget,
+                score=options.score,
+                score_pattern=options.score_pattern,
+                record=options.record,
+                strategy=options.strategy,
+                plot=options.plot,
+                jobs=options.jobs,
+                dtype=options.dtype,
+                overwrite=options.overwrite,
+                drop_in=options.drop_in,
+                optimizer=options.optimizer,
                 progress=bar,
                 report=report,
-                **{name: options[name].value for name in names},
-                **_form(options),
             )
     except BaseException:
         if scores:
-            so_far = posthoc.Search(posthoc.Fit(np.ones((1, 1)), 0), "", 0, scores)
+            rows = [(name, f"{score:.7g}") for name, score in scores.items()]
+            so_far = "\n".join(_messages.table([("average", "score"), *rows], "<>"))
             with contextlib.suppress(OSError):
                 print(f"\nThe search stopped. The scores so far:\n{so_far}", flush=True)
         raise
@@ -255,10 +268,15 @@ def follow(paths: Sequence[str], options: FlagValues) -> None:
 def extract(paths: Sequence[str], options: FlagValues) -> None:
     if not options.output or len(paths) > 1:
         raise ValueError("extract needs one checkpoint, and --output.")
-    run, form = _open(paths, options), _form(options)
-    del form["optimizer"]
+    run = _open(paths, options)
     with _bar() as bar:
         done = run.extract(
-            options.output, name=options.name, step=options.step, progress=bar, **form
+            options.output,
+            name=options.name,
+            step=options.step,
+            dtype=options.dtype,
+            overwrite=options.overwrite,
+            drop_in=options.drop_in,
+            progress=bar,
         )
     print(done)

@@ -28,6 +28,10 @@ class UnfilledWarning(UserWarning):
     """
 
 
+class OrderWarning(UserWarning):
+    """Checkpoints are given out of order. The command takes that for an error."""
+
+
 def printable(text: object) -> str:
     """One line, in which whatever a terminal would act on is written as an escape."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))

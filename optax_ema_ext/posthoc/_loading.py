@@ -6,8 +6,9 @@ from typing import Any
 from optax_ema_ext._checkpoints.engine import _executor, _plan
 from optax_ema_ext._checkpoints.outputs import _like
 from optax_ema_ext._checkpoints.rules import _averages, _discovery
+from optax_ema_ext._checkpoints.rules._options import Options
 from optax_ema_ext._checkpoints.rules._roles import Kind
-from optax_ema_ext._checkpoints.rules._selection import Options, RoleError, Selection
+from optax_ema_ext._checkpoints.rules._selection import RoleError, Selection
 from optax_ema_ext._checkpoints.runs import _embedded
 from optax_ema_ext._checkpoints.storage import _storage
 from optax_ema_ext._checkpoints.storage._storage import Location

@@ -10,16 +10,19 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 from optax_ema_ext._checkpoints import _opening
-from optax_ema_ext._checkpoints._opening import Globs, Inputs
+from optax_ema_ext._checkpoints._opening import Inputs
 from optax_ema_ext._checkpoints.engine._executor import NotFinite, Progress
+from optax_ema_ext._checkpoints.following import _elsewhere
 from optax_ema_ext._checkpoints.history import _reading
 from optax_ema_ext._checkpoints.outputs import _exporting, _report
 from optax_ema_ext._checkpoints.outputs._exporting import Export
+from optax_ema_ext._checkpoints.rules import _options
+from optax_ema_ext._checkpoints.rules._options import Globs
 from optax_ema_ext._checkpoints.runs import _fitting, _mixing, _points
 from optax_ema_ext._checkpoints.runs._points import Point
 from optax_ema_ext._checkpoints.runs._solver import Fit
 from optax_ema_ext._checkpoints.search import _running, _strategies
-from optax_ema_ext._checkpoints.search._trials import Search
+from optax_ema_ext._checkpoints.search._trials import Search, Trials
 from optax_ema_ext._checkpoints.storage import _storage, _team
 from optax_ema_ext._checkpoints.storage._storage import Location
 from optax_ema_ext._util._keys import Tree
@@ -136,7 +139,7 @@ class Run:
         memory: int | None = None,
         history: Location | None = None,
     ) -> None:
-        options = _opening.options(root, include, exclude, strict, memory)
+        options = _options.checked(root, include, exclude, strict, memory)
         self._history: _reading.Reader | None = None
         if history is None:
             self._points, self._paths = _opening.open_points(directory, options)
@@ -175,7 +178,7 @@ class Run:
         Args:
           step: With a tracker, the step for which errors are estimated.
         """
-        notes = self._history.describe() if self._history else ()
+        notes = self._history.describe(self._points) if self._history else ()
         return self._persist(
             lambda: _report.describe(self._points, step, not self._picked, notes)
         )
@@ -409,8 +412,9 @@ class Run:
         Returns:
           An `Export`, which names what was averaged, copied and left out.
         """
-        form = {"dtype": dtype, "drop_in": drop_in, "optimizer": optimizer}
-        return self._write(fit, output, overwrite, progress, distributed, **form)
+        form = _exporting.Form(dtype, drop_in, optimizer)
+        request = _exporting.Request(_opening.locate_output(output), form, overwrite)
+        return self._write(fit, request, progress, distributed)
 
     def extract(
         self,
@@ -443,29 +447,27 @@ class Run:
         from optax_ema_ext._checkpoints.runs import _embedded
 
         points = self._up_to(step)[-1:]
-        _fitting.require_in_the_run(points[0])
+        points[0].check_stored_averages()
         name, tree = _embedded.stored_average(points[0].checkpoint, name)
         fit = _fitting.fit(points, "ema", name)
-        form: dict[str, Any] = {"drop_in": True}
-        if not drop_in:
-            form = {"model": _extracting.whole_model(points[0], name, tree)}
-        return self._write(fit, output, overwrite, progress, dtype=dtype, **form)
+        request = _exporting.Request(
+            _opening.locate_output(output),
+            _exporting.Form(dtype, drop_in),
+            overwrite,
+            model=None if drop_in else _extracting.whole_model(points[0], name, tree),
+        )
+        return self._write(fit, request, progress)
 
     def _write(
         self,
         fit: Fit,
-        output: Location,
-        overwrite: bool,
+        request: _exporting.Request,
         progress: Progress | None,
         distributed: bool = False,
-        **form: Any,
     ) -> Export:
         def plan() -> _exporting.Job:
-            points = self._points
-            recipe = _mixing.resolve(points, fit)
-            path = _exporting.locate(output)
-            _reading.require_outside(path)
-            return _exporting.job(points, self._paths, recipe, path, overwrite, **form)
+            recipe = _mixing.resolve(self._points, fit)
+            return _exporting.job(self._points, self._paths, recipe, request)
 
         if distributed and not _team.is_joined():
             raise ValueError(
@@ -522,8 +524,9 @@ class Run:
         """
         propose, usual = _strategies.choose(strategy, fits, self._points)
         budget = usual if budget is None else budget
-        history = self._history and self._history.folder
-        request = _running.Request(propose, mode, budget, score, record, plot, history)
+        request = _running.Request(
+            propose, mode, budget, score, record, plot, self._afterwards
+        )
         with self._pinned():
             points = self._up_to(None)
             builder = _builder(points[-1].lasting, like, rename, at_once)
@@ -568,23 +571,25 @@ class Run:
         """
         propose, usual = _strategies.choose(strategy, None, self._points)
         budget = usual if budget is None else budget
-        history = self._history and self._history.folder
-        path = None
-        if output is not None:
-            path = _exporting.locate(output)
-            _reading.require_outside(path)
+        path = None if output is None else _opening.locate_output(output)
         with self._pinned():
             search = _running.OverFiles(
                 self._up_to(None),
                 self._paths,
                 _running.Evaluation(evaluate, score, score_pattern, jobs),
-                _running.Request(propose, mode, budget, score, record, plot, history),
+                _running.Request(
+                    propose, mode, budget, score, record, plot, self._afterwards
+                ),
                 _exporting.Form(dtype, drop_in, optimizer),
                 progress,
                 beside=path,
             )
             search.trials.report = report
             return search.run(is_published=path is not None, overwrite=overwrite)
+
+    def _afterwards(self, trials: Trials, found: Search) -> None:
+        history = self._history.folder if self._history else None
+        _elsewhere.warn(history, trials, found)
 
     def sweep(
         self,

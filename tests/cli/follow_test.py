@@ -125,7 +125,7 @@ class FollowTest(commands.FolderTestCase):
         with mock.patch.object(_looking, "_checkpoints_in", checkpoints):
             status, out, err = commands.command(*FOLLOW, "--until=1")
         self.assertEqual(status, 0)
-        self.assertRegex(out, rf"\A{TIME} Took in step 1. .* windows are 1.\n\Z")
+        self.assertRegex(out, rf"\A{TIME} Took in step 1. .* the last checkpoint.\n\Z")
         self.assertRegex(
             err, r"\A.*no finished checkpoint.*\n.*is away. Trying again.*\n\Z"
         )

@@ -2,22 +2,22 @@
 
 from etils import epath
 
-from optax_ema_ext._checkpoints.history import _best, _windows
+from optax_ema_ext._checkpoints.history import _best
 from optax_ema_ext._checkpoints.search import _record
-from optax_ema_ext._checkpoints.search._record import Record
 from optax_ema_ext._checkpoints.search._trials import Search, Trials
 from optax_ema_ext._util import _messages
 
 
-def warn(
-    trials: Trials, record: Record, found: Search, history: epath.Path | None
-) -> None:
+def warn(history: epath.Path | None, trials: Trials, found: Search) -> None:
     """A follower's record is in its history, unless `history` says where that is."""
+    record = trials.record
+    if record is None:
+        return
     try:
         kept = _best.model_in(history or record.path.parent)
     except (ValueError, OSError):  # Other programs write a best.json too.
         kept = None
-    curve = record.curve(trials.mode, _windows.manifest_of(trials.points))
+    curve = record.curve(trials.mode, trials.points[-1].saves)
     rows = [x for x in record.rows if kept and x.inputs == kept.inputs]
     rows += [scores.best for scores in curve.values()]
     rivals = (x for x in rows if x.step != trials.points[-1].step)

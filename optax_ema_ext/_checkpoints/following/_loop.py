@@ -2,17 +2,16 @@
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-from optax_ema_ext._checkpoints import _opening
-from optax_ema_ext._checkpoints._opening import Globs
 from optax_ema_ext._checkpoints.following import _scoring
 from optax_ema_ext._checkpoints.following._scoring import OnScore, Results, Scoring
 from optax_ema_ext._checkpoints.history._manifest import OtherRun
 from optax_ema_ext._checkpoints.history._updating import KEEP, Writer
 from optax_ema_ext._checkpoints.outputs._exporting import Form
-from optax_ema_ext._checkpoints.rules import _discovery
+from optax_ema_ext._checkpoints.rules import _discovery, _options
+from optax_ema_ext._checkpoints.rules._options import Globs
 from optax_ema_ext._checkpoints.search import _evaluation, _strategies
 from optax_ema_ext._checkpoints.search._running import Evaluation, Request
 from optax_ema_ext._checkpoints.storage._storage import Location
@@ -81,14 +80,14 @@ def follow(
 
     Examples:
       >>> oe.posthoc.follow("ckpts", "history", until=100, report=print)
-      Took in step 100. The history's windows are 1.
+      Took in step 100. You can average the last checkpoint.
     """
     _check_times(poll, once, idle)
     results = Results(output, record, plot, tensorboard, on_score, report)
     if evaluate is None:
         given = {"score": score, "score_pattern": score_pattern, **results._asdict()}
         _refuse_without_evaluate(given)
-    options = _opening.options(root, include, exclude, strict, memory)
+    options = _options.checked(root, include, exclude, strict, memory)
     writer = Writer(directory, history, keep, options, rewind)
     scoring = None
     if evaluate is not None:
@@ -128,6 +127,13 @@ def _refuse_without_evaluate(given: dict[str, Any]) -> None:
     for name, value in given.items():
         if value is not None and name != "report":
             raise ValueError(f"`{name}` needs --evaluate (in Python, evaluate=).")
+
+
+def _spell_windows(sizes: Sequence[int]) -> str:
+    *shorter, longest = sizes
+    if not shorter:
+        return "the last checkpoint"
+    return f"the last {', '.join(map(str, shorter))} or {longest} checkpoints"
 
 
 class _Loop:
@@ -200,10 +206,8 @@ class _Loop:
         try:
             for step in writer.update(self._until):
                 self._taken += 1
-                windows = ", ".join(map(str, writer.manifest.windows))
-                self._report(
-                    f"Took in step {step}. The history's windows are {windows}."
-                )
+                windows = _spell_windows(writer.manifest.windows)
+                self._report(f"Took in step {step}. You can average {windows}.")
         finally:
             if self._taken or writer.saved - known:
                 self._arrived_at = time.monotonic()

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from etils import epath
 
+from optax_ema_ext._checkpoints import _opening
 from optax_ema_ext._checkpoints.following import _keeping
 from optax_ema_ext._checkpoints.following._keeping import Keeper
 from optax_ema_ext._checkpoints.following._tensorboard import Board
 from optax_ema_ext._checkpoints.history import _best, _reading
 from optax_ema_ext._checkpoints.history._updating import Writer
-from optax_ema_ext._checkpoints.outputs import _exporting, _publish
 from optax_ema_ext._checkpoints.outputs._exporting import Form
 from optax_ema_ext._checkpoints.runs import _mixing
 from optax_ema_ext._checkpoints.runs._mixing import Recipe
@@ -252,8 +252,7 @@ def explain(error: BaseException) -> str:
 def _checked_output(writer: Writer, results: Results) -> epath.Path:
     if results.output is None:
         return writer.path / "best"
-    output = _publish.real(_exporting.locate(results.output))
-    _reading.require_outside(output)
+    output = _storage.real(_opening.locate_output(results.output))
     _keeping.check_place(output, writer.run)
     others = {
         "--history": writer.path,
@@ -264,7 +263,7 @@ def _checked_output(writer: Writer, results: Results) -> epath.Path:
     for flag, location in others.items():
         if location is None:
             continue
-        path = _publish.real(_storage.locate(location))
+        path = _storage.real(_storage.locate(location))
         is_inside_the_history = flag == "--history" and path in output.parents
         if output in (path, *path.parents) or is_inside_the_history:
             raise ValueError(

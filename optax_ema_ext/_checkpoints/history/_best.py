@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from etils import epath
 
 from optax_ema_ext._checkpoints.history._manifest import Manifest
-from optax_ema_ext._checkpoints.storage import _concurrency, _storage
+from optax_ema_ext._checkpoints.storage import _concurrency, _failures, _storage
 from optax_ema_ext._checkpoints.storage._storage import Entry
 from optax_ema_ext._checkpoints.stored import _checkpoint
 
@@ -110,7 +110,7 @@ def _fingerprint(file: Entry) -> str:
         try:
             checksum = zlib.crc32(file.read(offset, size)().data, checksum)
         except (ValueError, EOFError) as error:  # TensorStore raises the first.
-            cause = _storage.cause(error)
+            cause = _failures.cause(error)
             raise OSError(f"Could not read {file.path}. {cause}") from error
     return f"{file.size}-{checksum:08x}"
 

@@ -11,7 +11,8 @@ from optax_ema_ext._checkpoints.history import _hashing, _stamps
 from optax_ema_ext._checkpoints.history._deciding import Look
 from optax_ema_ext._checkpoints.history._manifest import Manifest, Sighting
 from optax_ema_ext._checkpoints.rules import _discovery
-from optax_ema_ext._checkpoints.rules._selection import Options, Selection
+from optax_ema_ext._checkpoints.rules._options import Options
+from optax_ema_ext._checkpoints.rules._selection import Selection
 from optax_ema_ext._checkpoints.snapshots import _snapshots
 from optax_ema_ext._checkpoints.storage import _concurrency, _storage
 from optax_ema_ext._checkpoints.storage._storage import Entry

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from etils import epath
 
 from optax_ema_ext._checkpoints.history._stamps import Stamp
-from optax_ema_ext._checkpoints.rules._selection import Options
+from optax_ema_ext._checkpoints.rules._options import Options
 from optax_ema_ext._checkpoints.storage import _storage
 from optax_ema_ext._checkpoints.storage._concurrency import once
 from optax_ema_ext._checkpoints.stored import _checkpoint

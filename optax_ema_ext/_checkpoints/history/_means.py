@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Container, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 from etils import epath
@@ -14,9 +13,7 @@ from optax_ema_ext._checkpoints.history._points import Mean
 from optax_ema_ext._checkpoints.outputs import _exporting, _provenance, _writing
 from optax_ema_ext._checkpoints.rules import _sameness
 from optax_ema_ext._checkpoints.runs import _mixing
-from optax_ema_ext._checkpoints.runs._mixing import Recipe
 from optax_ema_ext._checkpoints.runs._points import Point
-from optax_ema_ext._checkpoints.runs._solver import Fit
 from optax_ema_ext._checkpoints.stored import _leaves, _names
 from optax_ema_ext._checkpoints.stored._checkpoint import Unreadable
 from optax_ema_ext._checkpoints.stored._contents import Contents, FileKind
@@ -56,11 +53,6 @@ def write_merged(older: Mean, newer: Mean, path: epath.Path) -> None:
     _write(shares, name, path)
 
 
-def _recipe(shares: Mapping[Point, float]) -> Recipe:
-    terms: Any = {(point, None): share for point, share in shares.items()}
-    return Recipe(Fit(np.ones((1, 1)), 0), terms, terms, list(shares)[-1])
-
-
 def _write(
     shares: Mapping[Point, float],
     name: str,
@@ -68,7 +60,7 @@ def _write(
     hasher: _hashing.Hasher | None = None,
 ) -> None:
     """A plain output, in float32 or wider, and by the run's own paths."""
-    recipe = _recipe(shares)
+    recipe = _mixing.of_shares(name, shares)
     last = recipe.last
     kept = last.kept(optimizer=False)
     narrow = {key: x for key, x in last.weights.items() if x.dtype.itemsize < 4}
@@ -78,7 +70,7 @@ def _write(
     if hasher:
         plan = plan._replace(observer=hasher.write)
     tree = _leaves.pruned(last.checkpoint.tree, set(kept), by_name=True)
-    inputs = [(x.checkpoint.path, x.step, share) for x, share in shares.items()]
+    inputs = [(x.checkpoint.name, x.step, share) for x, share in shares.items()]
     provenance = _provenance.record(inputs, name, None)
     contents = Contents(
         tree, specs, (), provenance, plan.room, overruled=last.file_fates
@@ -97,7 +89,8 @@ def check_follows(newest: Mean, point: Point) -> None:
     if strict and point.weights.keys() < newest.weights.keys():
         lacking = "/".join(min(newest.weights.keys() - point.weights.keys()))
         raise _incomplete(point, lacking)
-    _mixing.plan([_recipe({newest: 0.5, point: 0.5})], point, point.weights, True)
+    merging = _mixing.of_shares("their mean", {newest: 0.5, point: 0.5})
+    _mixing.plan([merging], point, point.weights, is_scored=True)
 
     # A mean has only a plain output's files, so only those settings can be compared.
     places = {key[0] for key in newest.settings}

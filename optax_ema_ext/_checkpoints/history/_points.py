@@ -1,4 +1,4 @@
-"""The points of a run that has a history: its steps, and the means that hold them."""
+"""A stored mean, as a point that an average can read."""
 
 from collections.abc import Mapping
 from typing import NoReturn
@@ -9,12 +9,12 @@ from etils import epath
 from optax_ema_ext._checkpoints import formats
 from optax_ema_ext._checkpoints.formats._unsupported import Unsupported
 from optax_ema_ext._checkpoints.history._manifest import Manifest
+from optax_ema_ext._checkpoints.rules._options import Options
 from optax_ema_ext._checkpoints.rules._roles import Kind, Role
-from optax_ema_ext._checkpoints.rules._selection import Options
 from optax_ema_ext._checkpoints.runs._points import Point
 from optax_ema_ext._checkpoints.storage._concurrency import once
 from optax_ema_ext._checkpoints.storage._storage import Entry
-from optax_ema_ext._checkpoints.stored._checkpoint import Checkpoint, Unreadable
+from optax_ema_ext._checkpoints.stored._checkpoint import Unreadable
 from optax_ema_ext._checkpoints.stored._leaves import Spec
 from optax_ema_ext._util._keys import Key
 
@@ -39,6 +39,10 @@ class Mean(Point):
       is_missing: Whether its files are gone. Then reading it names the damage.
     """
 
+    is_the_trainers = False
+    is_vetted = True  # Its steps were compared as they entered.
+    has_known_order = True
+
     def __init__(
         self, folder: epath.Path, name: str, manifest: Manifest, options: Options
     ) -> None:
@@ -50,6 +54,13 @@ class Mean(Point):
             checkpoint = _Missing(Entry(folder / name, is_dir=False))
         options = options._replace(include=(), exclude=())
         super().__init__(self.steps[-1], checkpoint, options)
+
+    def check_drop_in(self) -> None:
+        raise ValueError(
+            "A drop-in output is a copy of the trainer's checkpoint, and step "
+            f"{self.step} is left only in the history. Leave out --drop_in, or end at "
+            "a step that the run has."
+        )
 
     @once
     def specs(self) -> Mapping[Key, Spec]:
@@ -67,53 +78,3 @@ class Mean(Point):
             key: weight if key in self._dtypes else other
             for key in self.checkpoint.leaves
         }
-
-
-class Step(Point):
-    """A step that is still in the run.
-
-    Attributes:
-      mean: The stored mean that holds it, or None if it has not entered yet.
-      manifest: That of the history.
-      hash: That of its weights, if it has entered.
-      break_before: The latest break before it, as the step after it and its cause.
-    """
-
-    def __init__(
-        self,
-        step: int,
-        checkpoint: Checkpoint,
-        options: Options,
-        mean: Mean | None,
-        manifest: Manifest,
-    ) -> None:
-        super().__init__(step, checkpoint, options)
-        self.mean = mean
-        self.manifest = manifest
-        self.hash = manifest.weights.get(step)
-        start = manifest.break_before(step)
-        self.break_before = None if start is None else (start, manifest.breaks[start])
-
-    @property
-    def lasting(self) -> Point:
-        return self.mean if self.mean and len(self.mean.steps) == 1 else self
-
-
-class Deleted(Step):
-    """A step that only a stored mean holds. Its `checkpoint` is that mean's."""
-
-    is_gone = True
-
-    def __init__(
-        self, step: int, options: Options, mean: Mean, manifest: Manifest
-    ) -> None:
-        super().__init__(step, mean.checkpoint, options, mean, manifest)
-        self._mean = mean
-
-    @property
-    def lasting(self) -> Point:
-        return self._mean
-
-    @once
-    def metrics(self) -> dict[str, float]:
-        return {}

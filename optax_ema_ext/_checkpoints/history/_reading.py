@@ -18,12 +18,12 @@ from optax_ema_ext._checkpoints.history import (
 from optax_ema_ext._checkpoints.history._deciding import Cut, Decision
 from optax_ema_ext._checkpoints.history._looking import Survey
 from optax_ema_ext._checkpoints.history._manifest import Manifest, OtherRun
-from optax_ema_ext._checkpoints.history._points import MISSING, Deleted, Mean, Step
-from optax_ema_ext._checkpoints.history._windows import Unavailable
-from optax_ema_ext._checkpoints.outputs import _publish
-from optax_ema_ext._checkpoints.rules._selection import Options
+from optax_ema_ext._checkpoints.history._points import MISSING, Mean
+from optax_ema_ext._checkpoints.history._windows import Deleted, Step, Unavailable
+from optax_ema_ext._checkpoints.rules._options import Options
 from optax_ema_ext._checkpoints.runs._points import Point
 from optax_ema_ext._checkpoints.storage import _concurrency, _storage
+from optax_ema_ext._checkpoints.storage._storage import Entry
 from optax_ema_ext._checkpoints.stored._checkpoint import Unreadable
 from optax_ema_ext._util import _messages
 
@@ -54,9 +54,10 @@ class Reader:
         self.folder = folder
         self.points, self._notes, self._doubt = self._open()
 
-    def describe(self) -> list[str]:
-        """Sentences about its breaks and damage, its best model and its follower."""
-        lines = list(self._notes)
+    def describe(self, points: Sequence[Point]) -> list[str]:
+        """Sentences about its windows, breaks and damage, best model and follower."""
+        sizes = ", ".join(map(str, points[-1].windows(points))) or "nothing"
+        lines = [f"With its history, `last` can be {sizes}.", *self._notes]
         model, manifest = _best.model_in(self.folder), _manifest.read(self.folder)
         if model and manifest:
             lines.append(_best.describe(model, manifest))
@@ -104,7 +105,7 @@ class Reader:
             now = fresh.get(point.step)
             if not (isinstance(point, Step) and isinstance(now, Step)):
                 raise self._changed()
-            if point.hash and point.hash != now.hash:
+            if point.save_hash and point.save_hash != now.save_hash:
                 raise self._changed()
         return [fresh[point.step] for point in points]
 
@@ -290,9 +291,19 @@ def pin(points: Sequence[Point]) -> Iterator[None]:
         lease.release()
 
 
+def refuse_as_a_run(folder: Entry) -> None:
+    """Raises if a folder that was named as a run is a history."""
+    names = folder.children
+    if _manifest.NAME in names and any(map(_manifest.MEAN.match, names)):
+        raise ValueError(
+            f"{folder.path} is a history. Name the run's folder, even if that is gone, "
+            f"and pass --history={folder.path} (in Python, history=)."
+        )
+
+
 def require_outside(output: epath.Path) -> None:
     """Raises if an output would be in a history, where it could replace a mean."""
-    for folder in list(_publish.real(output).parents)[:2]:
+    for folder in list(_storage.real(output).parents)[:2]:
         if _storage.is_remote(folder) and not str(folder).partition("://")[2]:
             return  # This is above the bucket.
         try:

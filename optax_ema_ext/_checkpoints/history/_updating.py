@@ -6,8 +6,6 @@ import numbers
 import time
 from collections.abc import Iterator, Sequence
 
-from optax_ema_ext._checkpoints import _opening
-from optax_ema_ext._checkpoints._opening import Globs
 from optax_ema_ext._checkpoints.engine._executor import NotFinite
 from optax_ema_ext._checkpoints.history import (
     _deciding,
@@ -20,9 +18,8 @@ from optax_ema_ext._checkpoints.history._deciding import Cut, Decision
 from optax_ema_ext._checkpoints.history._looking import Survey
 from optax_ema_ext._checkpoints.history._manifest import Manifest, OtherRun
 from optax_ema_ext._checkpoints.history._points import MISSING, Mean
-from optax_ema_ext._checkpoints.outputs import _publish
-from optax_ema_ext._checkpoints.rules import _discovery
-from optax_ema_ext._checkpoints.rules._selection import Options
+from optax_ema_ext._checkpoints.rules import _discovery, _options
+from optax_ema_ext._checkpoints.rules._options import Globs, Options
 from optax_ema_ext._checkpoints.runs._points import Point
 from optax_ema_ext._checkpoints.storage import _storage
 from optax_ema_ext._checkpoints.storage._storage import Location
@@ -66,7 +63,7 @@ class Writer:
         self._rewind = None if rewind is None else int(rewind)
         self._damaged: set[str] = set()  # The means that cannot be read.
         self._settled: Survey | None = None  # The last look, if it left nothing to do.
-        run, folder = _publish.real(self.run), _publish.real(self.path)
+        run, folder = _storage.real(self.run), _storage.real(self.path)
         if run in (folder, *folder.parents) or folder in run.parents:
             raise ValueError(
                 f"The history {self.path} overlaps the run {self.run}, which is only "
@@ -346,7 +343,7 @@ def update_history(
       >>> oe.posthoc.load("ckpts", history="history").reconstruct(last=4)
       {'w': array([250.], dtype=float32)}
     """
-    options = _opening.options(root, include, exclude, strict, memory)
+    options = _options.checked(root, include, exclude, strict, memory)
     writer = Writer(directory, history, keep, options, rewind)
     _discovery.require(writer.run)
     with writer:

@@ -1,13 +1,14 @@
-"""Which averages a history can give, and from which stored means."""
+"""The steps of a run with a history, and the windows that its means can give."""
 
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import TypeGuard
+from collections.abc import Iterable, Mapping, Sequence
 
 from optax_ema_ext._checkpoints.history._manifest import Manifest
-from optax_ema_ext._checkpoints.history._points import MISSING, Step
+from optax_ema_ext._checkpoints.history._points import MISSING, Mean
+from optax_ema_ext._checkpoints.rules._options import Options
 from optax_ema_ext._checkpoints.runs._points import Point
-from optax_ema_ext._checkpoints.stored._checkpoint import Unreadable
+from optax_ema_ext._checkpoints.storage._concurrency import once
+from optax_ema_ext._checkpoints.stored._checkpoint import Checkpoint, Unreadable
 from optax_ema_ext._util import _messages
 
 
@@ -15,18 +16,76 @@ class Unavailable(ValueError):
     """An average needs a step that the history holds only within a mean."""
 
 
-def has_history(points: Sequence[Point]) -> TypeGuard[Sequence[Step]]:
-    return isinstance(points[-1], Step)
+class Step(Point):
+    """A step that is still in the run.
+
+    Attributes:
+      mean: The stored mean that holds it, or None if it has not entered yet.
+      break_before: The latest break before it, as the step after it and its cause.
+    """
+
+    has_known_order = True  # The history has rules of its own for rollbacks.
+
+    def __init__(
+        self,
+        step: int,
+        checkpoint: Checkpoint,
+        options: Options,
+        mean: Mean | None,
+        manifest: Manifest,
+    ) -> None:
+        super().__init__(step, checkpoint, options)
+        self.mean = mean
+        self.saves = manifest
+        self.save_hash = manifest.weights.get(step)
+        start = manifest.break_before(step)
+        self.break_before = None if start is None else (start, manifest.breaks[start])
+
+    @property
+    def lasting(self) -> Point:
+        return self.mean if self.mean and len(self.mean.steps) == 1 else self
+
+    def windows(self, run: Sequence[Point]) -> list[int]:
+        return _sizes(_steps_among(run))
+
+    def stand_ins(
+        self, run: Sequence[Point], shares: Mapping[Point, float], name: str
+    ) -> Mapping[Point, float]:
+        return _by_means(_steps_among(run), shares, name)
 
 
-def manifest_of(points: Sequence[Point]) -> Manifest | None:
-    return points[-1].manifest if has_history(points) else None
+class Deleted(Step):
+    """A step that only a stored mean holds. Its `checkpoint` is that mean's."""
+
+    is_gone = True
+
+    def __init__(
+        self, step: int, options: Options, mean: Mean, manifest: Manifest
+    ) -> None:
+        super().__init__(step, mean.checkpoint, options, mean, manifest)
+        self._mean = mean
+
+    @property
+    def lasting(self) -> Point:
+        return self._mean
+
+    def check_stored_averages(self) -> None:
+        raise ValueError(
+            f"The trainer has deleted step {self.step}, and a history does not hold "
+            "the averages that the optimizer kept. End at a step that the run has."
+        )
+
+    @once
+    def metrics(self) -> dict[str, float]:
+        return {}
 
 
-def sizes(points: Sequence[Point]) -> list[int]:
-    """The values that `last` can have. With a history, those are only some."""
-    if not has_history(points):
-        return list(range(1, len(points) + 1))
+def _steps_among(points: Iterable[Point]) -> list[Step]:
+    return [point for point in points if isinstance(point, Step)]
+
+
+def _sizes(points: Sequence[Step]) -> list[int]:
+    """The values that `last` can have."""
     newest = points[-1]
     if newest.options.strict:
         points = [x for x in points if x.break_before == newest.break_before]
@@ -43,8 +102,8 @@ def sizes(points: Sequence[Point]) -> list[int]:
     return sizes
 
 
-def by_means(
-    points: Sequence[Point], shares: Mapping[Point, float], name: str
+def _by_means(
+    points: Sequence[Step], shares: Mapping[Point, float], name: str
 ) -> dict[Point, float]:
     """The same sum, with a stored mean wherever all its steps have one share.
 
@@ -53,7 +112,7 @@ def by_means(
       shares: The coefficient of each step.
       name: What the average is called.
     """
-    steps = [point for point in shares if isinstance(point, Step)]
+    steps = _steps_among(shares)
     _check_breaks(points, steps, name)
     by_step = {point.step: share for point, share in shares.items()}
     is_even = {
@@ -77,11 +136,11 @@ def by_means(
     return terms
 
 
-def _choices(points: Sequence[Point]) -> str:
-    return f"Up to step {points[-1].step}, `last` can be one of {sizes(points)}."
+def _choices(points: Sequence[Step]) -> str:
+    return f"Up to step {points[-1].step}, `last` can be one of {_sizes(points)}."
 
 
-def _check_breaks(points: Sequence[Point], steps: Sequence[Step], name: str) -> None:
+def _check_breaks(points: Sequence[Step], steps: Sequence[Step], name: str) -> None:
     breaks = {step.break_before for step in steps}
     if len(breaks) == 1:
         return

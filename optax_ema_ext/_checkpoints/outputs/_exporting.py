@@ -12,17 +12,13 @@ from optax_ema_ext._checkpoints import _vocabulary, formats
 from optax_ema_ext._checkpoints.engine import _plan
 from optax_ema_ext._checkpoints.engine._executor import Progress
 from optax_ema_ext._checkpoints.engine._plan import Plan
-from optax_ema_ext._checkpoints.history._points import Mean
-from optax_ema_ext._checkpoints.outputs import _provenance, _publish, _report, _writing
+from optax_ema_ext._checkpoints.outputs import _provenance, _report, _writing
 from optax_ema_ext._checkpoints.outputs._publish import Destination
 from optax_ema_ext._checkpoints.rules import _completeness
 from optax_ema_ext._checkpoints.rules._roles import CODES, Kind
 from optax_ema_ext._checkpoints.runs import _mixing
 from optax_ema_ext._checkpoints.runs._mixing import Recipe
 from optax_ema_ext._checkpoints.runs._points import Point
-from optax_ema_ext._checkpoints.snapshots import _folder
-from optax_ema_ext._checkpoints.storage import _storage
-from optax_ema_ext._checkpoints.storage._storage import Location
 from optax_ema_ext._checkpoints.storage._team import Team
 from optax_ema_ext._checkpoints.stored import _leaves, _names
 from optax_ema_ext._checkpoints.stored._contents import Contents, Fate, FileKind
@@ -81,19 +77,12 @@ class Export(NamedTuple):
         return "\n".join(map(_messages.printable, [*lines, f"Wrote {self.path}."]))
 
 
-def locate(output: Location) -> epath.Path:
-    path = _storage.locate(output)
-    if any(map(_folder.parse, _publish.real(path).parts)):
-        raise ValueError(f"{path} is part of a snapshot. Choose another output.")
-    return path
-
-
 class Form(NamedTuple):
     """What an output is to hold; see `Run.export`."""
 
-    dtype: Any
-    drop_in: bool
-    optimizer: bool
+    dtype: Any = None
+    drop_in: bool = False
+    optimizer: bool = True
 
     def check(self, path: epath.Path) -> None:
         """Raises if no run could be written to `path` in this form."""
@@ -138,95 +127,105 @@ class Job(NamedTuple):
         return zlib.crc32(repr((arrays, inputs, form, files)).encode())
 
 
+class Request(NamedTuple):
+    """An export, as it is asked for.
+
+    Attributes:
+      path: The output.
+      form: What it is to hold.
+      overwrite: Whether it may replace an earlier output.
+      is_scored: Whether it is a candidate of a search; see `_mixing.plan`.
+      model: For `extract`, the stored leaves that it is a copy of.
+    """
+
+    path: epath.Path
+    form: Form
+    overwrite: bool = False
+    is_scored: bool = False
+    model: "Model | None" = None
+
+
 def job(
     points: Sequence[Point],
     inputs: Collection[epath.Path],
     recipe: Recipe,
-    path: epath.Path,
-    overwrite: bool,
-    **form: Any,
+    request: Request,
 ) -> Job:
-    """`inputs` are the paths that the user gave, and `form` is for `_prepare`."""
-    if form.get("drop_in") and isinstance(recipe.last, Mean):
-        if not recipe.live:
-            raise ValueError(
-                "A drop-in output is a copy of the trainer's checkpoint, and step "
-                f"{recipe.last.step} is left only in the history. Leave out --drop_in, "
-                "or end at a step that the run has."
-            )
-        recipe = recipe._replace(last=recipe.live)
-    last, (plan, contents) = recipe.last, _prepare(recipe, path, **form)
+    """Works out an export, and reads no weights. `inputs` are the user's paths."""
+    if request.form.drop_in:
+        recipe = recipe._replace(last=recipe.live or recipe.last)
+        recipe.last.check_drop_in()
+    request.form.check(request.path)
+    if request.model is None:
+        plan, tree = _plan_an_average(recipe, request)
+    else:
+        plan, tree = _plan_a_copy(recipe.last, request.model, request.form)
+    contents = _contents(recipe, request, plan, tree)
     _mixing.warn_if_rough(recipe)
-    earlier = [x for x in points if x.named_step < last.named_step and not x.is_gone]
-    if earlier and not last.checkpoint.is_snapshot and "model" not in form:
-        strict = last.options.strict
-        _completeness.check(last.checkpoint, earlier[-1].checkpoint, contents, strict)
-    place = _writing.destination(plan, contents, path, inputs, overwrite)
+    if request.model is None:
+        _check_completeness(points, recipe.last, contents)
+    place = _writing.destination(
+        plan, contents, request.path, inputs, request.overwrite
+    )
     return Job(recipe, plan, contents, place)
 
 
-def _prepare(
-    recipe: Recipe,
-    path: epath.Path,
-    *,
-    dtype: Any = None,
-    drop_in: bool = False,
-    optimizer: bool = True,
-    is_scored: bool = False,
-    model: "Model | None" = None,
-) -> tuple[Plan, Contents]:
-    """Works out the output for a recipe. It reads no weights.
+def _plan_an_average(recipe: Recipe, request: Request) -> tuple[Plan, Tree]:
+    last = recipe.last
+    form = request.form
+    kept = last.kept(whole=form.drop_in, optimizer=form.optimizer)
+    tree = _tree(last, kept, form.drop_in, form.optimizer)
+    paths = last.checkpoint.names_in_one_file()
+    if paths and formats.by_suffix(request.path) and not last.options.root:
+        kept = [key for key in kept if key in paths]
+        tree = _keys.nest({paths[key]: last.checkpoint.leaves[key] for key in kept})
+    specs = {key: last.specs[key] for key in kept if key in last.specs}
+    weights = {key: spec for key, spec in last.weights.items() if key in specs}
+    specs |= cast(weights, last.codes, checked_dtype(form.dtype))
+    return _mixing.plan([recipe], last, specs, request.is_scored), tree
 
-    With `model`, the output is a copy of those stored leaves and no others.
-    """
-    last, template = recipe.last, recipe.last.checkpoint
-    is_file, dtype = formats.by_suffix(path) is not None, checked_dtype(dtype)
-    if drop_in and template.is_snapshot:
-        raise ValueError(
-            "A drop-in output is a copy of a training checkpoint, and snapshots hold "
-            "only weights. Export without drop_in, or lay the average over your state "
-            "with reconstruct(like=...)."
-        )
-    Form(dtype, drop_in, optimizer).check(path)
-    if model is None:
-        kept = last.kept(whole=drop_in, optimizer=optimizer)
-        tree = _tree(last, kept, drop_in, optimizer)
-        paths = template.names_in_one_file()
-        if is_file and paths and not last.options.root:
-            kept = [key for key in kept if key in paths]
-            tree = _keys.nest({paths[key]: template.leaves[key] for key in kept})
-        specs = {key: last.specs[key] for key in kept if key in last.specs}
-        weights = {key: x for key, x in last.weights.items() if key in specs}
-        specs |= cast(weights, last.codes, dtype)
-        plan = _mixing.plan([recipe], last, specs, is_scored)
-        unchanged = specs.keys() - last.weights.keys() if drop_in else ()
-    else:
-        tree, unchanged = model.tree, ()
-        view = template.view({x.key: x for x in _leaves.leaves_of(tree).values()})
-        weights = {
-            key: spec
-            for key, spec in view.specs.items()
-            if key in model.averaged or last.roles[key].kind is Kind.WEIGHT
-        }
-        codes = {k for k, x in view.specs.items() if x.dtype.itemsize == 1}
-        codes |= {key for key in view.specs if last.roles[key] == CODES}
-        specs = {**view.specs, **cast(weights, codes, dtype)}
-        plan = _plan.copying(view, specs)._replace(memory=last.options.memory)
-    inputs = [(x.checkpoint.path, x.step, share) for x, share in recipe.shares.items()]
-    provenance = _provenance.record(inputs, recipe.fit.name, last.options.root or None)
-    return plan, Contents(
-        tree,
-        specs,
-        unchanged,
-        provenance,
-        plan.room,
+
+def _plan_a_copy(last: Point, model: "Model", form: Form) -> tuple[Plan, Tree]:
+    leaves = _leaves.leaves_of(model.tree).values()
+    view = last.checkpoint.view({leaf.key: leaf for leaf in leaves})
+    weights = {}
+    codes = set()
+    for key, spec in view.specs.items():
+        if key in model.averaged or last.roles[key].kind is Kind.WEIGHT:
+            weights[key] = spec
+        if spec.dtype.itemsize == 1 or last.roles[key] == CODES:
+            codes.add(key)
+    specs = {**view.specs, **cast(weights, codes, checked_dtype(form.dtype))}
+    plan = _plan.copying(view, specs)
+    return plan._replace(memory=last.options.memory), model.tree
+
+
+def _contents(recipe: Recipe, request: Request, plan: Plan, tree: Tree) -> Contents:
+    last = recipe.last
+    form = request.form
+    inputs = [(x.checkpoint.name, x.step, share) for x, share in recipe.shares.items()]
+    return Contents(
+        tree=tree,
+        specs=plan.specs,
+        unchanged=plan.specs.keys() - last.weights.keys() if form.drop_in else (),
+        provenance=_provenance.record(inputs, recipe.name, last.options.root or None),
+        memory=plan.room,
         root=last.options.root,
-        is_file=is_file,
-        drop_in=drop_in,
-        optimizer=optimizer,
-        dtype=dtype,
+        is_file=formats.by_suffix(request.path) is not None,
+        drop_in=form.drop_in,
+        optimizer=form.optimizer,
+        dtype=checked_dtype(form.dtype),
         overruled=last.file_fates,
     )
+
+
+def _check_completeness(
+    points: Sequence[Point], last: Point, contents: Contents
+) -> None:
+    earlier = [x for x in points if x.named_step < last.named_step and not x.is_gone]
+    if earlier and last.is_the_trainers:
+        previous = earlier[-1].checkpoint
+        _completeness.check(last.checkpoint, previous, contents, last.options.strict)
 
 
 def checked_dtype(dtype: Any) -> np.dtype | None:
@@ -285,9 +284,9 @@ def _account(
     last, (mixes,) = recipe.last, plan.results
     template, kept = last.checkpoint, contents.leaves.keys()
     averaged = {key for key, mix in mixes.items() if mix.weights}
-    if recipe.fit._ema:  # Its leaves are named as the weights that they follow.
+    if recipe.ema:  # Its leaves are named as the weights that they follow.
         try:
-            by_weight = last.source(recipe.fit._ema)[1]
+            by_weight = last.source(recipe.ema)[1]
         except ValueError:
             by_weight = {key: template.leaves[key] for key in kept}
         moved = {leaf.key: weight for weight, leaf in by_weight.items()}
@@ -315,5 +314,5 @@ def _account(
         last.subtrees(kept - averaged) + files(Fate.COPIED),
         last.subtrees(lost) + files(Fate.LEFT_OUT),
         _report.folders(template, unread),
-        has_more and not (contents.drop_in or template.is_snapshot),
+        has_more and last.is_the_trainers and not contents.drop_in,
     )

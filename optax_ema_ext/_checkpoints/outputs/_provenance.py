@@ -16,28 +16,23 @@ from optax_ema_ext._version import __version__
 FORMAT = 1
 
 
-def name_of(path: epath.Path) -> str:
-    """An input's name: the last part of its path, or its public name on the Hub."""
-    return str(path) if _storage.is_on_hub(path) else path.name
-
-
 def file_name(path: epath.Path) -> str:
     """The name under which a drop-in output holds its copy of this input."""
     return re.sub(r".*@", "", path.name) if _storage.is_on_hub(path) else path.name
 
 
 def record(
-    inputs: Iterable[tuple[epath.Path, int, float]], target: str, root: str | None
+    inputs: Iterable[tuple[str, int, float]], target: str, root: str | None
 ) -> dict[str, Any]:
-    """The record for these inputs, each with its step and its weight."""
+    """The record for these inputs, each by its name, with its step and its weight."""
     return {
         "format": FORMAT,
         "version": __version__,
         "target": target,
         "root": root,
         "inputs": [
-            {"name": name_of(path), "step": step, "weight": float(f"{weight:.12g}")}
-            for path, step, weight in inputs
+            {"name": name, "step": step, "weight": float(f"{weight:.12g}")}
+            for name, step, weight in inputs
         ],
     }
 

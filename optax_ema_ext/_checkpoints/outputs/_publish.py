@@ -24,11 +24,6 @@ from optax_ema_ext._checkpoints.storage._storage import Entry
 _LAST_FILES = re.compile(r"commit_success\.txt|metadata\.json|.*\.index.*\.json")
 
 
-def real(path: epath.Path) -> epath.Path:
-    """The path with every link followed."""
-    return path if "://" in str(path) else epath.Path(os.path.realpath(path))
-
-
 def _is_among(path: epath.Path, others: Iterable[epath.Path]) -> bool:
     """Names count too, since a mounted bucket has no lasting inode numbers."""
     for other in others:
@@ -71,7 +66,7 @@ class Destination:
                 "One process writes an output: call this under `if jax.process_index() "
                 "== 0`. To share an export, call it in all with distributed=True."
             )
-        old = _storage.look_up(real(self.path))
+        old = _storage.look_up(_storage.real(self.path))
         is_taken = old is not None and (not old.is_dir or _holds_anything(old))
         self._check_apart()
         if old and is_taken:
@@ -88,7 +83,7 @@ class Destination:
         """Raises if no output can ever be here, whatever the place holds now."""
         self._check_apart()
         if os.path.isdir(self.path):
-            self._check_movable(real(self.path))
+            self._check_movable(_storage.real(self.path))
 
     def check_shared(self, work: epath.Path) -> None:
         """Raises unless this process sees the place that process 0 is writing to."""
@@ -113,16 +108,18 @@ class Destination:
 
     def _check_apart(self) -> None:
         """Raises if the output is an input, lies inside one, or holds one."""
-        target = real(self.path)
+        target = _storage.real(self.path)
         for path in self.inputs:
             # A link counts both where it leads and where it stands.
             above = (
-                real(path),
-                *real(path).parents,
-                real(path.parent),
-                *real(path.parent).parents,
+                _storage.real(path),
+                *_storage.real(path).parents,
+                _storage.real(path.parent),
+                *_storage.real(path.parent).parents,
             )
-            if _is_among(real(path), target.parents) or _is_among(target, above):
+            if _is_among(_storage.real(path), target.parents) or _is_among(
+                target, above
+            ):
                 raise ValueError(
                     f"The output {self.path} overlaps the input {path}, and inputs are "
                     "only ever read. Choose another output."
@@ -155,7 +152,7 @@ class Destination:
         yield from publish()
 
     def _by_renaming(self) -> Iterator[epath.Path]:
-        target = real(self.path)
+        target = _storage.real(self.path)
         work = target.with_name(f"{target.name}.unfinished-{uuid.uuid4().hex[:8]}")
         with making_parents(work):
             try:

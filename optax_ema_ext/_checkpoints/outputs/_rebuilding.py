@@ -71,8 +71,8 @@ class Builder:
         unplaced = [key for key in weights if key not in places]
         unfilled = wanted.difference(places.values())
         # One side may have extra leaves. If both do, the trees do not match.
-        # Snapshots hold only the weights that were trained, so all must have a place.
-        is_other = unplaced and (unfilled or self._model.checkpoint.is_snapshot)
+        # A tracker holds only weights that were trained, so all must have a place.
+        is_other = unplaced and (unfilled or self._model.is_only_tracked)
         if len(unplaced) < len(weights) and not is_other:
             return places
         stored = self._model.checkpoint.leaves

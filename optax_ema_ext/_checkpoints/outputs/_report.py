@@ -5,12 +5,10 @@ import math
 import re
 from collections.abc import Collection, Iterator, Sequence
 
-from optax_ema_ext._checkpoints.history import _windows
 from optax_ema_ext._checkpoints.outputs import _provenance
 from optax_ema_ext._checkpoints.rules._roles import Kind
 from optax_ema_ext._checkpoints.runs import _fitting, _points
 from optax_ema_ext._checkpoints.runs._points import Point
-from optax_ema_ext._checkpoints.snapshots import _folder
 from optax_ema_ext._checkpoints.stored import _names
 from optax_ema_ext._checkpoints.stored._checkpoint import Checkpoint
 from optax_ema_ext._checkpoints.stored._contents import Fate, FileKind
@@ -31,7 +29,7 @@ _FILES = {
 def describe(
     points: Sequence[Point], step: int | None, is_whole_run: bool, notes: Sequence[str]
 ) -> str:
-    """Describes the run's steps, its newest readable checkpoint, and its history."""
+    """Describes the steps of a run, and its newest readable checkpoint."""
     last = _points.newest_readable(points)
     weights = [k for k in last.paths if last.roles[k].kind is Kind.WEIGHT]
     count = sum(math.prod(last.specs[key].shape) for key in weights)
@@ -42,10 +40,7 @@ def describe(
         if last.metrics:
             made.append("The metrics below are the original run's, not this average's.")
         sections.insert(1, made)
-    if _windows.has_history(points):
-        sizes = ", ".join(map(str, _windows.sizes(points))) or "nothing"
-        head.append(f"With its history, `last` can be {sizes}.")
-        head += notes
+    head += notes
     if widths := list(last.tracked.averages):
         head.append(f"tracked sigma_rels {widths}, every {last.tracked.every}")
         used = points if step is None else points[: _points.index(points, step) + 1]
@@ -83,15 +78,8 @@ def folders(checkpoint: Checkpoint, names: Collection[str]) -> list[str]:
 
 
 def _steps(points: Sequence[Point], is_whole_run: bool) -> Iterator[str]:
-    rows = [(x.step, _provenance.name_of(x.checkpoint.path)) for x in points]
-    last = points[-1].checkpoint
-    metrics = {} if last.is_snapshot else _points.metrics(points)
-    if last.is_snapshot and is_whole_run:
-        kept, saved = {name for _, name in rows}, _folder.listing(last.path.parent)
-        rows = [
-            (x.step, f"{x}{'  (set aside)' * (str(x) not in kept)}")
-            for x in sorted(saved.snapshots)
-        ]
+    rows = points[-1].rows(points, is_whole_run)
+    metrics = _points.metrics(points)
     names = sorted({name for own in metrics.values() for name in own}, key=_interest)
     shown, table = names[:_METRICS], []
     for step, name in rows:

@@ -1,11 +1,10 @@
 """The part of a checkpoint that the user asks for, with the roles as overruled."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from optax_ema_ext._checkpoints.rules import _leaf_rules, _roles, _sameness
+from optax_ema_ext._checkpoints.rules._options import Options
 from optax_ema_ext._checkpoints.rules._roles import Kind, Role
 from optax_ema_ext._checkpoints.storage._concurrency import once
 from optax_ema_ext._checkpoints.stored import _names
@@ -26,16 +25,6 @@ class RoleError(ValueError):
         self.subtrees = subtrees
 
 
-class Options(NamedTuple):
-    """The arguments of `posthoc.load`."""
-
-    root: str | None = None
-    include: Sequence[str] = ()
-    exclude: Sequence[str] = ()
-    strict: bool = True
-    memory: int | None = None
-
-
 class Selection:
     """One checkpoint under some options. All its leaves go by their stored paths."""
 
@@ -45,12 +34,7 @@ class Selection:
     @once
     def specs(self) -> Mapping[Key, Spec]:
         """The shape of each array, and the dtype that a result has by default."""
-        specs = self.checkpoint.view(self.checkpoint.leaves).specs
-        least, wide = 4 if self.checkpoint.is_snapshot else 0, np.dtype(np.float32)
-        return {
-            key: Spec(x.shape, wide) if x.dtype.itemsize < least else x
-            for key, x in specs.items()
-        }
+        return self.checkpoint.view(self.checkpoint.leaves).specs
 
     @once
     def paths(self) -> dict[Key, Key]:
@@ -67,8 +51,6 @@ class Selection:
     def found_roles(self) -> dict[Key, Role]:
         """The role of every leaf, before any option is applied."""
         leaves = self.checkpoint.leaves
-        if self.checkpoint.is_snapshot:
-            return dict.fromkeys(leaves, Role(Kind.WEIGHT, "it is tracked"))
         nodes = _keys.walk(self.checkpoint.tree)
         return _leaf_rules.assign(
             {key: self.specs.get(key) for key in leaves},

@@ -9,15 +9,15 @@ import jax
 
 from optax_ema_ext._checkpoints.formats.hugging_face import _hugging_face
 from optax_ema_ext._checkpoints.rules import _averages, _copies
-from optax_ema_ext._checkpoints.rules._selection import Options, Selection
-from optax_ema_ext._checkpoints.runs._points import Point, Tracked
+from optax_ema_ext._checkpoints.rules._options import Options
+from optax_ema_ext._checkpoints.rules._selection import Selection
+from optax_ema_ext._checkpoints.runs._points import Point, Tracked, TrackedPoint
 from optax_ema_ext._checkpoints.storage import _concurrency
 from optax_ema_ext._checkpoints.stored._checkpoint import Checkpoint, Unreadable
 from optax_ema_ext._checkpoints.stored._leaves import Stored
-from optax_ema_ext._opt_state import _placement, _view
+from optax_ema_ext._opt_state import _placement, _tracking, _view
 from optax_ema_ext._util import _messages
 from optax_ema_ext._util._keys import Tree
-from optax_ema_ext.posthoc import _tracker
 
 
 def stored_average(checkpoint: Checkpoint, name: str | None) -> tuple[str, Tree]:
@@ -77,17 +77,18 @@ def with_tracker(points: Sequence[Point], newest: Point) -> Sequence[Point]:
         raise ValueError("Its settings or its starting weights differ between them.")
     if any(a.step >= b.step for (a, _), (b, _) in itertools.pairwise(usable.values())):
         raise ValueError("Its step does not rise from each to the next.")
-    for point, (state, tracked) in usable.items():
-        point.step, point.named_step, point.tracked = state.step, state.step, tracked
-    return list(usable)
+    return [
+        TrackedPoint(state.step, point.checkpoint, point.options, tracked)
+        for point, (state, tracked) in usable.items()
+    ]
 
 
-def _read(point: Point) -> tuple[_tracker.Reading, Tracked] | None:
+def _read(point: Point) -> tuple[_tracking.Reading, Tracked] | None:
     """The trackers that follow weights under the root, and their averages."""
     checkpoint = point.checkpoint
 
     def with_counters(leaf: Stored) -> Any:
-        if leaf.shape or not _tracker.COUNTERS & set(leaf.key[-2:]):
+        if leaf.shape or not _tracking.COUNTERS & set(leaf.key[-2:]):
             return leaf
         with checkpoint.reading("the tracker's counters"):
             return leaf.array.read(())()
@@ -101,7 +102,7 @@ def _read(point: Point) -> tuple[_tracker.Reading, Tracked] | None:
 
     if not (nodes := list(filter(is_under_root, _view.trackers(checkpoint.tree)))):
         return None
-    state = _tracker.read(jax.tree.map(with_counters, nodes))
+    state = _tracking.read(jax.tree.map(with_counters, nodes))
     leaves = jax.tree.leaves(nodes)
     averages = {
         width: (checkpoint, _averages.follow(point, leaves, average.name)[1])

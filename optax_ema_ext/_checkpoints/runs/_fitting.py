@@ -41,7 +41,8 @@ def _warn_of_named_steps(points: Sequence[Point], target: str) -> None:
     if named != sorted(named) and target != "weights":
         _messages.warn(
             f"The checkpoints are given out of order, with the steps {named}. Pass "
-            "their folder, or name them in order."
+            "their folder, or name them in order.",
+            _messages.OrderWarning,
         )
     elif named != [x.step for x in points] and target in ("sigma_rel", "decay"):
         _messages.warn(
@@ -91,17 +92,8 @@ def _last(count: int, times: Sequence[int]) -> np.ndarray:
     return (np.arange(len(times)) >= len(times) - count) / count
 
 
-def require_in_the_run(point: Point) -> None:
-    """Raises if the averages that the optimizer kept at this step are lost."""
-    if point.is_gone:
-        raise ValueError(
-            f"The trainer has deleted step {point.step}, and a history does not hold "
-            "the averages that the optimizer kept. End at a step that the run has."
-        )
-
-
 def _checked_name(point: Point, name: str) -> str:
-    require_in_the_run(point)
+    point.check_stored_averages()
     if name not in (known := _averages.names(point.checkpoint.leaves.values())):
         raise ValueError(
             f"{point.checkpoint.path} holds no average named {name!r}. "
@@ -128,7 +120,7 @@ def _of_profile(points: Sequence[Point], target: Profile) -> Fit:
     times = [point.step for point in points]
     if points[-1].tracked.averages:
         found = _with_averages(points, target)
-        if not points[-1].checkpoint.is_snapshot:
+        if not points[-1].is_only_tracked:
             found._untracked = _solver.interpolate(times, target).coefficients[:, 0]
         return found
     early = float(target(np.array([times[0] - 1]))[0]) if times[0] else 0

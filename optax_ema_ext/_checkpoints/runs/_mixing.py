@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optax_ema_ext._checkpoints.engine._plan import Mix, Plan
-from optax_ema_ext._checkpoints.history import _windows
-from optax_ema_ext._checkpoints.history._points import Mean, Step
 from optax_ema_ext._checkpoints.rules import _alignment, _order, _sameness
 from optax_ema_ext._checkpoints.rules._roles import Kind
 from optax_ema_ext._checkpoints.runs._points import Point
@@ -27,22 +25,25 @@ Source = tuple[Point, float | str | None]  # A point, and an argument for its `s
 
 
 class Recipe(NamedTuple):
-    """A `Fit`, applied to one run.
+    """An average of one run's points.
 
     Attributes:
-      fit: That fit.
+      name: What it is called, such as "last=5".
       terms: The coefficient of each source.
       live_terms: Those for the weights that a tracked or a stored average leaves out.
       last: The latest point that it uses. Whatever is not averaged comes from there.
-      live: That step's own checkpoint, if `last` is a history's copy and it is not
-        gone.
+      live: That step's own checkpoint, if `last` stands in for one that is still there.
+      error: As in `Fit`.
+      ema: The name of the optimizer's own average, if it takes that.
     """
 
-    fit: Fit
+    name: str
     terms: Mapping[Source, float]
     live_terms: Mapping[Source, float]
     last: Point
     live: Point | None = None
+    error: float = 0.0
+    ema: str | None = None
 
     @property
     def shares(self) -> dict[Point, float]:
@@ -51,6 +52,12 @@ class Recipe(NamedTuple):
         for (point, _), coefficient in self.terms.items():
             shares[point] += coefficient
         return shares
+
+
+def of_shares(name: str, shares: Mapping[Point, float]) -> Recipe:
+    """The weighted mean of these points, which are in order of step."""
+    terms: dict[Source, float] = {(point, None): x for point, x in shares.items()}
+    return Recipe(name, terms, terms, list(shares)[-1])
 
 
 def resolve(points: Sequence[Point], fit: Fit) -> Recipe:
@@ -88,19 +95,27 @@ def resolve(points: Sequence[Point], fit: Fit) -> Recipe:
     last = max((point for point, _ in terms), key=lambda x: (x.named_step, x.step))
     if widths and table[:, :-1].any():
         last = by_step.get(steps[-1], last)
-    if fit._ema or not _windows.has_history(points):
-        return Recipe(fit, terms, terms_of(live[:, None], [None]), last)
-    shares = {point: x for (point, _), x in terms.items()}
-    stored = _windows.by_means(points[: points.index(last) + 1], shares, fit.name)
-    terms = {(point, None): x for point, x in stored.items()}
-    return Recipe(fit, terms, terms, last.lasting, None if last.is_gone else last)
+    live_terms = terms_of(live[:, None], [None])
+    recipe = Recipe(fit.name, terms, live_terms, last, error=fit.error, ema=fit._ema)
+    return recipe if fit._ema else _with_stand_ins(recipe, points)
+
+
+def _with_stand_ins(recipe: Recipe, points: Sequence[Point]) -> Recipe:
+    last = recipe.last
+    run = points[: points.index(last) + 1]
+    shares = last.stand_ins(run, recipe.shares, recipe.name)
+    if shares is None:
+        return recipe
+    terms = of_shares(recipe.name, shares).terms
+    live = None if last.is_gone else last
+    return recipe._replace(terms=terms, live_terms=terms, last=last.lasting, live=live)
 
 
 def warn_if_rough(recipe: Recipe) -> None:
-    if recipe.last.tracked.averages and recipe.fit.error > ROUGH:
+    if recipe.last.tracked.averages and recipe.error > ROUGH:
         _messages.warn(
             "This average is rebuilt with an estimated error of "
-            f"{recipe.fit.error:.2f} of its distance to the live weights. Choose a "
+            f"{recipe.error:.2f} of its distance to the live weights. Choose a "
             "wider window, or save snapshots more often."
         )
 
@@ -139,16 +154,10 @@ def plan(
     if any(model.weights.keys() - view.specs.keys() for view in views.values()):
         open_all(source for recipe in recipes for source in recipe.live_terms)
     views[model, None] = last
-    if not model.checkpoint.is_snapshot:  # Snapshots were compared as they opened.
-        points = [*dict.fromkeys(x for x, _ in views if x is not model), model]
-        # The steps of a stored mean were compared as they entered it.
-        points = [x for x in points if not isinstance(x, Mean)] or [model]
-        described = _concurrency.each(
-            lambda x: (x.checkpoint.path, x.settings), points, 8
-        )
-        _sameness.check(dict(described), strict=model.options.strict)
-        for recipe in recipes:
-            _check_order(recipe)
+    others = dict.fromkeys(point for point, _ in views if point is not model)
+    _check_sameness([*others, model])
+    for recipe in recipes:
+        _check_order(recipe)
 
     results = [_mixes(recipe, views, specs, model.weights) for recipe in recipes]
     shares = {}  # Each live input's greatest weight in any result, over the largest.
@@ -166,9 +175,17 @@ def plan(
     )
 
 
+def _check_sameness(points: Sequence[Point]) -> None:
+    points = [point for point in points if not point.is_vetted]
+    if points:
+        settings = _concurrency.each(lambda point: point.settings, points, 8)
+        paths = [point.checkpoint.path for point in points]
+        by_path = dict(zip(paths, settings, strict=True))
+        _sameness.check(by_path, strict=points[-1].options.strict)
+
+
 def _check_order(recipe: Recipe) -> None:
-    """A history has rules of its own for rollbacks."""
-    if not any(isinstance(point, Mean | Step) for point in recipe.shares):
+    if not any(point.has_known_order for point in recipe.shares):
         checkpoints = [point.checkpoint for point in recipe.shares]
         _order.check(checkpoints, recipe.last.options.strict)
 
@@ -198,7 +215,7 @@ def _mixes(
     for terms in (recipe.live_terms, recipe.terms):
         if terms.keys() <= views.keys():
             mix = Mix(index[base], {index[source]: x for source, x in terms.items()})
-            if recipe.fit._ema and terms is recipe.terms:
+            if recipe.ema and terms is recipe.terms:
                 mix = Mix(index[next(iter(terms))], {})
             shared = set(views[base].specs).intersection(
                 *(views[x].specs for x in terms)

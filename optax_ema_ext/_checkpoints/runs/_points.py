@@ -3,10 +3,11 @@
 import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from optax_ema_ext._checkpoints.rules import _averages
-from optax_ema_ext._checkpoints.rules._selection import Options, Selection
+from optax_ema_ext._checkpoints.rules._options import Options
+from optax_ema_ext._checkpoints.rules._selection import Selection
 from optax_ema_ext._checkpoints.storage import _concurrency
 from optax_ema_ext._checkpoints.storage._concurrency import once
 from optax_ema_ext._checkpoints.stored._checkpoint import Checkpoint, Unreadable
@@ -33,17 +34,47 @@ class Tracked(NamedTuple):
     rounding: float | None = None
 
 
+class Saves(Protocol):
+    """Knows each save of a run by the hash of its weights, also after a rollback."""
+
+    def is_live(self, step: int, weights: str | None) -> bool:
+        """Whether the run still descends from this save."""
+        ...
+
+    def knows(self, step: int, weights: str | None) -> bool:
+        """Whether the run ever had this save."""
+        ...
+
+
 class Point(Selection):
-    """One step of a run. A run is a list of these, in order of step.
+    """A trainer's checkpoint at one step. A run is a list of these, in order of step.
+
+    Other kinds of step are subclasses, each in the folder of its feature. They differ
+    only in the attributes and the methods below, so no other code asks for their type.
 
     Attributes:
       step: The step.
       named_step: The step in its name. In a list of checkpoints, `step` counts from 1.
-      tracked: The tracker's averages. Without a tracker there are none.
-      is_gone: Whether the trainer has deleted it, so that only a history has it.
+      noun: What messages call it.
+      tracked: A tracker's averages. Only a `TrackedPoint` has any.
+      is_the_trainers: Whether a trainer wrote it, so that it has more than weights.
+      is_only_tracked: Whether it holds no leaf but those that a tracker averages.
+      is_vetted: Whether it is already known to be of the same model as its run.
+      has_known_order: Whether it is already known to continue the step before it.
+      is_gone: Whether its own files are deleted, and only `lasting` holds it.
+      saves: If the run is remembered beyond its checkpoints, what knows its saves.
+      save_hash: The hash by which `saves` knows this one.
     """
 
+    noun = "checkpoint"
+    tracked = Tracked({})
+    is_the_trainers = True
+    is_only_tracked = False
+    is_vetted = False
+    has_known_order = False
     is_gone = False
+    saves: Saves | None = None
+    save_hash: str | None = None
 
     def __init__(
         self,
@@ -53,7 +84,7 @@ class Point(Selection):
         named_step: int | None = None,
     ) -> None:
         super().__init__(checkpoint, options)
-        self.step, self.tracked = step, Tracked({})
+        self.step = step
         self.named_step = step if named_step is None else named_step
 
     @property
@@ -61,15 +92,37 @@ class Point(Selection):
         """A copy of this step that the trainer cannot delete, or else this one."""
         return self
 
-    @property
-    def noun(self) -> str:
-        return "snapshot" if self.checkpoint.is_snapshot else "checkpoint"
+    def check_drop_in(self) -> None:
+        """Raises if a drop-in output cannot be a copy of this step."""
+
+    def check_stored_averages(self) -> None:
+        """Raises if the averages that the optimizer kept at this step are lost."""
+
+    def windows(self, run: Sequence["Point"]) -> list[int]:
+        """The values that `last` can have in a run that ends with this step."""
+        return list(range(1, len(run) + 1))
+
+    def stand_ins(
+        self, run: Sequence["Point"], shares: Mapping["Point", float], name: str
+    ) -> Mapping["Point", float] | None:
+        """Other points that give the sum of `shares`, if those must be read instead.
+
+        Args:
+          run: The run, which ends with this step.
+          shares: The coefficient of each step.
+          name: What the average is called.
+        """
+
+    def rows(self, run: Sequence["Point"], is_whole_run: bool) -> list[tuple[int, str]]:
+        """The step and the name of each row that `info` shows for such a run."""
+        return [(point.step, point.checkpoint.name) for point in run]
 
     def source(
         self, column: float | str | None
     ) -> tuple[Checkpoint, Mapping[Key, Stored]]:
         """A tracked average by width, a stored one by name, or the live leaves."""
-        checkpoint, leaves = self.checkpoint, None
+        checkpoint = self.checkpoint
+        leaves = None
         if isinstance(column, str):
             _, leaves = _averages.follow(self, checkpoint.leaves.values(), column)
         elif column is not None:
@@ -102,6 +155,16 @@ class Point(Selection):
             return {}
         flat = _keys.walk(stored, lists=False)
         return {_keys.spell(k): x for k, x in flat if k and type(x) in (int, float)}
+
+
+class TrackedPoint(Point):
+    """A step with the averages of a tracker. Its step is the tracker's count."""
+
+    def __init__(
+        self, step: int, checkpoint: Checkpoint, options: Options, tracked: Tracked
+    ) -> None:
+        super().__init__(step, checkpoint, options)
+        self.tracked = tracked
 
 
 def newest_readable(points: Sequence[Point]) -> Point:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from etils import epath
 
-from optax_ema_ext._checkpoints.history._manifest import Manifest
 from optax_ema_ext._checkpoints.runs._mixing import Recipe
+from optax_ema_ext._checkpoints.runs._points import Saves
 from optax_ema_ext._checkpoints.search._lines import Lines
 from optax_ema_ext._checkpoints.search._scores import Score
 from optax_ema_ext._checkpoints.storage import _concurrency, _storage
@@ -86,7 +86,7 @@ class Record:
     Args:
       location: The file, which is made if it is missing.
       setup: All that a score depends on, apart from the inputs and their weights.
-      history: The manifest of the run's history, if it has one.
+      saves: What knows the run's saves, if anything does.
 
     Attributes:
       path: The file.
@@ -94,7 +94,7 @@ class Record:
     """
 
     def __init__(
-        self, location: Location, setup: dict[str, Any], history: Manifest | None
+        self, location: Location, setup: dict[str, Any], saves: Saves | None
     ) -> None:
         self.path = _storage.locate(location)
         self._setup = json.loads(json.dumps(setup))
@@ -108,9 +108,7 @@ class Record:
                 self.rows.append(_decode(fields))
                 by_run[str(fields["setup"].get("run"))].append(self.rows[-1])
         for run, rows in by_run.items():
-            has_moved = history and any(
-                history.knows(x.step, x.step_hash) for x in rows
-            )
+            has_moved = saves and any(saves.knows(x.step, x.step_hash) for x in rows)
             if not has_moved:
                 self._check_setup({"run": run}, ["run"])
 
@@ -131,11 +129,11 @@ class Record:
         self._lines.add(json.dumps(_encode(row) | {"setup": self._setup}).encode())
         self.rows.append(row)
 
-    def curve(self, mode: str, history: Manifest | None) -> dict[int, StepScores]:
+    def curve(self, mode: str, saves: Saves | None) -> dict[int, StepScores]:
         """The scores at each step, in order, without the saves that were abandoned."""
         by_step: dict[int, dict[str, Row]] = collections.defaultdict(dict)
         for row in self.rows:
-            if history and not history.is_live(row.step, row.step_hash):
+            if saves and not saves.is_live(row.step, row.step_hash):
                 continue
             rows = by_step[row.step]
             if row.name == LIVE and _may_be_another_save(rows.get(LIVE), row):

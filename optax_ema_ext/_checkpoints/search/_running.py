@@ -9,12 +9,10 @@ from etils import epath
 
 from optax_ema_ext._checkpoints import formats
 from optax_ema_ext._checkpoints.engine._executor import Progress
-from optax_ema_ext._checkpoints.following import _elsewhere
-from optax_ema_ext._checkpoints.history import _windows
 from optax_ema_ext._checkpoints.outputs import _exporting
 from optax_ema_ext._checkpoints.outputs._exporting import Form
 from optax_ema_ext._checkpoints.rules import _discovery
-from optax_ema_ext._checkpoints.rules._selection import Options
+from optax_ema_ext._checkpoints.rules._options import Options
 from optax_ema_ext._checkpoints.runs import _fitting, _mixing
 from optax_ema_ext._checkpoints.runs._mixing import Recipe
 from optax_ema_ext._checkpoints.runs._points import Point
@@ -36,7 +34,11 @@ _FUNCTION = "a Python function"
 
 
 class Request(NamedTuple):
-    """The arguments that both kinds of search take."""
+    """The arguments that both kinds of search take.
+
+    Attributes:
+      afterwards: Sees the outcome of a search for a window.
+    """
 
     strategy: Callable[[Trials], None]
     mode: str
@@ -44,7 +46,7 @@ class Request(NamedTuple):
     score: str | None = None
     record: Location | None = None
     plot: Location | None = None
-    history: epath.Path | None = None
+    afterwards: Callable[[Trials, Search], None] | None = None
 
 
 class Evaluation(NamedTuple):
@@ -117,14 +119,14 @@ def _open_record(
     is_listed = inputs[0] in (x.checkpoint.path for x in points)
     run = inputs[0].parent if is_listed else inputs[0]
     of_run = setup_of_run(run, points[-1].options, request.score)
-    return Record(request.record, {**of_run, **setup}, _windows.manifest_of(points))
+    return Record(request.record, {**of_run, **setup}, points[-1].saves)
 
 
 def _conclude(
     trials: Trials, request: Request, found: Search, plot: Plot | None
 ) -> None:
-    if trials.record and request.strategy is _strategies.window:
-        _elsewhere.warn(trials, trials.record, found, request.history)
+    if request.afterwards and request.strategy is _strategies.window:
+        request.afterwards(trials, found)
     if plot:
         plot.search(found)
 
@@ -228,19 +230,18 @@ class OverFiles:
         inputs = list(self._inputs)
         if self._live:
             inputs.append(self._live.checkpoint.path.parent)
-            if recipe.last.step == self._live.step and not recipe.fit._ema:
+            if recipe.last.step == self._live.step and not recipe.ema:
                 recipe = recipe._replace(last=self._live)
-        form = self._form._asdict()
-        return _exporting.job(
-            self._points, inputs, recipe, path, False, is_scored=True, **form
-        )
+        export = _exporting.Request(path, self._form, is_scored=True)
+        return _exporting.job(self._points, inputs, recipe, export)
 
     def _copy_newest(self) -> None:
         """The trainer may delete it before the last drop-in candidate is written."""
         points = self.trials.points
         recipe = _mixing.resolve(points, _fitting.fit(points, "last", 1))
         path = self.written.new_path()
-        _exporting.job(points, self._inputs, recipe, path, False, drop_in=True).write(
+        export = _exporting.Request(path, Form(drop_in=True))
+        _exporting.job(points, self._inputs, recipe, export).write(
             self.written.progress
         )
         copied = _discovery.single(path / points[-1].checkpoint.path.name)
@@ -248,7 +249,7 @@ class OverFiles:
 
     def choose(self) -> Search:
         """Scores the candidates. Call it inside the block of `written`."""
-        if self._form.drop_in and _windows.has_history(self._points):
+        if self._form.drop_in and self._points[-1].saves:
             self._copy_newest()
         self._request.strategy(self.trials)
         return self.trials.result()

@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from optax_ema_ext._checkpoints.history import _windows
 from optax_ema_ext._checkpoints.rules import _averages, _discovery
 from optax_ema_ext._checkpoints.runs import _fitting, _mixing
 from optax_ema_ext._checkpoints.runs._points import Point
@@ -66,7 +65,7 @@ class _Line:
         for end in range(trials.width, len(places) + trials.width, trials.width):
             self.run(places[:end])
             tried = [names[x] for x in places[:end]]
-            if _windows.has_history(trials.points):  # Means outlast a deleted step.
+            if trials.points[-1].saves:  # Then longer windows outlast a deleted step.
                 tried = [x for x in tried if not trials.is_skipped(x)]
             best = trials.ranked({LIVE, *tried})[:1]
             misses = len(
@@ -115,13 +114,13 @@ class _Line:
 
 
 def _followed(trials: Trials) -> dict[int, int]:
-    """With a history, the best window in the record at each step up to this one."""
-    manifest = _windows.manifest_of(trials.points)
-    if not (trials.record and manifest):
+    """In a followed run, the best window in the record at each step up to this one."""
+    saves = trials.points[-1].saves
+    if not (trials.record and saves):
         return {}
     return {
         step: int(best.name.removeprefix("last="))
-        for step, (_, best) in trials.record.curve(trials.mode, manifest).items()
+        for step, (_, best) in trials.record.curve(trials.mode, saves).items()
         if best.name.startswith("last=") and step <= trials.points[-1].step
     }
 
@@ -131,7 +130,7 @@ def window(trials: Trials) -> None:
     points, budget, followed = trials.points, trials.left, _followed(trials)
     recorded = followed.pop(points[-1].step, None)
     start = next(reversed(followed.values()), 1)
-    sizes = _windows.sizes(points) or [1]
+    sizes = points[-1].windows(points) or [1]
     windows = _Line(trials, "last", {math.log(k): k for k in sizes})
     widths = [
         x for x in _WIDTHS if points[-1].tracked.averages and _is_accurate(points, x)
@@ -244,7 +243,7 @@ def choose(
     paths = [point.checkpoint.path for point in points]
     steps = _discovery.steps_of(paths) or ()
     is_list = [point.step for point in points] == list(range(1, len(points) + 1))
-    has_steps = points[0].checkpoint.is_snapshot or _windows.has_history(points)
+    has_steps = points[0].has_known_order
     is_unnamed = len(set(steps)) < len(paths) > 1 and not has_steps
     if name == "window" and is_list and is_unnamed:
         _messages.warn(

@@ -9,7 +9,6 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from optax_ema_ext._checkpoints.engine._executor import NotFinite
-from optax_ema_ext._checkpoints.history._points import Step
 from optax_ema_ext._checkpoints.outputs._exporting import Export
 from optax_ema_ext._checkpoints.rules._order import MixedBranches
 from optax_ema_ext._checkpoints.runs import _mixing
@@ -165,19 +164,18 @@ class Trials:
         """Takes the outcome of one candidate."""
         with self._lock:
             if isinstance(outcome, Exception):
-                self._skipped[recipe.fit.name] = outcome
+                self._skipped[recipe.name] = outcome
                 return
             outcome = outcome._replace(value=self.agree(outcome.value))
             if self.record:
                 self.record.add(self.row(recipe, outcome))
-            self._keep(recipe.fit.name, outcome)
+            self._keep(recipe.name, outcome)
 
     def row(self, recipe: Recipe, score: Score) -> Row:
         """The record's line for a score."""
         newest = self.points[-1]
-        step_hash = newest.hash if isinstance(newest, Step) else None
         inputs = _record.inputs_of(recipe)
-        return Row(newest.step, recipe.fit.name, score, inputs, step_hash)
+        return Row(newest.step, recipe.name, score, inputs, newest.save_hash)
 
     def score_of(self, name: str) -> Score:
         return self._scores[name]

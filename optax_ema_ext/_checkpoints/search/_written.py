@@ -86,9 +86,7 @@ class Written:
         """After a failure it starts no more, and lets the running ones finish."""
         running: dict[int, concurrent.futures.Future[None]] = {}  # By job number.
         # Only the trainer's checkpoint has these, and it may not outlast an evaluation.
-        stored = {
-            x.fit.name: self._try_writing(x, trials) for x in recipes if x.fit._ema
-        }
+        stored = {x.name: self._try_writing(x, trials) for x in recipes if x.ema}
         with _concurrency.threads(trials.width) as pool:
             try:
                 for recipe in recipes:
@@ -101,8 +99,8 @@ class Written:
                     ]:
                         running.pop(job).result()
                     job = min(set(range(trials.width)) - running.keys())
-                    if recipe.fit._ema:
-                        candidate = stored[recipe.fit.name]
+                    if recipe.ema:
+                        candidate = stored[recipe.name]
                     else:
                         candidate = self._try_writing(recipe, trials)
                     if candidate:
@@ -133,9 +131,7 @@ class Written:
 
     def _score(self, candidate: _Candidate, job: int, trials: Trials) -> None:
         recipe = candidate.recipe
-        task = Task(
-            candidate.account.path, recipe.fit.name, recipe.last.named_step, job
-        )
+        task = Task(candidate.account.path, recipe.name, recipe.last.named_step, job)
         score = self._evaluate(task)
         with self._lock:
             self._scored[task.name] = candidate
@@ -151,7 +147,7 @@ class Written:
         An evaluation may have changed its candidate. That is used only if the trainer
         has since deleted an input.
         """
-        scored = self._scored.pop(recipe.fit.name, None)
+        scored = self._scored.pop(recipe.name, None)
         if scored and _versions(scored.job.destination.path) == scored.versions:
             return scored
         try:
@@ -159,7 +155,7 @@ class Written:
         except FileNotFoundError:
             if not scored:
                 raise
-        _messages.warn(f"The evaluation changed files in {recipe.fit.name}.")
+        _messages.warn(f"The evaluation changed files in {recipe.name}.")
         return scored
 
     def release(self, recipe: Recipe) -> epath.Path:

@@ -8,18 +8,17 @@ import numpy as np
 
 from optax_ema_ext._checkpoints.runs import _solver
 from optax_ema_ext._checkpoints.snapshots._folder import Record
-from optax_ema_ext._opt_state import _placement, _view
+from optax_ema_ext._opt_state import _placement, _tracking, _view
 from optax_ema_ext._tree import _memory, _overlay
 from optax_ema_ext._util import _keys, _messages
 from optax_ema_ext._util._keys import Key, Tree
-from optax_ema_ext.posthoc import _tracker
 
 
 def snapshot(
     opt_state: Any, params: Tree, dtype: np.dtype | None
 ) -> tuple[Record, dict[str, list[Any]]]:
     """A record that has no place in a run yet, and the arrays of each item."""
-    tracked, live = _tracker.read(opt_state), _overlay.values(params)
+    tracked, live = _tracking.read(opt_state), _overlay.values(params)
     names = [average.name for average in tracked.averages.values()]
     _placement.warn(_view.Average(opt_state, names[0]))
     tables = [average.arrays(live) for average in tracked.averages.values()]
@@ -91,4 +90,4 @@ def _measure(average: jax.Array, live: jax.Array) -> jax.Array:
 
 
 def _checksum(arrays: list[Any]) -> int:
-    return sum(map(int, _memory.one_by_one(_tracker.checksum, arrays))) % 2**32
+    return sum(map(int, _memory.one_by_one(_tracking.checksum, arrays))) % 2**32

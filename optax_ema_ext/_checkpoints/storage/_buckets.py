@@ -90,7 +90,8 @@ def client(path: _Path) -> Iterator[Any]:
     except (FileExistsError, _UnusableCredentials):
         raise
     except FileNotFoundError as error:
-        if "bucket does not exist" not in str(error):
+        reply = getattr(error.__cause__, "response", {})  # That of botocore.
+        if reply.get("Error", {}).get("Code") != "NoSuchBucket":
             raise
         raise OSError(
             f"The bucket of {path} does not exist. Check its name and the endpoint, or "

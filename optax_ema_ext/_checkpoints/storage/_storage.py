@@ -15,7 +15,7 @@ import numpy as np
 import tensorstore as ts
 from etils import epath
 
-from optax_ema_ext._checkpoints.storage import _buckets, _concurrency
+from optax_ema_ext._checkpoints.storage import _buckets, _concurrency, _failures
 from optax_ema_ext._checkpoints.storage._concurrency import once
 
 Location = str | os.PathLike[str]
@@ -48,6 +48,11 @@ def locate(location: Location, *, hub: bool = False) -> epath.Path:
     return epath.Path(resolve(text))
 
 
+def real(path: epath.Path) -> epath.Path:
+    """The path with every link followed."""
+    return path if "://" in str(path) else epath.Path(os.path.realpath(path))
+
+
 def is_remote(path: Location) -> bool:
     return _buckets.scheme(path) in _buckets.SERVICES
 
@@ -69,16 +74,13 @@ def new_context() -> ts.Context:
     )
 
 
-def cause(error: Exception) -> str:
-    """TensorStore's message, without the long details that it adds in brackets."""
-    return re.split(r" \[[\w ]+='", str(error))[0]
-
-
 def explain(error: Exception, path: Location) -> str:
     """The cause, and in a bucket what TensorStore's credentials may lack."""
     if is_remote(path):
-        return f"{cause(error).rstrip('.')}. {_buckets.credentials_advice(path)}"
-    return cause(error)
+        return (
+            f"{_failures.cause(error).rstrip('.')}. {_buckets.credentials_advice(path)}"
+        )
+    return _failures.cause(error)
 
 
 def kvstore_spec(folder: epath.Path) -> dict[str, Any]:

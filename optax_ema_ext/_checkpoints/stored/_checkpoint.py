@@ -3,7 +3,6 @@
 import abc
 import contextlib
 import json
-import re
 import tokenize
 import zipfile
 import zlib
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 import zstandard
 from etils import epath
 
-from optax_ema_ext._checkpoints.storage import _concurrency, _storage
+from optax_ema_ext._checkpoints.storage import _concurrency, _failures, _storage
 from optax_ema_ext._checkpoints.storage._concurrency import once
 from optax_ema_ext._checkpoints.storage._storage import Entry
 from optax_ema_ext._checkpoints.stored import _leaves, _limits
@@ -40,28 +39,6 @@ _DECODING_ERRORS = (
     zlib.error,
     zstandard.ZstdError,
 )
-# TensorStore reports every failure as a ValueError that starts with a status. Only
-# these can mean that bytes were read and are wrong, or that a file is not there.
-_STATUS = re.compile(r"([A-Z_]{7,}): ")
-_OF_DAMAGE = "DATA_LOSS", "NOT_FOUND", "OUT_OF_RANGE"
-_OF_DAMAGE_IF_DECODING = "INVALID_ARGUMENT", "FAILED_PRECONDITION"
-_DECODING = re.compile(r"decod|decompress|pars|corrupt|truncat|expected|JSON", re.I)
-# A request or a call of the system failed, and not just for a missing file or range.
-_FAILED_REQUEST = re.compile(
-    r"http_response_code='(?!404|416)|curl_code=|os_error_code='(?!2')"
-)
-
-
-def _is_the_stores_fault(error: Exception) -> bool:
-    text = str(error)
-    status = _STATUS.match(text)
-    if isinstance(error, Unreadable) or not status:
-        return False
-    if _FAILED_REQUEST.search(text):
-        return True
-    if status[1] in _OF_DAMAGE_IF_DECODING:
-        return not _DECODING.search(_storage.cause(error))
-    return status[1] not in _OF_DAMAGE
 
 
 class Unreadable(ValueError):
@@ -102,16 +79,18 @@ class Checkpoint(abc.ABC):
       path: The path by which messages name it.
       checksum: What the words of all its arrays add up to, if the format records it.
       is_weak_match: Whether files of this format often hold other things than weights.
-      is_snapshot: Whether a `SnapshotWriter` wrote it. Then it holds nothing but
-        tracked weights, in a dtype that need not be the model's.
     """
 
     checksum: int | None = None
-    is_snapshot = False
     is_weak_match = False
 
     def __init__(self, entry: Entry) -> None:
         self.entry, self.path = entry, entry.path
+
+    @property
+    def name(self) -> str:
+        """The last part of its path, or its public name on the Hub."""
+        return str(self.path) if _storage.is_on_hub(self.path) else self.path.name
 
     @classmethod
     @abc.abstractmethod
@@ -258,7 +237,8 @@ class Checkpoint(abc.ABC):
         except _limits.Exceeded as error:
             raise Unreadable(self.path, str(error)) from None
         except _DECODING_ERRORS as error:
-            if _is_the_stores_fault(error) or self._is_out_of_reach():
+            is_refused = isinstance(_failures.typed(error), _failures.RequestFailed)
+            if is_refused or self._is_out_of_reach():
                 raise OSError(
                     f"Could not read {what} in {self.path}; check the storage and try "
                     f"again. {_storage.explain(error, self.entry.path)}"

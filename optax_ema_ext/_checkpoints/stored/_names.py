@@ -37,8 +37,14 @@ def match(keys: Iterable[Key], wanted: Collection[Key]) -> dict[Key, Key]:
     found = {key: key for key in keys if key in wanted}
     free = {parts(key): key for key in wanted if key not in found}
     for key in keys:
-        if key not in found and (path := _keys.unboxed(parts(key), free)) in free:
-            found[key] = free.pop(path)
+        if key in found:
+            continue
+        path = parts(key)
+        # Either side may have been saved with NNX's boxes, and the other without.
+        for spelling in (_keys.unboxed(path, free), (*path, _keys.BOX)):
+            if spelling in free:
+                found[key] = free.pop(spelling)
+                break
     return found
 
 

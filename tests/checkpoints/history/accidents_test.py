@@ -16,7 +16,7 @@ from absl.testing import absltest, parameterized
 
 import optax_ema_ext as oe
 from optax_ema_ext._checkpoints.history import _hashing, _leases, _stamps, _updating
-from optax_ema_ext._checkpoints.rules._selection import Options
+from optax_ema_ext._checkpoints.rules._options import Options
 from optax_ema_ext._checkpoints.storage import _storage
 from tests import bucket, commands, common, stored
 from tests.checkpoints.history.runs import (

@@ -6,7 +6,7 @@ from absl.testing import absltest
 
 from optax_ema_ext._checkpoints.history import _folder, _leases
 from optax_ema_ext._checkpoints.history._manifest import Manifest, OtherRun
-from optax_ema_ext._checkpoints.rules._selection import Options
+from optax_ema_ext._checkpoints.rules._options import Options
 from optax_ema_ext._checkpoints.storage import _storage
 from tests import commands
 

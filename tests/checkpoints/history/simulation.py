@@ -23,7 +23,7 @@ import numpy as np
 import optax_ema_ext as oe
 from optax_ema_ext._checkpoints.history import _manifest, _updating, _windows
 from optax_ema_ext._checkpoints.outputs import _writing
-from optax_ema_ext._checkpoints.rules._selection import Options
+from optax_ema_ext._checkpoints.rules._options import Options
 from optax_ema_ext._checkpoints.storage import _storage
 from tests import bucket, commands, stored
 

@@ -14,7 +14,7 @@ from absl.testing import absltest, parameterized
 import optax_ema_ext as oe
 from optax_ema_ext._checkpoints.search import _scores, _strategies, _trials
 from tests import commands, common, stored
-from tests.checkpoints.runs import accuracy_test
+from tests.checkpoints.runs import walk
 
 P = pathlib.Path
 
@@ -174,8 +174,8 @@ class SearchTest(common.TestCase):
 
     def test_with_a_tracker_it_searches_widths_into_a_sharded_like(self):
         run, exact = (
-            accuracy_test.recorded()[0],
-            accuracy_test.online(oe.power_ema(0.12)),
+            walk.recorded()[0],
+            walk.online(oe.power_ema(0.12)),
         )
         rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("x",)), jax.P("x"))
 
@@ -189,7 +189,7 @@ class SearchTest(common.TestCase):
         self.assertLessEqual(len(found.scores), 12)
 
     def test_scores_that_mislead(self):
-        run, widths = accuracy_test.recorded()[0], [0.05, 0.1, 0.2]
+        run, widths = walk.recorded()[0], [0.05, 0.1, 0.2]
         for call in (run.search, lambda evaluate: run.sweep(evaluate, widths)):
             scores = iter([1.0])
             self.assertRaisesRegex(

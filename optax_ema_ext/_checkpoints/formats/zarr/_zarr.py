@@ -11,7 +11,7 @@ import tensorstore as ts
 import zstandard
 from etils import epath
 
-from optax_ema_ext._checkpoints.storage import _storage
+from optax_ema_ext._checkpoints.storage import _failures, _storage
 from optax_ema_ext._checkpoints.storage._concurrency import once
 from optax_ema_ext._checkpoints.storage._storage import Pending
 from optax_ema_ext._checkpoints.stored import _leaves, _regions
@@ -224,7 +224,7 @@ class _Value(io.RawIOBase):
         try:
             reply, self._next = self._next.result(), None
         except ValueError as error:
-            if "OUT_OF_RANGE" not in str(error):
+            if not isinstance(_failures.typed(error), _failures.PastTheEnd):
                 raise
             # A value's size is not known, until a request goes past its end.
             reply, self._next = self._request(None).result(), None
