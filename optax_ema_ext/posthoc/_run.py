@@ -178,10 +178,12 @@ class Run:
         Args:
           step: With a tracker, the step for which errors are estimated.
         """
-        notes = self._history.describe(self._points) if self._history else ()
-        return self._persist(
-            lambda: _report.describe(self._points, step, not self._picked, notes)
-        )
+
+        def describe() -> str:
+            notes = self._history.describe(self._points) if self._history else ()
+            return _report.describe(self._points, step, not self._picked, notes)
+
+        return self._persist(describe)
 
     @contextlib.contextmanager
     def _pinned(self) -> Iterator[None]:

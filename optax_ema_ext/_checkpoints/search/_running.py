@@ -231,7 +231,7 @@ class OverFiles:
         if self._live:
             inputs.append(self._live.checkpoint.path.parent)
             if recipe.last.step == self._live.step and not recipe.ema:
-                recipe = recipe._replace(last=self._live)
+                recipe = recipe._replace(last=self._live, live=None)
         export = _exporting.Request(path, self._form, is_scored=True)
         return _exporting.job(self._points, inputs, recipe, export)
 

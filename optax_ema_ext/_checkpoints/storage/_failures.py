@@ -33,17 +33,18 @@ def cause(error: Exception) -> str:
 
 def typed(error: Exception) -> Exception:
     """One of the types above for an error of TensorStore's, or else `error` itself."""
-    status = _STATUS.match(str(error))
-    if type(error) is not ValueError or not status:
+    if type(error) is not ValueError:
         return error
     message = cause(error)
-    if status[1] == "OUT_OF_RANGE":
+    prefix = _STATUS.match(message)
+    status = prefix[1] if prefix else None  # It does not write INVALID_ARGUMENT.
+    if status == "OUT_OF_RANGE":
         return PastTheEnd(message)
     if _FAILED_REQUEST.search(str(error)):
         return RequestFailed(message)
-    if status[1] in ("DATA_LOSS", "NOT_FOUND"):
-        return BadBytes(message)
-    is_invalid = status[1] in ("INVALID_ARGUMENT", "FAILED_PRECONDITION")
-    if is_invalid and _DECODING.search(message):
+    if status is None:
+        return error
+    is_undecodable = status == "FAILED_PRECONDITION" and _DECODING.search(message)
+    if is_undecodable or status in ("DATA_LOSS", "NOT_FOUND"):
         return BadBytes(message)
     return RequestFailed(message)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import optax_ema_ext as oe
-from optax_ema_ext._checkpoints.history import _manifest, _windows
+from optax_ema_ext._checkpoints.history import _manifest
 from optax_ema_ext._checkpoints.storage import _storage
 from tests import stored
 
@@ -42,7 +42,7 @@ def grow(*steps, **options):
 
 
 def windows(run):
-    return _windows.sizes(run._points)
+    return run._points[-1].windows(run._points)
 
 
 def assert_true_means(values, run="run", history="history", name="w"):

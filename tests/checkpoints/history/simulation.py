@@ -21,7 +21,7 @@ from unittest import mock
 import numpy as np
 
 import optax_ema_ext as oe
-from optax_ema_ext._checkpoints.history import _manifest, _updating, _windows
+from optax_ema_ext._checkpoints.history import _manifest, _updating
 from optax_ema_ext._checkpoints.outputs import _writing
 from optax_ema_ext._checkpoints.rules._options import Options
 from optax_ema_ext._checkpoints.storage import _storage
@@ -413,7 +413,7 @@ class Simulation:
             with np.testing.assert_raises_regex(ValueError, "If it has gone back"):
                 run.reconstruct(last=1)
             return
-        sizes = _windows.sizes(run._points)
+        sizes = run._points[-1].windows(run._points)
         for size in sizes[-1:] if only_the_longest else sizes:
             abandoned = self.saves_in(run, size) - {save.tag for save in self.lineage}
             assert self.excuse or not abandoned, f"last={size} holds {abandoned}."
@@ -447,7 +447,7 @@ class Simulation:
         self.look()
         after = oe.posthoc.load(self.run, history=self.history)
         assert after.steps == run.steps
-        longest = _windows.sizes(after._points)[-1]
+        longest = after._points[-1].windows(after._points)[-1]
         assert self.saves_in(after, longest) == self.saves_in(run, longest)
 
     def play(self):

@@ -137,7 +137,7 @@ class ModelsTest(common.TestCase):
         found, expected = run.reconstruct(0.2), nnx.to_pure_dict(oe.get_ema(optimizer))
         chex.assert_trees_all_close(found, expected, atol=2e-6)
         with self.assertWarnsRegex(
-            oe.UnfilledWarning, "2 of .*: 'bn/bias', 'bn/scale'\\."
+            oe.UnfilledWarning, "4 of .*: 'bn/bias', 'bn/mean', 'bn/scale', 'bn/var'\\."
         ):
             rebuilt = run.reconstruct(0.2, like=model)
         self.assertEqual(rebuilt.linear1.kernel.dtype, jnp.bfloat16)

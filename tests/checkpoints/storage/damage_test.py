@@ -34,7 +34,7 @@ class DamageTest(commands.FolderTestCase):
         self.assert_fails("step-1 is damaged", "run", "--last=1", "--drop_in")
 
     @common.named(
-        bad_request="INVALID_ARGUMENT: Error decoding [http_response_code='400']",
+        bad_request="Bad Request [http_response_code='400']",
         credentials="INTERNAL: Failed to resolve credentials",
         region="FAILED_PRECONDITION: Error opening: bucket has no valid region",
         token="UNKNOWN: Unexpected content of the JSON credentials file",
