@@ -75,6 +75,11 @@ class DocsTest(common.TestCase):
         with nnx.set_graph_mode(False):
             self.run_page(f"docs/{name}.md")
 
+    def test_the_readme_is_short(self):
+        text = (ROOT / "README.md").read_text()
+        prose = re.sub(r"(?s)```.*?```|\n\|[^\n]*", "", text)
+        self.assertLess(len(prose.split()), 600)
+
     def run_page(self, page):
         """A page's blocks run in order, in one namespace and an empty folder."""
         text, names = (ROOT / page).read_text(), {"__name__": __name__}
@@ -101,6 +106,7 @@ class DocsTest(common.TestCase):
             ):  # Other tests and .ci/run cover those.
                 self.assertEqual(language, "sh")
                 for arguments in re.findall("(?m)^optax-ema (.*)", code):
+                    arguments = arguments.replace("--idle=3600", "--idle=0.1")
                     words = shlex.split(arguments, comments=True)
                     words = [
                         x.replace("=python ", f"={sys.executable} ") for x in words

@@ -3,8 +3,10 @@
 Run it with `make producers`; it needs torch, and downloads distilgpt2 and t5-small.
 """
 
+import contextlib
 import itertools
 import pathlib
+import re
 import shutil
 import subprocess
 import sys
@@ -161,9 +163,31 @@ def check_moving():
     print("timm, diffusers and ema-pytorch match their own second halves.")
 
 
+def check_the_recipe_for_peft(folder):
+    """It runs the manual's own code, up to the block that writes the adapter."""
+    page = (pathlib.Path(__file__).parents[1] / "docs/recipes.md").read_text()
+    blocks = re.findall(r"(?s)```python\n(.*?)```", page.partition("`peft.Peft")[0])
+    names = {}
+    with contextlib.chdir(folder):
+        exec("\n".join(blocks), names)
+    averaged, x = names["averaged"], names["x"]
+
+    linear = torch.nn.Linear(4, 2)
+    linear.weight.data = torch.tensor(np.array(averaged.layers[0].kernel[...]).T)
+    linear.bias.data = torch.tensor(np.array(averaged.layers[0].bias[...]))
+    base = torch.nn.ModuleDict({"layers": torch.nn.Sequential(linear)})
+    inputs = torch.tensor(np.array(x))
+    assert not np.allclose(linear(inputs).detach(), averaged(x), atol=0.01)
+    model = peft.PeftModel.from_pretrained(base, folder / "adapter")
+    outputs = model.base_model.model.layers(inputs).detach()
+    np.testing.assert_allclose(outputs, averaged(x), atol=1e-5)
+    print("PEFT computes what the averaged NNX LoRA does.")
+
+
 if __name__ == "__main__":
     check_moving()
-    for check in (check_transformers, check_peft, check_diffusers, check_hub):
+    checks = check_transformers, check_peft, check_diffusers, check_hub
+    for check in (*checks, check_the_recipe_for_peft):
         with tempfile.TemporaryDirectory() as name:
             check(pathlib.Path(name))
     for library in (transformers, peft, diffusers):

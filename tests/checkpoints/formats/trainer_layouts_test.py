@@ -6,6 +6,9 @@
 import json
 import os
 import pathlib
+import re
+import shlex
+import subprocess
 
 import jax
 import jax.numpy as jnp
@@ -133,6 +136,34 @@ class TrainerLayoutsTest(commands.FolderTestCase):
             found = ocp.PyTreeCheckpointer().restore(step / name, expected)
             common.assert_same_bits(found, expected)
         self.assertEqual((step / "assets/droid/norm_stats.json").read_text(), "[1]")
+
+    def test_the_manuals_mix_of_an_openpi_base_and_its_fine_tune(self):
+        """A base has plain float32 arrays. A fine-tune has boxes, and bfloat16."""
+        step = P("checkpoints/CONFIG/EXP_NAME/29999").resolve()
+        base = {"llm": {"w": np.full((2, 4), 10, "f")}, "head": np.full(3, 10, "f")}
+        tuned = {
+            "llm": {"w": {"value": jnp.full((2, 4), 20, jnp.bfloat16)}},
+            "head": {"value": jnp.full(3, 20.0)},
+        }
+        stored.orbax(P("pi0_base/params").resolve(), {"params": base})
+        stored.orbax(step / "params", {"params": tuned})
+        os.makedirs(step / "assets/droid")
+        (step / "assets/droid/norm_stats.json").write_text("[1]")
+
+        page = (common.DATA.parents[1] / "docs/trainers.md").read_text()
+        average, copy = re.search(r"(?s)```bash\n(.*?)\n```", page)[1].splitlines()
+        self.succeeds(*shlex.split(average)[1:])
+        subprocess.run(shlex.split(copy), check=True)
+
+        # These are the calls of openpi's `restore_params`.
+        path, checkpointer = P("mixed/params").resolve(), ocp.PyTreeCheckpointer()
+        item = {"params": checkpointer.metadata(path).item_metadata["params"]}
+        args = ocp.ArrayRestoreArgs(restore_type=np.ndarray, dtype=jnp.bfloat16)
+        restore = ocp.args.PyTreeRestore(item, jax.tree.map(lambda _: args, item))
+        mixed = checkpointer.restore(path, restore)["params"]
+        expected = jax.tree.map(lambda x: jnp.full(x.shape, 17, jnp.bfloat16), tuned)
+        common.assert_same_bits(mixed, expected)
+        self.assertTrue(P("mixed/assets/droid/norm_stats.json").exists())
 
     def test_kauldron_with_a_root_that_holds_the_optimizer(self):
         def state(n, x):
