@@ -8,7 +8,7 @@ SITE ?= out/site
 
 .PHONY: demo test lint docs notebooks bench bench-gpu bench-posthoc bench-checkpoints \
 	bench-buckets bench-distributed bench-memory bench-search bench-follow evidence peers producers \
-	constraints simulation score-samples published-models
+	constraints simulation score-samples published-models dist
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/train_mnist.py
@@ -32,6 +32,14 @@ lint: $(VENV)/has-dev
 
 docs: $(VENV)/has-docs
 	$(BIN)/mkdocs build --strict --site-dir $(SITE)
+
+# The source distribution, and the wheel that is built from it.
+dist:
+	$(PYTHON) -m venv .venv-dist
+	.venv-dist/bin/pip install -q build twine
+	rm -rf out/dist
+	.venv-dist/bin/python -m build --outdir out/dist
+	.venv-dist/bin/twine check --strict out/dist/*
 
 notebooks: $(VENV)/has-dev
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pytest -q --nbmake --durations=0 colabs
@@ -102,7 +110,7 @@ score-samples:
 producers:
 	$(PYTHON) -m venv .venv-producers
 	.venv-producers/bin/pip install -q -e ".[posthoc]" torch==2.13.0 transformers==5.27.1 \
-		diffusers==0.43.0 peft==0.22.0 accelerate ema-pytorch==0.8.3
+		diffusers==0.43.0 peft==0.22.0 accelerate equinox ema-pytorch==0.8.3
 	.venv-producers/bin/pip install -q --no-deps timm==1.0.32
 	.venv-producers/bin/python -m tests.producers
 

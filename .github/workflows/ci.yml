@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        stage: [readme, lint, newest, oldest, no_flax, openpi, extras, gpu, docs, notebooks, install]
+        stage: [readme, lint, newest, oldest, no_flax, openpi, extras, gpu, docs, notebooks, workflows, install]
     steps:
       - uses: actions/checkout@v4
         with:
@@ -26,6 +26,8 @@ jobs:
             3.10
             3.13
             3.11
+      - if: matrix.stage == 'workflows'
+        uses: mamba-org/setup-micromamba@v2
       - name: Allow the two-process test its network namespace
         run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: .ci/run ${{ matrix.stage }}
