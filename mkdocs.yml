@@ -51,15 +51,14 @@ nav:
       - sharding.md
       - porting.md
       - any-window.md
-  - Follow a run:
-      - follow.md
-  - Average a finished run:
-      - finished.md
-      - search.md
-      - trainers.md
-      - large.md
   - Label a model:
       - labels.md
+  - Average checkpoints:
+      - finished.md
+      - search.md
+      - follow.md
+      - trainers.md
+      - large.md
   - Evidence:
       - evidence.md
       - precision.md
@@ -71,8 +70,10 @@ nav:
       - colabs/4_many_devices.md
       - colabs/5_existing_checkpoints.md
   - Reference:
+      - terms.md
       - command.md
       - formats.md
+      - stored.md
       - api.md
       - CHANGELOG.md
       - contributing.md

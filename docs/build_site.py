@@ -37,6 +37,7 @@ def _with_docstrings(table):
 def on_page_markdown(markdown, page, **_):
     if page.file.src_uri == "api.md":
         markdown = re.sub(r"(?m)(^\|.*\n)+", _with_docstrings, markdown)
+    markdown = markdown.replace("](../examples/", "](examples/")
     if not page.file.src_uri.startswith("colabs/"):
         markdown = re.sub(r"\]\((?:\.\./)?(colabs/\w+)\.ipynb", r"](\1.md", markdown)
     return markdown
