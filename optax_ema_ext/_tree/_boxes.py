@@ -14,6 +14,7 @@ from optax_ema_ext._util import _keys
 
 
 def is_box(node: object) -> bool:
+    """Whether `node` is a box of NNX or of linen that JAX can look into."""
     # A program that has not imported linen has none of its boxes.
     linen_box = getattr(sys.modules.get("flax.core.meta"), "AxisMetadata", ())
     is_nnx_box = _graphs.is_variable(node) or _releases.is_stand_in(node)
@@ -23,7 +24,7 @@ def is_box(node: object) -> bool:
 
 
 def variable_of(box: object) -> Any:
-    """The NNX Variable that this box is, or None if it is linen's."""
+    """The box as an NNX Variable, or None if the box is linen's."""
     variable = _releases.as_variable(box)
     return variable if _graphs.is_variable(variable) else None
 
@@ -31,7 +32,7 @@ def variable_of(box: object) -> Any:
 def is_optimizer_box(node: object, *, sample: object) -> bool:
     """Whether `node` is the box that `nnx.Optimizer` puts around each of its arrays.
 
-    `sample` is a scalar field of the same state. If it is a dict, the state was
+    `sample` is a scalar field of the same state. If `sample` is a dict, the state was
     restored without a target, and the boxes are `{"value": array}`.
     """
     if isinstance(sample, Mapping) and isinstance(node, Mapping):

@@ -72,12 +72,13 @@ def predicate(wrt: Filter) -> Any:
 
 
 def state(node: Any, wrt: Filter = ...) -> Tree:
+    """`nnx.state`, in the mode that allows tied weights."""
     with _releases.graph_mode():
         return _releases.loaded_nnx().state(node, wrt)
 
 
 def with_state(module: "nnx.Module", variables: Tree) -> Any:
-    """A new Module like this one, which holds `variables`."""
+    """A new Module like `module`, which holds `variables`."""
     nnx = _releases.loaded_nnx()
     with _releases.graph_mode():
         graph, _ = nnx.split(module)
@@ -106,6 +107,7 @@ def without_none(variables: Tree) -> Tree:
         if not is_state(node):
             return node
         children = {name: prune(child) for name, child in node.items()}
-        return {k: x for k, x in children.items() if x is not None} or None
+        kept = {name: child for name, child in children.items() if child is not None}
+        return kept if kept else None
 
     return type(variables)(prune(variables) or {})

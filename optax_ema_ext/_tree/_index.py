@@ -24,7 +24,7 @@ class Index:
 
     Args:
       leaves: The State's leaves.
-      ties: For each shared node, that path and then the other references to it.
+      ties: For each shared node, its path in the State and then its other paths.
       instances: Gives the paths of the Modules of a type.
     """
 
@@ -37,30 +37,42 @@ class Index:
         self._instances = functools.cache(instances)
         self._leaves = {leaf.path: leaf for leaf in leaves}
         self._children: dict[Path, dict[Hashable, Path]] = collections.defaultdict(dict)
-        # By parent and first segment, and by any segment: Haiku's keys have several.
+        # A key may have several segments, as Haiku's do. `_starting` has the edges by
+        # parent and first segment, and `_containing` has them by any segment.
         self._starting: dict[tuple[Path, str], list[_Edge]] = collections.defaultdict(
             list
         )
         self._containing: dict[str, list[_Edge]] = collections.defaultdict(list)
         for path in self._leaves:
             self._link(path, path)
-        for first, *others in ties:
-            for other in others if first else ():  # Not references back to the root.
-                self._link(other, first)
+        for node, *other_paths in ties:
+            if not node:  # References back to the root are not followed.
+                continue
+            for path in other_paths:
+                self._link(path, node)
 
     def _link(self, path: Path, node: Path) -> None:
-        while path and path[-1] not in self._children[parent := path[:-1]]:
-            self._children[parent][path[-1]] = node
-            segments = str(path[-1]).split("/")
-            self._starting[parent, segments[0]].append((path[-1], node))
+        """Adds the edges that are missing for `path` to lead to `node`."""
+        while path:
+            parent = path[:-1]
+            key = path[-1]
+            if key in self._children[parent]:
+                return
+            self._children[parent][key] = node
+            segments = str(key).split("/")
+            self._starting[parent, segments[0]].append((key, node))
             for segment in segments:
-                self._containing[segment].append((path[-1], node))
-            path = node = parent
+                self._containing[segment].append((key, node))
+            path = parent
+            node = parent
 
     def find(self, selector: Selector) -> list[Leaf]:
-        """The leaves that `selector` matches. One may come more than once."""
+        """The leaves that `selector` matches. A leaf may come more than once."""
         if isinstance(selector, (tuple, list)):
-            return [leaf for part in selector for leaf in self.find(part)]
+            matches = []
+            for part in selector:
+                matches += self.find(part)
+            return matches
         if isinstance(selector, str) and () not in self._leaves:
             return self._walk(_globs.Glob(selector))
         if _selectors.is_layer(selector):
@@ -69,61 +81,77 @@ class Index:
         is_function = callable(selector) and not isinstance(selector, type)
         if is_function or isinstance(selector, re.Pattern):
             return [self._leaves[node] for node, leaf in self._spelled if test(leaf)]
-        return list(filter(test, self._leaves.values()))
+        return [leaf for leaf in self._leaves.values() if test(leaf)]
 
     def _below(self, nodes: Iterable[Path]) -> list[Leaf]:
-        seen = dict.fromkeys(waiting := list(nodes))
+        """The leaves that can be reached from any of `nodes`."""
+        waiting = list(nodes)
+        seen = dict.fromkeys(waiting)
         while waiting:
-            new = [x for x in self._children[waiting.pop()].values() if x not in seen]
-            seen |= dict.fromkeys(new)
-            waiting += new
+            children = self._children[waiting.pop()].values()
+            unseen = [child for child in children if child not in seen]
+            seen |= dict.fromkeys(unseen)
+            waiting += unseen
         return [self._leaves[node] for node in seen if node in self._leaves]
 
     def _walk(self, glob: _globs.Glob) -> list[Leaf]:
-        """Visits each node at most once in each of the glob's states."""
+        """The leaves that `glob` matches.
+
+        The search visits each node at most once in each of the glob's states.
+        """
         seen: set[tuple[Path, int]] = set()
         waiting = collections.deque()
 
         def follow(edges: Iterable[_Edge], state: int) -> None:
             for key, node in edges:
-                for new in glob.after(state, str(key)):
+                for next_state in glob.after(state, str(key)):
                     # From "**/name" at the root, every such name has been followed.
-                    if (node, new) not in seen and (new or glob.anywhere is None):
-                        seen.add((node, new))
-                        waiting.append((node, new))
+                    if next_state == 0 and glob.anywhere is not None:
+                        continue
+                    if (node, next_state) not in seen:
+                        seen.add((node, next_state))
+                        waiting.append((node, next_state))
 
         if glob.anywhere is None:
             waiting.append(((), 0))
         else:
             follow(self._containing.get(glob.anywhere, ()), 0)
-        found = []
+        matches = []
         while waiting:
             node, state = waiting.popleft()
             if node in self._leaves and state == glob.done:
-                found.append(self._leaves[node])
-            elif (name := glob.literal(state)) is not None:
-                follow(self._starting.get((node, name), ()), state)
+                matches.append(self._leaves[node])
             else:
-                follow(self._children[node].items(), state)
-        return found
+                follow(self._edges_from(node, glob.literal(state)), state)
+        return matches
+
+    def _edges_from(self, node: Path, segment: str | None) -> Iterable[_Edge]:
+        """The edges from `node` whose keys start with `segment`; for None, all."""
+        if segment is None:
+            return self._children[node].items()
+        return self._starting.get((node, segment), ())
 
     @functools.cached_property
     def _spelled(self) -> list[tuple[Path, Leaf]]:
         """Each leaf under each path to it that passes no node twice."""
-        found, extra = [], 0
+        spelled = []
+        extra_paths = 0
+        # Each entry is a path, and the trail of nodes that the path passes.
         waiting: list[tuple[Path, tuple[Path, ...]]] = [((), ((),))]
         while waiting:
             path, trail = waiting.pop()
             node = trail[-1]
-            if (extra := extra + (path != node)) > _MOST_PATHS:
+            if path != node:
+                extra_paths += 1
+            if extra_paths > _MOST_PATHS:
                 raise ValueError(
                     f"This model's shared Modules give over {_MOST_PATHS:,} paths, too "
                     "many to try a regex or a function on. Use a glob, or pass "
                     "nnx.state(model, nnx.Param), which has one path to each weight."
                 )
             if node in self._leaves:
-                found.append((node, self._leaves[node]._replace(path=path)))
+                spelled.append((node, self._leaves[node]._replace(path=path)))
             for key, child in reversed(self._children[node].items()):
                 if child not in trail:
                     waiting.append(((*path, key), (*trail, child)))
-        return found
+        return spelled

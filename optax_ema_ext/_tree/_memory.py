@@ -10,8 +10,11 @@ import numpy as np
 
 from optax_ema_ext._tree import _arrays, _releases
 
+_NUMPY_ARRAYS = (np.ndarray, np.generic)
+
 
 def on_host(array: Any) -> bool:
+    """Whether `array` is in pinned host memory."""
     if not _releases.HAS_MEMORY_SPACES:
         return False
     return jax.typeof(array).memory_space == jax.memory.Space.Host
@@ -51,7 +54,7 @@ def one_by_one(fn: Callable[..., Any], *arrays: Iterable[Any]) -> list[Any]:
 
     XLA on CPU can deadlock when many such sums are under way at once.
     """
-    return list(map(jax.block_until_ready, map(fn, *arrays)))
+    return [jax.block_until_ready(result) for result in map(fn, *arrays)]
 
 
 @functools.cache
@@ -75,7 +78,10 @@ def require_offload() -> None:
 
 
 def sharding_of(like: Any) -> jax.sharding.Sharding | None:
-    """Where an array is. An abstract one may name only axes, of the active mesh."""
+    """The sharding of an array, or None if the array has none.
+
+    An abstract array may name only mesh axes. Its devices are then the active mesh's.
+    """
     sharding = getattr(like, "sharding", None)
     mesh: Any = getattr(sharding, "mesh", None)
     if not _releases.is_abstract_mesh(mesh):
@@ -99,7 +105,7 @@ def copy_like(value: Any, like: Any) -> Any:
     No gradient flows through it. A value that is not an array (a function, a Python
     number, a ShapeDtypeStruct) is returned as it is.
     """
-    if _arrays.is_traced(like) and isinstance(value, (np.ndarray, np.generic)):
+    if _arrays.is_traced(like) and isinstance(value, _NUMPY_ARRAYS):
         value = jnp.asarray(value)
     if isinstance(value, jax.Array):
         if value is like and not _arrays.is_weight(value):
@@ -110,11 +116,13 @@ def copy_like(value: Any, like: Any) -> Any:
             if not isinstance(like, jax.Array):
                 return value
             return move(sharded_as(value, like), host=on_host(like))
-    elif isinstance(value, (np.ndarray, np.generic)):
+    elif isinstance(value, _NUMPY_ARRAYS):
         value = np.array(value, like.dtype)
     else:
         return value
-    if isinstance(like, (np.ndarray, np.generic)):
+
+    # `value` is now a concrete copy with the right dtype. It remains to place the copy.
+    if isinstance(like, _NUMPY_ARRAYS):
         return np.array(value)
     sharding = sharding_of(like)
     if sharding is None or not _releases.is_committed(like):

@@ -20,6 +20,7 @@ def state(params: Tree) -> Tree:
 
 
 def _holds_opaque_modules(tree: Tree) -> bool:
+    """Whether `tree` holds a Module that JAX treats as a leaf."""
     return any(map(_graphs.is_module, jax.tree.leaves(tree)))
 
 
@@ -29,12 +30,12 @@ def values(params: Tree) -> dict[Key, Any]:
 
 
 def map_leaves(fn: Callable[[Leaf], Any], params: Tree) -> Tree:
-    """A new tree or Module, with `fn` of each leaf."""
+    """A new tree or Module, with `fn(leaf)` in place of each leaf."""
     return _rebuilt(params, _paths.map_leaves(fn, state(params)))
 
 
 def _rebuilt(params: Tree, new_state: Tree) -> Tree:
-    """The inverse of `state`."""
+    """The inverse of `state`: a tree or Module like `params` that holds `new_state`."""
     if _graphs.is_module(params):
         return _graphs.with_state(params, new_state)
     if _holds_opaque_modules(params):
@@ -48,13 +49,15 @@ def values_like(params: Tree, known: Iterable[Leaf]) -> dict[Key, Any]:
     So an average of a model's Params need not have its statistics.
     """
     leaves = _paths.leaves(state(params))
-    paths = {leaf.key for leaf in known}
-    kinds = {type(leaf.node) for leaf in leaves if leaf.key in paths}
-    return {
-        leaf.key: leaf.value
-        for leaf in leaves
-        if type(leaf.node) in kinds or not (kinds and _graphs.is_variable(leaf.node))
-    }
+    known_keys = {leaf.key for leaf in known}
+    known_kinds = {type(leaf.node) for leaf in leaves if leaf.key in known_keys}
+
+    def is_kept(leaf: Leaf) -> bool:
+        if not known_kinds or type(leaf.node) in known_kinds:
+            return True
+        return not _graphs.is_variable(leaf.node)
+
+    return {leaf.key: leaf.value for leaf in leaves if is_kept(leaf)}
 
 
 def overlay(
@@ -62,8 +65,8 @@ def overlay(
 ) -> Tree:
     """A fresh copy of `params` that takes its values from `arrays` where it can.
 
-    It empties `arrays` as it goes, so that each can be freed once it is copied.
-    With `after_each`, it waits for each copy, and then calls that.
+    Each array is removed from `arrays` as it is copied, so that it can be freed.
+    If `after_each` is given, it is called whenever the copy of a leaf is complete.
     """
 
     def choose(leaf: Leaf) -> Any:

@@ -18,10 +18,12 @@ class Leaf(NamedTuple):
 
     @property
     def key(self) -> Key:
+        """The path as strings."""
         return tuple(map(str, self.path))
 
 
 def plain(entry: Any) -> Hashable:
+    """The index, attribute name or dict key in one entry of a JAX key path."""
     if isinstance(entry, jax.tree_util.SequenceKey):
         return entry.idx
     if isinstance(entry, jax.tree_util.GetAttrKey):
@@ -30,17 +32,17 @@ def plain(entry: Any) -> Hashable:
 
 
 def children(node: Tree) -> tuple[list[Any], Any]:
-    """Flattens one level of `node`."""
+    """The direct children of `node`, and the treedef that puts them together again."""
     return jax.tree.flatten(node, is_leaf=lambda child: child is not node)
 
 
 def map_leaves(
     fn: Callable[[Leaf], Any], tree: Tree, *, keep_boxes: bool = True
 ) -> Tree:
-    """Replaces each leaf and each gap of `tree` with `fn` of it.
+    """Replaces each leaf and each gap of `tree` with what `fn` returns for its `Leaf`.
 
-    With `keep_boxes` the result goes back into a copy of the leaf's box, unless
-    it is a gap. Without, the result takes the place of the whole box.
+    With `keep_boxes` the result goes back into a copy of the leaf's box, unless the
+    result is a gap. Without `keep_boxes`, the result takes the place of the whole box.
     """
 
     def walk(subtree: Tree, prefix: Path, variable: Any) -> Tree:
@@ -70,16 +72,17 @@ def map_leaves(
 
 def leaves(tree: Tree, *, keep_boxes: bool = True) -> list[Leaf]:
     """Lists what `map_leaves` visits."""
-    found: list[Leaf] = []
-    map_leaves(lambda leaf: found.append(leaf), tree, keep_boxes=keep_boxes)
+    visited: list[Leaf] = []
+    map_leaves(visited.append, tree, keep_boxes=keep_boxes)
     paths: dict[Key, Path] = {}
-    for leaf in found:
-        if (other := paths.setdefault(leaf.key, leaf.path)) != leaf.path:
+    for leaf in visited:
+        other = paths.setdefault(leaf.key, leaf.path)
+        if other != leaf.path:
             raise ValueError(
                 f"The paths {other} and {leaf.path} are the same as strings, so a "
                 "checkpoint could not tell them apart. Rename one."
             )
-    return found
+    return visited
 
 
 def by_key(tree: Tree) -> dict[Key, Any]:
@@ -104,5 +107,6 @@ def down_to(tree: Tree, keys: Container[Key]) -> dict[Key, Any]:
 
 
 def present(tree: Tree) -> dict[Key, Any]:
-    """The values of `tree`, by path."""
-    return {k: v for k, v in by_key(tree).items() if not _arrays.is_gap(v)}
+    """The values of `tree` without its gaps, by path."""
+    values = by_key(tree)
+    return {key: value for key, value in values.items() if not _arrays.is_gap(value)}

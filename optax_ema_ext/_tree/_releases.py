@@ -39,7 +39,7 @@ def is_committed(array: Any) -> bool:
 
 @functools.cache
 def _has_barrier() -> bool:
-    """The first releases that have the barrier cannot vmap it."""
+    """Whether JAX has a barrier that it can vmap, which the first ones could not."""
     if not hasattr(jax.lax, "optimization_barrier"):
         return False
     row = jax.ShapeDtypeStruct((1,), jnp.float32)
@@ -58,7 +58,7 @@ def barrier(tree: Tree) -> Tree:
 def per_platform(
     operand: Tree, *, cpu: Callable[[Tree], Tree], default: Callable[[Tree], Tree]
 ) -> Tree:
-    """Calls the form that suits the platform. Both must give the same result."""
+    """Calls `cpu` on CPU, and `default` elsewhere. Both must give the same result."""
     if hasattr(jax, "shard_map"):
         return jax.lax.platform_dependent(operand, cpu=cpu, default=default)
     # While shard_map was experimental, it could not always trace that call.
@@ -69,7 +69,7 @@ def per_platform(
 
 
 def is_optax_state(node: object, name: str) -> bool:
-    """Whether `node` has this type of optax's, which an old release may lack."""
+    """Whether `node` is an instance of `optax.<name>`. An old optax may lack it."""
     return isinstance(node, getattr(optax, name, ()))
 
 
@@ -89,6 +89,7 @@ def loaded_nnx() -> Any:
 
 
 def require_nnx() -> ModuleType:
+    """Imports NNX, or raises an ImportError that says what to use without Flax."""
     try:
         return importlib.import_module("flax.nnx")
     except ModuleNotFoundError as error:
@@ -99,11 +100,13 @@ def require_nnx() -> ModuleType:
 
 
 def graph_mode() -> contextlib.AbstractContextManager[object]:
-    """NNX's mode that allows tied weights. An old Flax has no other."""
-    return getattr(loaded_nnx(), "set_graph_mode", contextlib.nullcontext)(True)
+    """NNX's mode that allows tied weights. An old Flax has no other mode."""
+    set_graph_mode = getattr(loaded_nnx(), "set_graph_mode", contextlib.nullcontext)
+    return set_graph_mode(True)
 
 
 def assign(variable: Any, value: Any) -> None:
+    """Replaces the value of an NNX Variable."""
     if hasattr(type(variable), "set_value"):
         variable.set_value(value)
     else:
@@ -111,7 +114,10 @@ def assign(variable: Any, value: Any) -> None:
 
 
 def is_stand_in(node: object) -> bool:
-    """Before Flax 0.11, a State has a `VariableState` in place of each Variable."""
+    """Whether `node` is a `VariableState`.
+
+    Before Flax 0.11, a State has such a stand-in in place of each Variable.
+    """
     nnx = loaded_nnx()
     if nnx is None or isinstance(node, nnx.Variable):
         return False
@@ -124,7 +130,10 @@ def as_variable(node: Any) -> Any:
 
 
 def _is_opaque_variable(node: object) -> bool:
-    """Before Flax 0.11, a Variable may be a leaf to JAX, which hides its array."""
+    """Whether `node` is a Variable of a Flax before 0.11.
+
+    Such a Variable may be a leaf to JAX, which hides its array.
+    """
     nnx = loaded_nnx()
     if nnx is None or "VariableState" not in vars(nnx):
         return False
@@ -170,4 +179,6 @@ def _children(node: Any) -> Iterable[tuple[Any, Any]]:
         return sorted(vars(node).items())
     if isinstance(node, Mapping):
         return sorted(node.items())
-    return enumerate(node) if isinstance(node, (list, tuple)) else ()
+    if isinstance(node, (list, tuple)):
+        return enumerate(node)
+    return ()

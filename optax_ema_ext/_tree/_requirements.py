@@ -20,7 +20,7 @@ def require_match(key: Key, average: Any, params: Mapping[Key, Any]) -> None:
         return
     shapes = {_keys.spell(k): v.shape for k, v in params.items() if _arrays.is_array(v)}
     closest = _messages.nearest(_keys.spell(key), shapes)
-    found = "no arrays" if closest is None else f"{closest!r} with {shapes[closest]}"
+    nearest = "no arrays" if closest is None else f"{closest!r} with {shapes[closest]}"
     fix = "Pass one optimizer's state, and a tree like the one it was initialised with."
     if not key:
         fix += " If the averager is inside optax.flatten, move it after that."
@@ -28,7 +28,7 @@ def require_match(key: Key, average: Any, params: Mapping[Key, Any]) -> None:
         fix += f" {_CHANGED}"
     raise ValueError(
         f"The stored average {_keys.spell(key)!r} with shape {average.shape} has no "
-        f"leaf of that path and shape in `params`; the nearest is {found}. {fix}"
+        f"leaf of that path and shape in `params`; the nearest is {nearest}. {fix}"
     )
 
 

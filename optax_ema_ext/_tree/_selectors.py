@@ -32,11 +32,12 @@ Mask: TypeAlias = Selector | Flags | Callable[[Tree], Flags]
 
 
 def is_layer(selector: object) -> TypeGuard[type]:
-    """Whether it is a Module type of NNX or of Equinox."""
-    return isinstance(selector, type) and (
-        _graphs.is_module_type(selector)
-        or any(x.__module__.startswith("equinox.") for x in selector.__mro__)
-    )
+    """Whether `selector` is a Module type of NNX or of Equinox."""
+    if not isinstance(selector, type):
+        return False
+    if _graphs.is_module_type(selector):
+        return True
+    return any(base.__module__.startswith("equinox.") for base in selector.__mro__)
 
 
 def matcher(selector: Selector) -> Callable[[Leaf], bool]:
@@ -71,25 +72,30 @@ def matcher(selector: Selector) -> Callable[[Leaf], bool]:
 def variable_filter(wrt: _graphs.Filter) -> Callable[[Leaf], bool]:
     """An NNX filter as a test on leaves. Leaves that are not Variables always pass."""
     predicate = _graphs.predicate(wrt)
-    return lambda leaf: (
-        not _graphs.is_variable(leaf.node) or predicate(leaf.path, leaf.node)
-    )
+
+    def test(leaf: Leaf) -> bool:
+        return not _graphs.is_variable(leaf.node) or predicate(leaf.path, leaf.node)
+
+    return test
 
 
 def _ask(predicate: Predicate, leaf: Leaf) -> bool:
     """Calls a user's predicate, on nothing but arrays and Variables."""
-    node = np.asarray(leaf.node) if isinstance(leaf.node, numbers.Number) else leaf.node
-    askable = _arrays.is_array(node) or _arrays.is_foreign(node)
-    askable = askable or _graphs.is_variable(node)
-    return askable and bool(predicate(leaf.path, node))
+    node = leaf.node
+    if isinstance(node, numbers.Number):
+        node = np.asarray(node)
+    if _arrays.has_shape(node) or _graphs.is_variable(node):
+        return bool(predicate(leaf.path, node))
+    return False
 
 
 def _takes(fn: Any, count: int) -> TypeGuard[Callable[..., Any]]:
     """Whether `fn` can be called with `count` positional arguments."""
     if isinstance(fn, type) or _graphs.is_variable(fn) or not callable(fn):
         return False
+    arguments = [None] * count
     try:
-        inspect.signature(fn).bind(*[None] * count)
+        inspect.signature(fn).bind(*arguments)
     except TypeError:
         return False
     return True
@@ -102,14 +108,22 @@ def advice(selector: Selector, leaves: Sequence[Leaf]) -> str:
     if isinstance(selector, (tuple, list)) and selector:
         selector = selector[0]
     if isinstance(selector, (str, re.Pattern)):
-        globs = {_keys.spell(key[: n + 1]) for key in keys for n in range(len(key))}
-        globs |= {f"**/{part}" for key in keys for part in key[1:]}
-        closest = _messages.nearest(str(getattr(selector, "pattern", selector)), globs)
+        pattern = str(getattr(selector, "pattern", selector))
+        closest = _messages.nearest(pattern, _simple_globs(keys))
         return f"Did you mean {closest!r}? {text}" if closest else text
     if isinstance(selector, type) and not is_layer(selector):
         kinds = sorted({type(leaf.node).__name__ for leaf in leaves})
         return f"The leaves have the types {kinds}; check `wrt`. {text}"
     return text
+
+
+def _simple_globs(keys: Sequence[Key]) -> set[str]:
+    """The globs to suggest: each subtree's path, and "**/name" for each inner name."""
+    globs = set()
+    for key in keys:
+        globs.update(_keys.spell(prefix) for prefix in _keys.prefixes(key) if prefix)
+        globs.update(f"**/{name}" for name in key[1:])
+    return globs
 
 
 def warn_unused(
@@ -119,11 +133,10 @@ def warn_unused(
     if isinstance(selector, (tuple, list)):
         for part in selector:
             warn_unused(part, leaves, matches)
-    elif (
-        isinstance(selector, (str, re.Pattern)) or is_layer(selector)
-    ) and not matches(selector):
-        message = f"{selector!r} matches no leaf. {advice(selector, leaves)}"
-        _messages.warn(message)
+        return
+    names_something = isinstance(selector, (str, re.Pattern)) or is_layer(selector)
+    if names_something and not matches(selector):
+        _messages.warn(f"{selector!r} matches no leaf. {advice(selector, leaves)}")
 
 
 def _is_flag(value: Any) -> bool:
@@ -135,10 +148,11 @@ def _is_flag_tree(mask: Mask) -> bool:
     return bool(flags) and all(map(_is_flag, flags))
 
 
-def _flagged(mask: Tree, leaves: Sequence[Leaf]) -> Callable[[Leaf], bool]:
-    """Reads a tree of bools by path, so that its containers need not match."""
-    flags = _paths.by_key(mask)
-    present = {leaf.key[:n] for leaf in leaves for n in range(len(leaf.path) + 1)}
+def _check_flags(flags: Mapping[Key, Any], leaves: Sequence[Leaf]) -> None:
+    """Raises unless each entry of a mask is one bool, at a path that the model has."""
+    present: set[Key] = set()
+    for leaf in leaves:
+        present.update(_keys.prefixes(leaf.key))
     gaps = {leaf.key: None for leaf in leaves if _arrays.is_gap(leaf.value)}
     for key, flag in flags.items():
         if _arrays.is_gap(flag):
@@ -153,6 +167,12 @@ def _flagged(mask: Tree, leaves: Sequence[Leaf]) -> Callable[[Leaf], bool]:
                 f"The mask has an entry {_keys.spell(key)!r} that `params` lacks. "
                 + advice(_keys.spell(key), leaves)
             )
+
+
+def _flagged(mask: Tree, leaves: Sequence[Leaf]) -> Callable[[Leaf], bool]:
+    """A tree of bools as a test on leaves, by path: its containers need not match."""
+    flags = _paths.by_key(mask)
+    _check_flags(flags, leaves)
 
     def test(leaf: Leaf) -> bool:
         key = _keys.covering(flags, leaf.key)
@@ -170,7 +190,9 @@ def averaged_keys(mask: Any, params: Tree) -> set[Key]:
     """The paths of the floating-point leaves of `params` that `mask` selects."""
     leaves = _paths.leaves(params)
     weights = [
-        x for x in leaves if _arrays.is_weight(x.value) or _arrays.is_foreign(x.value)
+        leaf
+        for leaf in leaves
+        if _arrays.is_weight(leaf.value) or _arrays.is_foreign(leaf.value)
     ]
     keys = _selected(mask, params, leaves, weights)
     for leaf in weights:
@@ -193,28 +215,39 @@ def newly_selected(
     Masks that are functions or Variable types are evaluated only at `init`, so they are
     not checked. Scalars are skipped, since they may have been Python numbers at `init`.
     """
-    left_out = [
-        Leaf(key, value, value)
-        for key, value in params.items()
-        if key in stored and _arrays.is_gap(stored[key])
-        if _arrays.is_weight(value) and value.shape
-    ]
+    left_out = []
+    for key, value in params.items():
+        is_masked = key in stored and _arrays.is_gap(stored[key])
+        if is_masked and _arrays.is_weight(value) and value.shape:
+            left_out.append(Leaf(key, value, value))
     if not left_out:
         return {}
+    test = _test_by_path(mask)
+    if test is None:
+        return {}
+    return dict.fromkeys(leaf.key for leaf in left_out if test(leaf))
+
+
+def _test_by_path(mask: Any) -> Callable[[Leaf], bool] | None:
+    """The test that `mask` stands for, or None if the test needs more than a path."""
     kinds = set(map(type, jax.tree.leaves(mask)))
     if kinds == {bool}:
         flags = _paths.by_key(mask)
-        found = (x for x in left_out if flags.get(_keys.covering(flags, x.key) or ()))
-    elif kinds <= {str, re.Pattern}:
-        found = filter(matcher(True if mask is None else mask), left_out)  # pyright: ignore[reportArgumentType]
-    else:
-        return {}
-    return dict.fromkeys(leaf.key for leaf in found)
+
+        def is_flagged(leaf: Leaf) -> bool:
+            key = _keys.covering(flags, leaf.key)
+            return key is not None and bool(flags[key])
+
+        return is_flagged
+    if kinds <= {str, re.Pattern}:
+        return matcher(True if mask is None else mask)
+    return None
 
 
 def _selected(
     mask: Any, params: Tree, leaves: Sequence[Leaf], weights: Sequence[Leaf]
 ) -> set[Key]:
+    """The paths of the `weights` that `mask` selects. `leaves` is all of `params`."""
     if mask is None or not weights:
         return {leaf.key for leaf in weights}
     if _is_flag_tree(mask):  # First, since an Equinox tree of bools is callable.
@@ -224,12 +257,15 @@ def _selected(
     else:
         test = matcher(mask)
     keys = {leaf.key for leaf in weights if test(leaf)}
+    # A group of optax.masked or multi_transform may have none of the selected leaves.
     in_group = any(isinstance(leaf.value, optax.MaskedNode) for leaf in leaves)
-    if not keys and not in_group:
+    if in_group:
+        return keys
+    if not keys:
         shown = "" if _is_flag_tree(mask) else f" {mask!r}"
         raise ValueError(
             f"The mask{shown} selects no floating-point leaf. {advice(mask, weights)}"
         )
-    if not in_group and not _is_flag_tree(mask):
+    if not _is_flag_tree(mask):
         warn_unused(mask, leaves, lambda part: any(map(matcher(part), leaves)))
     return keys

@@ -12,22 +12,37 @@ BOX = "value"
 
 
 def spell(path: Iterable[Hashable]) -> str:
+    """A path as text, such as "layers/0/kernel"."""
     return "/".join(map(str, path))
 
 
 def segments(key: Key) -> Key:
     """Splits names such as PyTorch's "h.0.weight" and Haiku's "net/linear"."""
-    return tuple(spell(key).replace(".", "/").split("/")) if key else ()
+    if not key:
+        return ()
+    return tuple(spell(key).replace(".", "/").split("/"))
+
+
+def prefixes(key: Key) -> Iterator[Key]:
+    """Each prefix of `key`, from the empty path to `key` itself."""
+    for length in range(len(key) + 1):
+        yield key[:length]
 
 
 def covering(table: Container[Key], key: Key) -> Key | None:
     """The longest prefix of `key` (or `key` itself) that is in `table`."""
-    return next((key[:n] for n in range(len(key), -1, -1) if key[:n] in table), None)
+    for length in range(len(key), -1, -1):
+        prefix = key[:length]
+        if prefix in table:
+            return prefix
+    return None
 
 
 def unboxed(key: Key, known: Container[Key]) -> Key:
     """Drops a trailing "value" from `key`, if the rest is one of the `known` paths."""
-    return key[:-1] if key[-1:] == (BOX,) and key[:-1] in known else key
+    if key[-1:] == (BOX,) and key[:-1] in known:
+        return key[:-1]
+    return key
 
 
 def bare(key: Key) -> Key:
@@ -36,7 +51,7 @@ def bare(key: Key) -> Key:
 
 
 def nest(table: Mapping[Key, Any]) -> Tree:
-    """The nested dicts that have these paths."""
+    """The nested dicts that hold each value of `table` at its path."""
     if () in table:
         return table[()]
     tree = {}

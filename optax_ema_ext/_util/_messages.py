@@ -16,7 +16,7 @@ _UNPRINTABLE = re.compile("[\0-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\ud
 class UnfilledWarning(UserWarning):
     """The checkpoint has no value for some weights or statistics of `like` or `params`.
 
-    Those keep the values that you passed in. That is expected if only a part
+    Those leaves keep the values that you passed in. That is expected if only a part
     of the model was saved or averaged, as with LoRA.
 
     Examples:
@@ -33,26 +33,29 @@ class OrderWarning(UserWarning):
 
 
 def printable(text: object) -> str:
-    """One line, in which whatever a terminal would act on is written as an escape."""
+    """`text` as one line, with an escape for each character that a terminal acts on."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Issues a warning from the line that called this package."""
-    frame, level = inspect.currentframe(), 1
+    frame = inspect.currentframe()
+    level = 1
     while frame and frame.f_globals.get("__name__", "").startswith(_NOT_CALLERS):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level += 1
     warnings.warn(printable(message), category, stacklevel=level)
 
 
 def listing(paths: Iterable[Iterable[Hashable]], most: int = 6) -> str:
-    """Names a few paths."""
+    """Quotes the first `most` paths, and says how many more there are."""
     names = [repr(_keys.spell(path)) for path in paths]
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
 
 
 def nearest(text: str, candidates: Iterable[str]) -> str | None:
+    """The candidate that is most like `text`, or None if there is no candidate."""
     matches = difflib.get_close_matches(text, set(candidates), n=1, cutoff=0.0)
     return matches[0] if matches else None
 
@@ -60,6 +63,8 @@ def nearest(text: str, candidates: Iterable[str]) -> str | None:
 def table(rows: Sequence[Sequence[object]], sides: str) -> list[str]:
     """Lines of aligned columns. `sides` has "<" or ">" for each column."""
     cells = [list(map(printable, row)) for row in rows]
-    widths = [max(len(row[n]) for row in cells) for n in range(len(sides))]
-    formats = [f"{side}{width}" for side, width in zip(sides, widths, strict=True)]
+    formats = []
+    for column, side in enumerate(sides):
+        width = max(len(row[column]) for row in cells)
+        formats.append(f"{side}{width}")
     return ["  ".join(map(format, row, formats)).rstrip() for row in cells]
