@@ -51,8 +51,8 @@ def layerwise_decay(
         type that matches each layer, in the order of their numbers. Or a tuple of
         those, in which an inner tuple is one layer.
       before: The leaves that come before the first layer, such as the embeddings.
-      after: Those that come after the last. If it is given, every trained weight must
-        be in `before`, `layers` or `after`, so that none is forgotten.
+      after: The leaves that come after the last layer. If it is given, every trained
+        weight must be in `before`, `layers` or `after`, so that none is forgotten.
       axis: The axis along which `layers` is stacked, if the shapes do not settle it.
       wrt: The Variables of a Module that are trained, if they are not all `nnx.Param`.
 
@@ -79,7 +79,8 @@ def layerwise_decay(
     early = [] if before is None else params.select_dotted(before)
     late = [] if after is None else params.select_dotted(after)
     _refuse_overlaps({"layers": list(distances), "before": early, "after": late})
-    distances |= dict.fromkeys(early, depth + 1) | dict.fromkeys(late, 0)
+    distances |= dict.fromkeys(early, depth + 1)
+    distances |= dict.fromkeys(late, 0)
 
     trained = params if wrt is PARAM else Params(model, wrt)
     unplaced = [key for key in trained.shapes if key not in distances]
@@ -97,13 +98,18 @@ def layerwise_decay(
 
 
 def _distances(groups: Sequence[Group], shapes: Shapes) -> tuple[dict[Key, Any], int]:
-    """L - i for each leaf in a layer, as an array for a stack; and L."""
+    """Each weight's distance from the output, and the number L of layers.
+
+    A weight of layer i has the distance L - i. A distance is an array that broadcasts
+    against its weight, with an entry for each layer if the weight is a stack.
+    """
     distances: dict[Key, Any] = {}
     total = 0
     for group in reversed(groups):
-        depth = (
-            1 if group.axis is None else _stack_depth(group.keys, group.axis, shapes)
-        )
+        if group.axis is None:
+            depth = 1
+        else:
+            depth = _stack_depth(group.keys, group.axis, shapes)
         for key in group.keys:
             if key in distances:
                 raise ValueError(
@@ -118,15 +124,18 @@ def _distances(groups: Sequence[Group], shapes: Shapes) -> tuple[dict[Key, Any],
 
 
 def _stack_depth(keys: Sequence[Key], axis: int, shapes: Shapes) -> int:
+    """The size along `axis` that the weights at `keys` must all have."""
     by_size: dict[int | None, Key] = {}
     for key in keys:
-        has_axis = -len(shapes[key]) <= axis < len(shapes[key])
-        by_size.setdefault(shapes[key][axis] if has_axis else None, key)
+        shape = shapes[key]
+        has_axis = -len(shape) <= axis < len(shape)
+        by_size.setdefault(shape[axis] if has_axis else None, key)
     depth = next(iter(by_size))
     if len(by_size) > 1 or depth is None:
-        sizes = (
-            f"{_keys.spell(k)} has {n or 'no such axis'}" for n, k in by_size.items()
-        )
+        sizes = [
+            f"{_keys.spell(key)} has {size or 'no such axis'}"
+            for size, key in by_size.items()
+        ]
         raise ValueError(
             f"A stack's weights must all have the same depth along axis {axis}, but "
             f"{', '.join(sizes)}. Check `layers` and `axis`."
@@ -135,6 +144,7 @@ def _stack_depth(keys: Sequence[Key], axis: int, shapes: Shapes) -> int:
 
 
 def _refuse_overlaps(selections: Mapping[str, Sequence[Key]]) -> None:
+    """Raises if two arguments select one leaf. `selections` is by argument name."""
     places: dict[Key, str] = {}
     for name, keys in selections.items():
         twice = [key for key in keys if key in places]
@@ -147,6 +157,8 @@ def _refuse_overlaps(selections: Mapping[str, Sequence[Key]]) -> None:
 
 
 def _scaling(factors: Mapping[Key, np.ndarray]) -> ByDepth:
+    """The transform that multiplies each update by the factor at its path."""
+
     def scale(leaf: Leaf) -> Any:
         update = leaf.value
         if _arrays.is_gap(update):

@@ -19,7 +19,12 @@ Rules = Mapping[Selector, Any]
 
 
 class Params:
-    """The leaves that take a label."""
+    """The leaves of a model that take a label, and the ways to select among them.
+
+    Attributes:
+      tree: The model as a pytree. For a Module, it is the State of the `wrt` Variables.
+      leaves: The leaves of `tree`, without its gaps.
+    """
 
     def __init__(self, params: Tree, wrt: Filter) -> None:
         is_module = _graphs.is_module(params)
@@ -30,10 +35,11 @@ class Params:
             if not _arrays.is_gap(leaf.node)
         ]
         if not self.leaves:
-            cause = f"the Module has no Variable that matches wrt={wrt!r}"
-            raise ValueError(
-                f"Nothing to label: {cause if is_module else '`params` has no leaves'}."
-            )
+            if is_module:
+                cause = f"the Module has no Variable that matches wrt={wrt!r}"
+            else:
+                cause = "`params` has no leaves"
+            raise ValueError(f"Nothing to label: {cause}.")
         ties = _releases.ties(params) if is_module else []
         self._index = _index.Index(self.leaves, ties, self._instances)
         self._params = params
@@ -42,34 +48,38 @@ class Params:
         """The paths of the Modules of this type."""
         if _graphs.is_module(self._params):
             nodes = _graphs.nodes(self._params)
-            return [path for path, x in nodes if isinstance(x, kind)]
+            return [path for path, node in nodes if isinstance(node, kind)]
         if _graphs.is_state(self._params):
             raise TypeError(
                 f"A State has no layer types, so {kind.__name__} cannot select from "
                 "it. Pass the model itself."
             )
         nodes = jax.tree_util.tree_leaves_with_path(
-            self._params, lambda x: isinstance(x, kind)
+            self._params, lambda node: isinstance(node, kind)
         )
-        return [tuple(map(_paths.plain, k)) for k, x in nodes if isinstance(x, kind)]
+        return [
+            tuple(map(_paths.plain, entries))
+            for entries, node in nodes
+            if isinstance(node, kind)
+        ]
 
     @functools.cached_property
     def shapes(self) -> dict[Key, tuple[int, ...]]:
         """The shape of each weight. Integers and keys are not trained."""
-        values = {leaf.key: leaf.value for leaf in self.leaves}
         return {
-            key: tuple(x.shape)
-            for key, x in values.items()
-            if _arrays.is_weight(x) or _arrays.is_foreign(x)
+            leaf.key: tuple(leaf.value.shape)
+            for leaf in self.leaves
+            if _arrays.is_weight(leaf.value) or _arrays.is_foreign(leaf.value)
         }
 
     @functools.cached_property
     def _dotted(self) -> _index.Index:
-        """An index of the leaves by their segments. Each holds its real key."""
+        """An index of the leaves by their segments. A leaf's value is its real key."""
         leaves = [Leaf(_keys.segments(x.key), x.key, x.node) for x in self.leaves]
         return _index.Index(leaves, [], lambda _: [])
 
     def _find_dotted(self, glob: str) -> list[Key]:
+        """The leaves that `glob` matches if a dot separates names, as a slash does."""
         return [leaf.value for leaf in self._dotted.find(glob.replace(".", "/"))]
 
     def nodes(self, selector: Selector) -> set[Key]:
@@ -82,7 +92,8 @@ class Params:
             raise TypeError(
                 f"Name layers by a glob or a Module type; got {selector!r}."
             )
-        if keys := self._find_dotted(selector):
+        keys = self._find_dotted(selector)
+        if keys:
             glob = _globs.Glob(selector.replace(".", "/"))
             return _outermost(map(_keys.segments, keys), glob.matches)
         nodes = _outermost(self.select(selector), _globs.Glob(selector).matches)
@@ -91,17 +102,24 @@ class Params:
     def select_dotted(self, selector: Selector) -> list[Key]:
         """Like `select_each`, but a glob may also end at a dot in a name."""
         if isinstance(selector, tuple | list):
-            parts = [x for x in selector if not isinstance(x, str | re.Pattern)]
-            keys = self.select(parts, required=False) if parts else []
-            for part in (x for x in selector if x not in parts):
-                keys += self.select_dotted(part)
-        elif isinstance(selector, str) and (keys := self._find_dotted(selector)):
-            keys += [leaf.key for leaf in self._index.find(selector)]
-        else:
-            keys = self.select(selector)
+            names = [part for part in selector if _is_name(part)]
+            others = [part for part in selector if not _is_name(part)]
+            keys = self.select(others, required=False) if others else []
+            for name in names:
+                keys += self.select_dotted(name)
+            return list(dict.fromkeys(keys))
+        keys = self._find_dotted(selector) if isinstance(selector, str) else []
+        if not keys:
+            return self.select(selector)
+        keys += [leaf.key for leaf in self._index.find(selector)]
         return list(dict.fromkeys(keys))
 
     def select(self, selector: Selector, *, required: bool = True) -> list[Key]:
+        """The paths of the leaves that `selector` matches, each once.
+
+        With `required`, it is an error if no leaf matches. Otherwise, and for a part of
+        a tuple, a glob, regex or Module type that matches nothing gives a warning.
+        """
         keys = list(dict.fromkeys(leaf.key for leaf in self._index.find(selector)))
         if required and not keys:
             advice = _selectors.advice(selector, self.leaves)
@@ -112,20 +130,26 @@ class Params:
 
     def select_each(self, selector: Selector) -> list[Key]:
         """Like `select`, but a misspelt name is an error within a tuple too."""
-        for part in selector if isinstance(selector, tuple | list) else ():
-            if isinstance(part, str | re.Pattern):
-                self.select(part)
+        if isinstance(selector, tuple | list):
+            for part in selector:
+                if _is_name(part):
+                    self.select(part)  # This raises if the name matches no leaf.
         return self.select(selector)
+
+
+def _is_name(selector: Selector) -> bool:
+    """Whether `selector` is a glob or a regex."""
+    return isinstance(selector, str | re.Pattern)
 
 
 def _outermost(keys: Iterable[Key], matches: Callable[[Key], bool]) -> set[Key]:
     """The shortest prefix of each key that matches, if one does."""
     nodes = set()
     for key in keys:
-        prefixes = (key[:depth] for depth in range(len(key) + 1))
-        node = next(filter(matches, prefixes), None)
-        if node is not None:
-            nodes.add(node)
+        for prefix in _keys.prefixes(key):
+            if matches(prefix):
+                nodes.add(prefix)
+                break
     return nodes
 
 
@@ -164,22 +188,20 @@ def matched(params: Params, rules: Rules) -> dict[Key, Any]:
                 f"The rule {selector!r} has no effect: earlier rules already label "
                 f"{_messages.listing(keys)}. The first match wins, so move it up."
             )
-        labels.update((key, label) for key in keys if key not in labels)
+        for key in keys:
+            labels.setdefault(key, label)
     return labels
 
 
 def _resolve(params: Params, rules: Rules | None, default: Any) -> dict[Key, Any]:
+    """The label of every leaf, from the arguments of `label_tree`."""
     if rules is None:
         labels = {leaf.key: leaf.key[0] for leaf in params.leaves if leaf.path}
     else:
         labels = matched(params, rules)
     rest = [leaf for leaf in params.leaves if leaf.key not in labels]
     # Functions and flags, which Equinox models hold as leaves, need no label.
-    missing = [
-        leaf.key
-        for leaf in rest
-        if any(map(_arrays.has_shape, jax.tree.leaves(leaf.value)))
-    ]
+    missing = [leaf.key for leaf in rest if _holds_an_array(leaf)]
     if missing and default is None:
         raise ValueError(
             f"No rule labels {_messages.listing(missing)}. Add a rule such as "
@@ -188,7 +210,12 @@ def _resolve(params: Params, rules: Rules | None, default: Any) -> dict[Key, Any
     return labels | {leaf.key: default for leaf in rest}
 
 
+def _holds_an_array(leaf: Leaf) -> bool:
+    return any(map(_arrays.has_shape, jax.tree.leaves(leaf.value)))
+
+
 def look_up(labels: Mapping[Key, Any], leaf: Leaf) -> Any:
+    """The label of `leaf`, or of the nearest subtree that holds it. A gap stays one."""
     if _arrays.is_gap(leaf.node):
         return leaf.node
     key = _keys.covering(labels, leaf.key)
@@ -203,6 +230,7 @@ def look_up(labels: Mapping[Key, Any], leaf: Leaf) -> Any:
 
 
 def fill(labels: Mapping[Key, Any], tree: Tree) -> Tree:
+    """A tree like `tree`, with each leaf's label in place of the leaf."""
     # A label replaces its Variable: nnx.Optimizer hands `init` Variables and
     # `update` bare arrays, and only such a tree is a prefix of both.
     return _paths.map_leaves(lambda leaf: look_up(labels, leaf), tree, keep_boxes=False)
@@ -240,8 +268,8 @@ def label_tree(
       >>> oe.label_tree(params, {"**/bias": "no_decay"}, default="rest")
       {'head': {'bias': 'no_decay', 'kernel': 'rest'}}
     """
-    found = Params(params, wrt)
-    return fill(_resolve(found, rules, default), found.tree)
+    model = Params(params, wrt)
+    return fill(_resolve(model, rules, default), model.tree)
 
 
 def label_fn(
@@ -291,15 +319,17 @@ def mask_tree(
       >>> oe.mask_tree(params, exclude="**/bias")
       {'head': {'bias': False, 'kernel': True}}
     """
-    found = Params(params, wrt)
-    excluded = found.select(exclude, required=False)
-    keys = _without(found.select(selector), excluded, exclude)
-    return fill({leaf.key: leaf.key in keys for leaf in found.leaves}, found.tree)
+    model = Params(params, wrt)
+    excluded = model.select(exclude, required=False)
+    keys = _without(model.select(selector), excluded, exclude)
+    flags = {leaf.key: leaf.key in keys for leaf in model.leaves}
+    return fill(flags, model.tree)
 
 
 def _without(
     selected: list[Key], excluded: list[Key], exclude: Selector
 ) -> frozenset[Key]:
+    """`selected` without `excluded`. If no key is left, an error blames `exclude`."""
     keys = frozenset(selected).difference(excluded)
     if not keys:
         raise ValueError(
@@ -311,7 +341,7 @@ def _without(
 
 @dataclasses.dataclass(frozen=True)
 class _PathFilter:
-    """An NNX filter. Equal ones hash alike, so they share a compilation."""
+    """An NNX filter by path. Equal filters hash alike, so they share a compilation."""
 
     keys: frozenset[Key]
 
@@ -343,6 +373,6 @@ def wrt_filter(
       >>> list(nnx.state(model, oe.wrt_filter(model, exclude="kernel")))
       ['bias']
     """
-    found = Params(params, wrt)
-    excluded = [] if exclude is None else found.select_each(exclude)
-    return _PathFilter(_without(found.select_each(selector), excluded, exclude))
+    model = Params(params, wrt)
+    excluded = [] if exclude is None else model.select_each(exclude)
+    return _PathFilter(_without(model.select_each(selector), excluded, exclude))

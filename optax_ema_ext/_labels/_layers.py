@@ -19,7 +19,7 @@ Axes = tuple[int, ...]
 
 
 class Matrix(NamedTuple):
-    """The axes of a weight. Those of `stack` come from a scan or a vmap."""
+    """The axes of a weight. The axes in `stack` come from a scan or a vmap."""
 
     inputs: Axes
     outputs: Axes
@@ -65,31 +65,39 @@ class Layers:
         self._axes_below = functools.cache(self._find_axes_below)
 
     def is_stacked(self, keys: Iterable[Key]) -> bool | None:
-        """Whether all the known layers among these are, or None if none is known."""
+        """Whether the known matrices at `keys` are all stacked; None without any."""
         stacks = [self.readings[key][0].stack for key in keys if key in self.readings]
         return all(stacks) if stacks else None
 
     def stack_axes(self, keys: Sequence[Key]) -> list[int]:
         """The axes along which all these weights could be one stack."""
-        rank = min(len(self._shapes[key]) for key in keys)
-        axes = [*range(rank), *range(-rank, 0)]
-        axes = [x for x in axes if len({self._shapes[key][x] for key in keys}) == 1]
-        axes = [x for x in axes if all(self._can_stack(key, x) for key in keys)]
-        if len({len(self._shapes[key]) for key in keys}) == 1:
-            return [x for x in axes if x >= 0]  # The negative ones are the same.
-        return axes
+        ranks = {len(self._shapes[key]) for key in keys}
+        lowest_rank = min(ranks)
+        candidates = list(range(lowest_rank))
+        if len(ranks) > 1:  # With only one rank, the negative axes are the same axes.
+            candidates += range(-lowest_rank, 0)
+        return [axis for axis in candidates if self._can_stack(keys, axis)]
 
-    def _can_stack(self, key: Key, axis: int) -> bool:
-        return key not in self.readings or bool(self._along(key, [axis]))
+    def _can_stack(self, keys: Sequence[Key], axis: int) -> bool:
+        """Whether the weights agree in size along `axis`, and their layers allow it."""
+        sizes = {self._shapes[key][axis] for key in keys}
+        if len(sizes) != 1:
+            return False
+        return all(self._along(key, [axis]) for key in keys if key in self.readings)
 
     def _along(self, key: Key, axes: Iterable[int]) -> list[Matrix]:
-        """The readings of a matrix that have one of these as an axis of the stack."""
+        """The readings of a matrix that have one of `axes` as an axis of the stack."""
         rank = len(self._shapes[key])
-        positions = {x % rank for x in axes if -rank <= x < rank}
-        return [x for x in self.readings[key] if positions.intersection(x.stack)]
+        positions = {axis % rank for axis in axes if -rank <= axis < rank}
+        readings = self.readings[key]
+        return [matrix for matrix in readings if positions.intersection(matrix.stack)]
 
     def matrix(self, key: Key, axis: int | None) -> Matrix:
-        """Of several readings, it takes the one that fits the weights around it too."""
+        """The axes of the matrix at `key`.
+
+        Of several readings, the result is the one that is stacked along the user's
+        `axis`, if that is given, and that fits the weights around the matrix too.
+        """
         readings = self.readings[key]
         if len(readings) > 1 and axis is not None:
             readings = self._along(key, [axis])
@@ -99,18 +107,21 @@ class Layers:
             fitting = self._along(key, self._axes_below(key[:depth]))
             if not set(fitting).intersection(readings):
                 break  # This Module is more than the stack.
-            readings = [x for x in readings if x in fitting]
+            readings = [matrix for matrix in readings if matrix in fitting]
         if len(readings) != 1:
-            choices = sorted({x for each in self.readings[key] for x in each.stack})
+            choices: set[int] = set()
+            for matrix in self.readings[key]:
+                choices.update(matrix.stack)
             raise ValueError(
                 f"{_keys.spell(key)!r} has the shape {self._shapes[key]}, so it could "
-                f"be stacked along any of the axes {choices}. Pass that one as `axis`, "
-                "or give this weight a rule."
+                f"be stacked along any of the axes {sorted(choices)}. Pass that one as "
+                "`axis`, or give this weight a rule."
             )
         return readings[0]
 
     @functools.cached_property
     def _keys_below(self) -> Mapping[Key, list[Key]]:
+        """For each inner node of the model, the weights below the node."""
         below = collections.defaultdict(list)
         for key in self._shapes:
             for depth in range(len(key)):
@@ -118,26 +129,40 @@ class Layers:
         return below
 
     def _find_axes_below(self, node: Key) -> list[int]:
+        """The axes along which the weights below `node` could be one stack."""
         return self.stack_axes(self._keys_below[node])
 
 
 def _layers_of(model: Tree, shapes: Mapping[Key, tuple[int, ...]]) -> Iterator[_Layer]:
-    modules = _flax_modules(model) if _graphs.is_module(model) else _equinox(model, ())
+    """Each Module of the model, with its weights among `shapes`."""
+    if _graphs.is_module(model):
+        modules = _flax_modules(model)
+    else:
+        modules = _equinox_modules(model, ())
     for module, keys in modules:
         keys = {name: key for name, key in keys.items() if key in shapes}
         yield _Layer(module, keys, {name: shapes[key] for name, key in keys.items()})
 
 
 def _flax_modules(model: Any) -> Iterator[tuple[Any, dict[str, Key]]]:
-    """A tied weight has the one path under which the State holds it."""
+    """Each NNX Module, and the paths of its Variables and Modules by attribute.
+
+    A tied weight has the one path under which the State holds it.
+    """
     nodes = _graphs.nodes(model)
     keys = {id(node): tuple(map(str, path)) for path, node in nodes}
     for _, node in nodes:
         if _graphs.is_module(node):
-            yield node, {k: keys[id(x)] for k, x in vars(node).items() if id(x) in keys}
+            by_attribute = {
+                name: keys[id(child)]
+                for name, child in vars(node).items()
+                if id(child) in keys
+            }
+            yield node, by_attribute
 
 
-def _equinox(tree: Tree, prefix: Key) -> Iterator[tuple[Any, dict[str, Key]]]:
+def _equinox_modules(tree: Tree, prefix: Key) -> Iterator[tuple[Any, dict[str, Key]]]:
+    """Each Equinox Module in `tree`, and the paths of its arrays by attribute."""
     module_type = getattr(sys.modules.get("equinox"), "Module", None)
     if module_type is None:
         return
@@ -148,7 +173,7 @@ def _equinox(tree: Tree, prefix: Key) -> Iterator[tuple[Any, dict[str, Key]]]:
     for path, child in children:
         names = tuple(str(_paths.plain(entry)) for entry in path)
         if isinstance(child, module_type):
-            yield from _equinox(child, prefix + names)
+            yield from _equinox_modules(child, prefix + names)
         elif len(names) == 1 and _arrays.is_array(child):
             keys[names[0]] = prefix + names
     if isinstance(tree, module_type):
@@ -160,7 +185,10 @@ def _readings(layer: _Layer) -> dict[str, list[Matrix]]:
     readings = collections.defaultdict(list)
     for layout in _layouts.layouts(layer.module, layer.shapes):
         for stack in _possible_stacks(layout, layer.shapes):
-            placed = {k: _placed(x, layer.shapes[k], stack) for k, x in layout.items()}
+            placed = {
+                name: _placed(axes, layer.shapes[name], stack)
+                for name, axes in layout.items()
+            }
             if all(placed.values()):
                 for name, matrix in placed.items():
                     readings[name].append(matrix)
@@ -168,13 +196,15 @@ def _readings(layer: _Layer) -> dict[str, list[Matrix]]:
 
 
 def _possible_stacks(layout: Layout, shapes: Shapes) -> Iterable[Axes]:
+    """Each choice of positions for the extra axes of the layout's first matrix."""
     name = next(iter(layout))
     rank = len(shapes[name])
-    return itertools.combinations(range(rank), max(rank - len(layout[name]), 0))
+    extra_axes = max(rank - len(layout[name]), 0)
+    return itertools.combinations(range(rank), extra_axes)
 
 
 def _placed(axes: Sequence[Axis], shape: tuple[int, ...], stack: Axes) -> Matrix | None:
-    """A weight's axes, if it has these apart from those of `stack`."""
+    """The positions of `axes` in `shape` around `stack`, or None if they do not fit."""
     positions = [n for n in range(len(shape)) if n not in stack]
     if len(positions) != len(axes):
         return None

@@ -9,7 +9,7 @@ from optax_ema_ext._tree import _releases
 
 Role = Literal["input", "output", "batch"]
 _EQUATION = re.compile(r"(?P<input>[\w.]*),(?P<weight>\w+)(->(?P<result>[\w.]*))?")
-# Many models define their own norms and embeddings, so those are known by name.
+# Many models define their own norms and embeddings, so such layers are known by name.
 _ADAM_CLASS = re.compile(r"(Norm|Embed|Embedder|Embedding)$")
 _ADAM_ATTRIBUTE = re.compile(r"^bias$|embed(ding)?s?$")
 
@@ -30,17 +30,25 @@ def _axes(role: Role, *sizes: int) -> tuple[Axis, ...]:
 
 
 def _product(inputs: int, outputs: int) -> tuple[Axis, ...]:
+    """The axes of a matrix that has its inputs first."""
     return Axis("input", inputs), Axis("output", outputs)
+
+
+def _transposed_product(inputs: int, outputs: int) -> tuple[Axis, ...]:
+    """The axes of a matrix that has its outputs first."""
+    return Axis("output", outputs), Axis("input", inputs)
 
 
 def layouts(layer: Any, shapes: Shapes) -> list[Layout]:
     """Each layout that a layer's matrices may have. An unknown layer has none."""
     candidates = [*_of_flax(layer, shapes), *_of_equinox(layer)]
-    candidates = candidates or _of_an_einsum(layer, shapes)
+    if not candidates:
+        candidates = _of_an_einsum(layer, shapes)
     return [layout for layout in candidates if layout.keys() <= shapes.keys()]
 
 
 def _of_flax(layer: Any, shapes: Shapes) -> Iterator[Layout]:
+    """The layouts of one of NNX's own layers."""
     nnx = _releases.loaded_nnx()
     if nnx is None:
         return
@@ -49,10 +57,11 @@ def _of_flax(layer: Any, shapes: Shapes) -> Iterator[Layout]:
     elif isinstance(layer, nnx.LinearGeneral):
         batch = _axes("batch", *layer.batch_axis.values())
         inputs = _axes("input", *layer.in_features)
-        yield {"kernel": batch + inputs + _axes("output", *layer.out_features)}
+        outputs = _axes("output", *layer.out_features)
+        yield {"kernel": batch + inputs + outputs}
     elif isinstance(layer, nnx.ConvTranspose) and layer.transpose_kernel:
         *window, outputs, inputs = layer.kernel_shape
-        yield {"kernel": _axes("input", *window) + _product(inputs, outputs)[::-1]}
+        yield {"kernel": _axes("input", *window) + _transposed_product(inputs, outputs)}
     elif isinstance(layer, nnx.Conv | nnx.ConvTranspose):
         *window, inputs, outputs = layer.kernel_shape
         yield {"kernel": _axes("input", *window) + _product(inputs, outputs)}
@@ -65,25 +74,36 @@ def _of_flax(layer: Any, shapes: Shapes) -> Iterator[Layout]:
 
 
 def _of_equinox(layer: Any) -> Iterator[Layout]:
+    """The layouts of one of Equinox's own layers."""
     nn = sys.modules.get("equinox.nn")
     if nn is None:
         return
     if isinstance(layer, nn.Linear):
-        sizes = layer.in_features, layer.out_features
-        yield {"weight": _product(*(1 if x == "scalar" else x for x in sizes))[::-1]}
+        inputs = 1 if layer.in_features == "scalar" else layer.in_features
+        outputs = 1 if layer.out_features == "scalar" else layer.out_features
+        yield {"weight": _transposed_product(inputs, outputs)}
     elif isinstance(layer, nn.Conv | nn.ConvTranspose):
-        channels = _product(layer.in_channels // layer.groups, layer.out_channels)
-        yield {"weight": channels[::-1] + _axes("input", *layer.kernel_size)}
+        inputs = layer.in_channels // layer.groups
+        channels = _transposed_product(inputs, layer.out_channels)
+        yield {"weight": channels + _axes("input", *layer.kernel_size)}
 
 
 def _of_an_einsum(layer: Any, shapes: Shapes) -> list[Layout]:
-    """For any Module with an `einsum_str`, and one weight that has enough axes."""
+    """The layout of any Module with an `einsum_str` and one weight with enough axes."""
     equation = getattr(layer, "einsum_str", None)
-    match = isinstance(equation, str) and _EQUATION.fullmatch("".join(equation.split()))
-    roles = _einsum_roles(match) if match else None
-    if not match or roles is None or _may_be_reversed(layer, match):
+    if not isinstance(equation, str):
         return []
-    names = [k for k, x in shapes.items() if k != "bias" and len(x) >= len(roles)]
+    match = _EQUATION.fullmatch("".join(equation.split()))
+    if match is None:
+        return []
+    roles = _einsum_roles(match)
+    if roles is None or _may_be_reversed(layer, match):
+        return []
+    names = [
+        name
+        for name, shape in shapes.items()
+        if name != "bias" and len(shape) >= len(roles)
+    ]
     if len(names) != 1:
         return []
     sizes = getattr(layer, "kernel_shape", None) or getattr(layer, "shape", None)
@@ -98,8 +118,9 @@ def _may_be_reversed(layer: Any, match: re.Match[str]) -> bool:
     """Whether the weight may be the first operand, as in "DNH,BTD->BTNH"."""
     if isinstance(layer, getattr(_releases.loaded_nnx(), "Einsum", ())):
         return False
-    last = (match["result"] or "")[-1:]
-    return len(match["input"]) == len(match["weight"]) and last not in match["weight"]
+    if not match["result"] or len(match["input"]) != len(match["weight"]):
+        return False
+    return match["result"][-1] not in match["weight"]
 
 
 def _einsum_roles(match: re.Match[str]) -> list[Role] | None:
@@ -107,7 +128,7 @@ def _einsum_roles(match: re.Match[str]) -> list[Role] | None:
     if len(set(match["weight"])) < len(match["weight"]):
         return None
     result = match["result"]
-    if result is None:  # Then it has the letters that occur once.
+    if result is None:  # Then the result has the letters that occur once.
         result = set(match["input"]) ^ set(match["weight"])
     roles: list[Role] = []
     for letter in match["weight"]:
@@ -121,7 +142,10 @@ def _einsum_roles(match: re.Match[str]) -> list[Role] | None:
 
 
 def is_an_embedding(layer: Any) -> bool:
-    """Whether the layer is a library's own. Weights that are tied to it stay so too."""
+    """Whether the layer is the embedding of NNX or of Equinox.
+
+    Its weight counts as an embedding even if another layer is tied to that weight.
+    """
     flax = getattr(_releases.loaded_nnx(), "Embed", ())
     equinox = getattr(sys.modules.get("equinox.nn"), "Embedding", ())
     return isinstance(layer, (flax, equinox))

@@ -72,16 +72,24 @@ def muon_dimensions(
         if key in layers.readings:
             inputs, outputs, _ = layers.matrix(key, axis)
             numbers[key] = optax.contrib.MuonDimensionNumbers(inputs, outputs)
-        elif sum(size > 1 for size in shape) > 1:
+        elif _is_matrix(shape):
             unknown.append(key)
     numbers = {leaf.key: numbers.get(leaf.key) for leaf in trained.leaves}
-    _check_coverage(trained.shapes, [key for key, x in numbers.items() if x], unknown)
+    for_muon = [key for key, axes in numbers.items() if axes is not None]
+    _check_coverage(trained.shapes, for_muon, unknown)
     if _graphs.is_module(model):
         return _labels.fill(numbers, trained.tree)
     return lambda params: _labels.fill(numbers, params)
 
 
+def _is_matrix(shape: tuple[int, ...]) -> bool:
+    """Whether at least two axes are longer than 1."""
+    long_axes = [size for size in shape if size > 1]
+    return len(long_axes) >= 2
+
+
 def _by_rules(params: Params, rules: Rules) -> dict[Key, Any]:
+    """The checked dimension numbers, or None, of each weight that a rule matches."""
     numbers = _labels.matched(params, rules)
     for key, given in numbers.items():
         if given is None:
@@ -96,11 +104,14 @@ def _by_rules(params: Params, rules: Rules) -> dict[Key, Any]:
                 f"{given} does not fit {_keys.spell(key)!r}, which has the shape "
                 f"{params.shapes[key]}. Narrow the rule, or name other axes."
             )
-    return {key: x for key, x in numbers.items() if key in params.shapes}
+    return {key: given for key, given in numbers.items() if key in params.shapes}
 
 
 def _fits(numbers: "optax.contrib.MuonDimensionNumbers", rank: int) -> bool:
-    """Whether these are different axes that exist. optax would wrap others around."""
+    """Whether `numbers` names different axes that all exist in an array of this rank.
+
+    optax would wrap an axis that does not exist around.
+    """
     axes = np.append(numbers.reduction_axis, numbers.output_axis).tolist()
     if not all(-rank <= axis < rank for axis in axes):
         return False
@@ -110,6 +121,7 @@ def _fits(numbers: "optax.contrib.MuonDimensionNumbers", rank: int) -> bool:
 def _check_coverage(
     shapes: Mapping[Key, tuple[int, ...]], for_muon: list[Key], unknown: list[Key]
 ) -> None:
+    """Warns of `unknown` matrices. Raises if they outweigh Muon's, or it has none."""
     known_count = sum(math.prod(shapes[key]) for key in for_muon)
     unknown_count = sum(math.prod(shapes[key]) for key in unknown)
     advice = "Give them their axes in `rules`, or list them in `exclude`."

@@ -1,7 +1,7 @@
 """Reads the `layers` of `layerwise_decay` as a sequence of layers and stacks.
 
 docs/labels.md has these rules as a table. A path here is in segments: a dot in a name
-separates two, as a slash does.
+separates two segments, as a slash does.
 """
 
 import collections
@@ -16,6 +16,10 @@ from optax_ema_ext._util import _keys, _messages
 from optax_ema_ext._util._keys import Key
 
 _NUMBER = re.compile(r"(\d+)")
+_MOST_PATTERNS_SHOWN = 6
+
+# For a parent and a pattern of names, the sort keys of the layers' names, in order.
+_Spans = Mapping[tuple[Key, str], Sequence[Any]]
 
 
 class Group(NamedTuple):
@@ -33,13 +37,13 @@ class Group(NamedTuple):
 
 
 def _natural(path: Iterable[str]) -> list[Any]:
-    """Sorts "layer_2" before "layer_10"."""
-    parts = _NUMBER.split(_keys.spell(path))
-    return [int(x) if n % 2 else x for n, x in enumerate(parts)]
+    """A sort key that puts "layer_2" before "layer_10"."""
+    parts = _NUMBER.split(_keys.spell(path))  # Text and numbers alternate.
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
 def _pattern(path: Iterable[str]) -> str:
-    """What a path has in common with those that differ from it only in numbers."""
+    """The path with "*" for each number, which the paths of a series have in common."""
     return _NUMBER.sub("*", _keys.spell(path))
 
 
@@ -51,9 +55,9 @@ class Reader:
     """Applies the rules to one model.
 
     Args:
-      params: Its leaves.
-      layers: What its layer types say.
-      axis: The user's.
+      params: The model's leaves.
+      layers: What the model's layer types say.
+      axis: The `axis` that the user passed to `layerwise_decay`.
     """
 
     def __init__(self, params: Params, layers: Layers, axis: int | None) -> None:
@@ -62,9 +66,8 @@ class Reader:
         self._axis = axis
         self._below: dict[Key, list[Key]] = collections.defaultdict(list)
         for key in params.shapes:
-            path = _keys.segments(key)
-            for depth in range(len(path) + 1):
-                self._below[path[:depth]].append(key)
+            for node in _keys.prefixes(_keys.segments(key)):
+                self._below[node].append(key)
 
     def groups(self, layers: Any) -> list[Group]:
         """The layers and stacks, from the input to the output."""
@@ -81,42 +84,57 @@ class Reader:
         return groups
 
     def _nodes(self, selector: Selector) -> list[Key]:
-        nodes = [x for x in self._params.nodes(selector) if x in self._below]
+        """The nodes that `selector` names and that hold a weight, in natural order."""
+        nodes = [node for node in self._params.nodes(selector) if node in self._below]
         return sorted(nodes, key=_natural)
 
     def _joined(self, selectors: Iterable[Selector]) -> Group:
-        """A tuple inside `layers` is one layer."""
-        nodes = [node for selector in selectors for node in self._nodes(selector)]
-        keys = list(dict.fromkeys(key for node in nodes for key in self._below[node]))
+        """The one layer that a tuple inside `layers` stands for."""
+        nodes = []
+        for selector in selectors:
+            nodes += self._nodes(selector)
+        keys = []
+        for node in nodes:
+            keys += self._below[node]
         if not keys:
             raise ValueError(
                 f"{selectors!r} in `layers` holds no weight. Leave it out."
             )
-        return Group(nodes, keys)
+        return Group(nodes, list(dict.fromkeys(keys)))
 
     def _matches(self, selector: Selector) -> list[Group]:
-        """Each match of a glob or a type is a layer, or a stack."""
+        """A layer or a stack for each match of a glob or a Module type."""
         nodes = self._nodes(selector)
         patterns = list(dict.fromkeys(map(_pattern, nodes)))
         if len(patterns) > 1:
+            shown = patterns[:_MOST_PATTERNS_SHOWN]
             raise ValueError(
                 f"In `layers`, {selector!r} matches parts whose names differ in more "
-                f"than numbers, so their order is unknown: {patterns[:6]}. Name each "
+                f"than numbers, so their order is unknown: {shown}. Name each "
                 "in a tuple, from the input to the output. If they are the parts of a "
                 "layer or a stack, name that instead."
             )
         return [
-            self._stack(x) if self._is_stack(x) else Group([x], self._below[x])
-            for x in nodes
+            self._stack(node) if self._is_stack(node) else self._layer(node)
+            for node in nodes
         ]
 
+    def _layer(self, node: Key) -> Group:
+        """The weights below `node`, as one layer."""
+        return Group([node], self._below[node])
+
     def _is_stack(self, node: Key) -> bool:
-        """Layer types settle it. Without them, passing `axis` says that it is."""
+        """Whether the layer types, or else a given `axis`, make `node` a stack."""
         is_stacked = self._layers.is_stacked(self._below[node])
-        return self._axis is not None if is_stacked is None else is_stacked
+        if is_stacked is None:
+            return self._axis is not None
+        return is_stacked
 
     def _at_a_path(self, node: Key, is_alone: bool) -> list[Group]:
-        """A path names a stack or a list. In a tuple, it may also name one layer."""
+        """The groups that a path without wildcards names: a stack, or a list's items.
+
+        Unless the path `is_alone` in `layers`, it may also name one layer.
+        """
         items = self._items(node)
         if self._is_stack(node):
             if items and self._axis is None:
@@ -131,40 +149,42 @@ class Reader:
             return [self._untyped_stack(node, axes)]
         if is_alone or could_be_a_stack:
             raise _unclear(node, "is not plainly a list of layers or a stack")
-        return [Group([node], keys)]
+        return [self._layer(node)]
 
     def _children(self, node: Key) -> list[Key]:
         paths = {_keys.segments(key)[: len(node) + 1] for key in self._below[node]}
         return sorted(paths - {node}, key=_natural)
 
     def _items(self, node: Key) -> list[Key]:
-        """A list's items, if it is one. A Sequential has them under `layers`."""
+        """The items of a list, or else nothing. A Sequential has them in `layers`."""
         children = self._children(node)
         if all(child[-1].isdigit() for child in children):
             return children
         return self._items(children[0]) if len(children) == 1 else []
 
     def _list(self, node: Key, items: Sequence[Key]) -> list[Group]:
+        """A layer for each of the `items` of the list at `node`."""
         inner = self._items(items[0]) if len(items) == 1 else []
         if len(inner) > 1:
             raise ValueError(
                 f"{_keys.spell(node)!r} holds nothing but another list, so it would be "
                 f"one layer. Pass {_keys.spell(inner[0][:-1])!r} as `layers`."
             )
-        return [Group([item], self._below[item]) for item in items]
+        return [self._layer(item) for item in items]
 
     def _untyped_stack(self, node: Key, axes: Sequence[int]) -> Group:
-        """Without types, it is a stack only if nothing else fits the shapes."""
+        """`node` as a stack along axis 0. Raises if anything else fits the shapes."""
         keys = self._below[node]
         ranks = {len(self._params.shapes[key]) for key in keys}
         children = self._children(node)
-        is_numbered = children and all(_NUMBER.search(x[-1]) for x in children)
+        is_numbered = bool(children) and all(_NUMBER.search(x[-1]) for x in children)
         may_be_one_layer = 1 in ranks and len(ranks) > 1  # As a norm and a matrix are.
         if len(axes) > 1 or is_numbered or may_be_one_layer:
             raise _unclear(node, "is not plainly a stack along its first axis")
         return Group([node], keys, 0)
 
     def _stack(self, node: Key) -> Group:
+        """`node` as a stack, along the user's axis or else the only axis that fits."""
         keys = self._below[node]
         axes = self._layers.stack_axes(keys) if self._axis is None else [self._axis]
         if len(axes) != 1:
@@ -177,6 +197,7 @@ class Reader:
 
 
 def _unclear(node: Key, cause: str) -> ValueError:
+    """The error for a path in `layers` that could be read in several ways."""
     path = _keys.spell(node)
     return ValueError(
         f"In `layers`, {path!r} {cause}. If it is a stack, pass `axis`. If it holds "
@@ -187,16 +208,7 @@ def _unclear(node: Key, cause: str) -> ValueError:
 
 def refuse_gaps(groups: Iterable[Group], unplaced: Iterable[Key]) -> None:
     """Raises if a weight that has no place lies between two layers."""
-    branches: dict[Key, set[str]] = collections.defaultdict(set)
-    for node in (node for group in groups for node in group.nodes):
-        for depth, name in enumerate(node):
-            branches[node[:depth]].add(name)
-    spans: dict[tuple[Key, str], list[Any]] = collections.defaultdict(list)
-    for parent, names in branches.items():
-        for name in (
-            sorted(names, key=lambda x: _natural([x])) if len(names) > 1 else ()
-        ):
-            spans[parent, _pattern([name])].append(_natural([name]))
+    spans = _spans(groups)
     between = [key for key in unplaced if _is_within(_keys.segments(key), spans)]
     if between:
         raise ValueError(
@@ -206,8 +218,23 @@ def refuse_gaps(groups: Iterable[Group], unplaced: Iterable[Key]) -> None:
         )
 
 
-def _is_within(path: Key, spans: Mapping[tuple[Key, str], Sequence[Any]]) -> bool:
-    """Whether, where the layers branch, it is in one branch or numbered among them."""
+def _spans(groups: Iterable[Group]) -> _Spans:
+    """The names of the branches, at each node where the paths of the layers part."""
+    branches: dict[Key, set[str]] = collections.defaultdict(set)
+    for group in groups:
+        for node in group.nodes:
+            for depth, name in enumerate(node):
+                branches[node[:depth]].add(name)
+    spans = collections.defaultdict(list)
+    for parent, names in branches.items():
+        if len(names) > 1:
+            for name in names:
+                spans[parent, _pattern([name])].append(_natural([name]))
+    return {place: sorted(span) for place, span in spans.items()}
+
+
+def _is_within(path: Key, spans: _Spans) -> bool:
+    """Whether `path` is in a branch of the layers, or numbered among the branches."""
     for depth, name in enumerate(path):
         span = spans.get((path[:depth], _pattern([name])))
         if span and span[0] <= _natural([name]) <= span[-1]:

@@ -49,13 +49,15 @@ def label_table(params: Tree, labels: Tree, *, wrt: Filter = PARAM) -> str:
             label = spell(_labels.look_up(table, leaf))
             rows.append((_keys.spell(leaf.path), str(leaf.value.shape), label))
             sizes[label].append(math.prod(leaf.value.shape))
-    totals = [(label, str(len(n)), f"{sum(n):,}") for label, n in sizes.items()]
-    tables = rows, [("label", "arrays", "weights"), *totals]
-    return "\n\n".join("\n".join(_messages.table(x, "<<<")) for x in tables)
+    totals = [("label", "arrays", "weights")]
+    for label, array_sizes in sizes.items():
+        totals.append((label, str(len(array_sizes)), f"{sum(array_sizes):,}"))
+    lines = [*_messages.table(rows, "<<<"), "", *_messages.table(totals, "<<<")]
+    return "\n".join(lines)
 
 
 def _by_key(labels: Any, tree: Tree) -> tuple[Mapping[Key, Any], Callable[[Any], str]]:
-    """The labels by path, and how to write one."""
+    """The labels by path, and the function that writes a label as text."""
     if isinstance(labels, ByDepth):
         return labels.factors, _spell_factors
     if isinstance(labels, optax.GradientTransformation):
@@ -66,7 +68,9 @@ def _by_key(labels: Any, tree: Tree) -> tuple[Mapping[Key, Any], Callable[[Any],
     if callable(labels) and jax.tree_util.all_leaves([labels]):
         labels = labels(tree)
     table = _paths.down_to(labels, _paths.by_key(tree))
-    return table, _spell_axes if any(map(_is_for_muon, table.values())) else str
+    if any(map(_is_for_muon, table.values())):
+        return table, _spell_axes
+    return table, str
 
 
 def _spell_factors(factors: np.ndarray) -> str:
@@ -83,5 +87,6 @@ def _is_for_muon(label: Any) -> bool:
 def _spell_axes(label: Any) -> str:
     if not _is_for_muon(label):
         return "Adam" if label is None else str(label)
-    inputs, outputs = (", ".join(map(str, np.atleast_1d(axes))) for axes in label)
+    inputs = ", ".join(map(str, np.atleast_1d(label.reduction_axis)))
+    outputs = ", ".join(map(str, np.atleast_1d(label.output_axis)))
     return f"Muon (in {inputs}; out {outputs})"
