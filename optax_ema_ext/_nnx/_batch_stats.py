@@ -21,10 +21,13 @@ class _Pooling(nnx.BatchNorm):
         self, x: Any, use_running_average: Any = None, *, mask: Any = None
     ) -> jax.Array:
         del use_running_average
-        mean, var, seen = self.mean[...], self.var[...], self.seen[...]
+        mean = self.mean[...]
+        var = self.var[...]
+        seen = self.seen[...]
         y = super().__call__(x, use_running_average=False, mask=mask)
         count, batch_mean, batch_var = self._moments(x, mask)
-        share, shift = count / (seen + count), batch_mean - mean
+        share = count / (seen + count)
+        shift = batch_mean - mean
         pooled_var = var + share * (batch_var - var + (1 - share) * shift**2)
         _releases.assign(self.mean, jnp.where(count > 0, mean + share * shift, mean))
         _releases.assign(self.var, jnp.where(count > 0, pooled_var, var))
@@ -37,11 +40,11 @@ class _Pooling(nnx.BatchNorm):
         x = jnp.asarray(x, self.seen.dtype)
 
         def total(values: jax.Array) -> jax.Array:
-            own = values.sum(axes, keepdims=True, where=mask)
+            local = values.sum(axes, keepdims=True, where=mask)
             if self.axis_name is None:
-                return own
+                return local
             groups = self.axis_index_groups
-            return jax.lax.psum(own, self.axis_name, axis_index_groups=groups)
+            return jax.lax.psum(local, self.axis_name, axis_index_groups=groups)
 
         count = total(jnp.ones_like(x))
         mean = total(x) / count
@@ -51,11 +54,13 @@ class _Pooling(nnx.BatchNorm):
 @functools.cache
 def _pooling_class(cls: type) -> type:
     """A subclass of `cls` whose calls to BatchNorm's `__call__` go to `_Pooling`."""
-    return _Pooling if cls is nnx.BatchNorm else type(cls.__name__, (cls, _Pooling), {})
+    if cls is nnx.BatchNorm:
+        return _Pooling
+    return type(cls.__name__, (cls, _Pooling), {})
 
 
 def _batch_norms(model: nnx.Module) -> list[Any]:
-    return [x for _, x in _graphs.nodes(model) if isinstance(x, nnx.BatchNorm)]
+    return [node for _, node in _graphs.nodes(model) if isinstance(node, nnx.BatchNorm)]
 
 
 def recompute_batch_stats(
@@ -92,29 +97,49 @@ def recompute_batch_stats(
             message = "The model has no nnx.BatchNorm, so its BatchStats are unchanged."
             _messages.warn(message)
         return
-    for _, layer in layers:
-        # Changing the class in place reaches a layer wherever the twin holds it, tied
-        # or stacked, and keeps a subclass's own code. It would raise TypeError if Flax
-        # gave its Modules __slots__.
-        object.__setattr__(layer, "__class__", _pooling_class(type(layer)))
-        layer.use_fast_variance = False
-        zeros = jnp.zeros_like(layer.mean[...], float)
-        for name in ("mean", "var", "seen"):
-            setattr(layer, name, layer.mean.replace(zeros.copy()))
-    empty = True
-    for batch in batches:
-        empty = False
-        _ = forward(twin, batch) if forward else twin(batch)  # pyright: ignore[reportCallIssue]
-    if empty:
-        raise ValueError(
-            "`batches` is empty. If it is an iterator, it may already be used up."
-        )
+    for _, pooled in layers:
+        _start_pooling(pooled)
+    _run_on_batches(twin, batches, forward)
     if not any(pooled.seen[...].any() for _, pooled in layers):
         raise ValueError(
             "No BatchNorm saw any data. `forward` must run the model that it is given "
             "as its first argument, not one from an outer scope."
         )
     for layer, pooled in layers:
-        for old, new in ((layer.mean, pooled.mean), (layer.var, pooled.var)):
-            value = new[...].astype(old.dtype)
-            _releases.assign(old, jnp.where(pooled.seen[...] > 0, value, old[...]))
+        _copy_statistics(pooled, layer)
+
+
+def _start_pooling(layer: Any) -> None:
+    """Turns a BatchNorm, in place, into a `_Pooling` layer that has seen no data."""
+    # Changing the class in place reaches a layer wherever the model holds it, tied
+    # or stacked, and keeps a subclass's own code. It would raise TypeError if Flax
+    # gave its Modules __slots__.
+    object.__setattr__(layer, "__class__", _pooling_class(type(layer)))
+    layer.use_fast_variance = False
+    zeros = jnp.zeros_like(layer.mean[...], float)
+    for name in ("mean", "var", "seen"):
+        setattr(layer, name, layer.mean.replace(zeros.copy()))
+
+
+def _run_on_batches(
+    model: Any, batches: Iterable[Any], forward: Callable[[Any, Any], Any] | None
+) -> None:
+    """Runs the model on each batch, and raises if there is no batch."""
+    is_empty = True
+    for batch in batches:
+        is_empty = False
+        if forward:
+            forward(model, batch)
+        else:
+            model(batch)
+    if is_empty:
+        raise ValueError(
+            "`batches` is empty. If it is an iterator, it may already be used up."
+        )
+
+
+def _copy_statistics(pooled: Any, layer: Any) -> None:
+    """Gives `layer` the mean and variance of `pooled`, wherever `pooled` saw data."""
+    for old, new in ((layer.mean, pooled.mean), (layer.var, pooled.var)):
+        value = new[...].astype(old.dtype)
+        _releases.assign(old, jnp.where(pooled.seen[...] > 0, value, old[...]))

@@ -11,10 +11,11 @@ from flax import nnx
 from optax_ema_ext._opt_state import _placement, _view
 from optax_ema_ext._tree import _arrays, _graphs, _matching, _memory, _overlay, _paths
 from optax_ema_ext._tree._paths import Leaf
-from optax_ema_ext._util._keys import Key
+from optax_ema_ext._util._keys import Key, Tree
 
 
 def _find(optimizer: Any, model: nnx.Module, name: str | None) -> _view.Average:
+    """The average called `name`, after a check that `model` is a Module."""
     if not isinstance(model, nnx.Module):
         raise TypeError(
             f"`model` must be an NNX Module; got a {type(model).__name__}. "
@@ -24,6 +25,8 @@ def _find(optimizer: Any, model: nnx.Module, name: str | None) -> _view.Average:
 
 
 def _assign(table: Mapping[Key, Any], model: nnx.Module) -> None:
+    """Writes a copy of each array of `table` into the model's Variable at its path."""
+
     def choose(leaf: Leaf) -> Any:
         if leaf.key in table:
             return _memory.copy_like(table[leaf.key], leaf.value)
@@ -97,11 +100,13 @@ def use_ema(
             f"use_ema takes an nnx.Optimizer or a ModelEMA; got a "
             f"{type(optimizer).__name__}. For other states, use get_ema or assign_ema."
         )
+    # The identity map makes new Variables, which keep the current arrays.
     saved = jax.tree.map(lambda x: x, _graphs.state(model, nnx.Not(nnx.RngState)))
-    if any(map(_arrays.is_traced, jax.tree.leaves((saved, optimizer.step[...])))):
+    if _holds_a_tracer((saved, optimizer.step[...])):
         raise ValueError("use_ema works only outside jit. Under jit, call get_ema.")
     _placement.warn(average)
-    opt_state, step = optimizer.opt_state, np.array(optimizer.step[...])
+    opt_state = optimizer.opt_state
+    step = np.array(optimizer.step[...])
     live = _paths.by_key(saved)
     _assign(average.arrays(live), model)
     try:
@@ -116,6 +121,10 @@ def use_ema(
             "The optimizer was updated inside use_ema, from the averaged weights. "
             "Move the training step out of the block."
         )
+
+
+def _holds_a_tracer(tree: Tree) -> bool:
+    return any(map(_arrays.is_traced, jax.tree.leaves(tree)))
 
 
 def _surviving(saved: nnx.State, model: nnx.Module) -> nnx.State:

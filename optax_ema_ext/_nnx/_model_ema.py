@@ -41,7 +41,8 @@ class ModelEMA(nnx.Optimizer):
         *,
         wrt: nnx.filterlib.Filter = (nnx.Param, nnx.BatchStat),
     ) -> None:
-        tx = _transforms.ema_params() if tx is None else tx
+        if tx is None:
+            tx = _transforms.ema_params()
         if not (hasattr(tx, "init") and hasattr(tx, "update")):
             raise TypeError(f"`tx` must be like oe.ema_params(0.999); got {tx!r}.")
         with _releases.graph_mode():
@@ -67,10 +68,14 @@ class ModelEMA(nnx.Optimizer):
 
 
 def _unbox(tree: Tree) -> Tree:
+    """`tree`, with each Variable's array in place of the Variable."""
     return _paths.map_leaves(lambda leaf: leaf.value, tree, keep_boxes=False)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _observe(tx: optax.GradientTransformation, state: Tree, values: Tree) -> Tree:
+    """The state of `tx` after it has averaged `values` as they are."""
     # multi_transform needs updates with the structure of the values, so not None.
-    return tx.update(jax.tree.map(jnp.zeros_like, values), state, values)[1]
+    no_updates = jax.tree.map(jnp.zeros_like, values)
+    _, new_state = tx.update(no_updates, state, values)
+    return new_state

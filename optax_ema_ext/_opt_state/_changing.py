@@ -2,7 +2,7 @@
 
 import functools
 import statistics
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -55,22 +55,28 @@ def swap_ema(
             "swap_ema takes plain pytrees. For NNX objects, write "
             "`with oe.use_ema(optimizer, model): ...`."
         )
-    average, live = _view.Average(opt_state, name), _overlay.values(params)
-    for other in _view.averagers(opt_state):
-        shared = other.swapped and average.keys & other.stored().keys()
-        if shared and other.name != average.name:
-            raise ValueError(
-                f"The average {other.name!r} is swapped in, and holds the live "
-                f"weights. Swap it back before you swap {average.name!r}."
-            )
+    average = _view.Average(opt_state, name)
+    live = _overlay.values(params)
+    _require_no_other_swap(opt_state, average)
     if average.parts[0].swapped:
-        arrays = {k: v for x in average.parts for k, v in x.displaced(live).items()}
+        arrays = average.displaced(live)
         opt_state = average.replace(lambda part: part.unswapped)
     else:
         _placement.warn(average)
         arrays = average.arrays(live)
         opt_state = average.replace(lambda part: part.holding(live))
     return opt_state, _overlay.overlay(arrays, params)
+
+
+def _require_no_other_swap(opt_state: Any, average: _view.Average) -> None:
+    """Raises if another average of any of the same weights is swapped in."""
+    for other in _view.averagers(opt_state):
+        is_another_swap = other.swapped and other.name != average.name
+        if is_another_swap and not average.keys.isdisjoint(other.stored()):
+            raise ValueError(
+                f"The average {other.name!r} is swapped in, and holds the live "
+                f"weights. Swap it back before you swap {average.name!r}."
+            )
 
 
 def reset_ema(opt_state: Any, params: Tree, *, name: str | None = None) -> Any:
@@ -91,10 +97,12 @@ def reset_ema(opt_state: Any, params: Tree, *, name: str | None = None) -> Any:
       >>> float(oe.get_ema(oe.reset_ema(state, jnp.ones(()))))
       1.0
     """
-    average, live = _view.Average(opt_state, name), _overlay.values(params)
+    average = _view.Average(opt_state, name)
+    live = _overlay.values(params)
     _view.require_unswapped(average.parts, "reset the average")
     new = average.replace(lambda part: part.restarted(live))
-    if (layout := _layout(average)) is not None:
+    layout = _layout(average)
+    if layout is not None:
         _requirements.require_known(layout, _trained(opt_state, average, params))
     return _store(opt_state, new)
 
@@ -150,33 +158,50 @@ def set_ema(
         _matching.match, target=stored, rename=rename, strict=strict, required=stored
     )
     if _view.averagers(source):
-        if step is not None:
-            raise ValueError(
-                "`source` is an optimizer state, which has its own step counter; got "
-                f"step={step} too. Leave `step` out."
-            )
-        known = average.name if average.name in _view.names(source) else None
-        old = _view.Average(source, known)
-        _placement.warn(old)
+        old = _source_average(source, average.name, step)
         values = old.stored()
         places = match(values)
         counters = _carried(old.parts, average.parts, places)
     else:
         counters = [_imported(step, average.stack_shape)] * len(average.parts)
         values = _weights(source)
-        trained, layout = _trained(opt_state, average, source), _layout(average) or {}
-        places = match(
-            values,  # `source` may also have weights that this averager leaves out.
-            spare=lambda old, new: (
-                old not in trained or _keys.covering(layout, new) is not None
-            ),
+        places = match(values, spare=_left_out_test(opt_state, average, source))
+    arrays = {new_key: values[old_key] for new_key, old_key in places.items()}
+    counters_in_turn = iter(counters)  # `replace` visits the parts in their order.
+    new = average.replace(lambda part: part.refilled(arrays, next(counters_in_turn)))
+    return _store(opt_state, new)
+
+
+def _source_average(source: Any, name: str, step: Any) -> _view.Average:
+    """The average to copy from a state: the one called `name`, or else the default."""
+    if step is not None:
+        raise ValueError(
+            "`source` is an optimizer state, which has its own step counter; got "
+            f"step={step} too. Leave `step` out."
         )
-    arrays = {new: values[old] for new, old in places.items()}
-    each = iter(counters)
-    return _store(opt_state, average.replace(lambda x: x.refilled(arrays, next(each))))
+    average = _view.Average(source, name if name in _view.names(source) else None)
+    _placement.warn(average)
+    return average
+
+
+def _left_out_test(
+    opt_state: Any, average: _view.Average, source: Tree
+) -> Callable[[Key, Key], bool]:
+    """A test for the weights of `source` that the averager leaves out on purpose.
+
+    The test takes a weight's path in `source`, and its path after renaming.
+    """
+    trained = _trained(opt_state, average, source)
+    layout = _layout(average) or {}
+
+    def is_left_out(old_key: Key, new_key: Key) -> bool:
+        return old_key not in trained or _keys.covering(layout, new_key) is not None
+
+    return is_left_out
 
 
 def _weights(source: Tree) -> dict[Key, Any]:
+    """The floating-point arrays of `source` by path. They must be JAX's or NumPy's."""
     values = _overlay.values(source)
     for key, value in values.items():
         if _arrays.is_foreign(value) or isinstance(value, jax.ShapeDtypeStruct):
@@ -188,6 +213,7 @@ def _weights(source: Tree) -> dict[Key, Any]:
 
 
 def _imported(step: Any, stack_shape: tuple[int, ...]) -> dict[str, Any]:
+    """The counters for imported weights that have seen `step` updates."""
     if step is None:
         raise ValueError(
             "`source` is a tree of weights, so pass step=, the number of updates that "
@@ -202,32 +228,45 @@ def _carried(
     old: list[_view.Averager], new: list[_view.Averager], places: Mapping[Key, Key]
 ) -> list[dict[str, Any]]:
     """For each new averager, the counters of the old one with most of its leaves."""
-    owners = {key: n for n, part in enumerate(old) for key in part.stored()}
-    chosen = []
-    for n, part in enumerate(new):
+    owners: dict[Key, int] = {}
+    for index, part in enumerate(old):
+        owners |= dict.fromkeys(part.stored(), index)
+    counters = []
+    for index, part in enumerate(new):
         givers = [owners[places[key]] for key in part.stored() if key in places]
-        chosen.append(statistics.mode(givers or [n if len(old) == len(new) else 0]))
-    return [old[n].counters() for n in chosen]
+        if givers:
+            giver = statistics.mode(givers)
+        elif len(old) == len(new):
+            giver = index
+        else:
+            giver = 0
+        counters.append(old[giver].counters())
+    return counters
 
 
 def _layout(average: _view.Average) -> dict[Key, Leaf] | None:
     """Every leaf that `init` saw. None if the state was restored without a target."""
     layouts = [part.layout() for part in average.parts]
-    if any(layout is None for layout in layouts):
-        return None
-    return {leaf.key: leaf for layout in layouts for leaf in layout or ()}
+    leaves = {}
+    for layout in layouts:
+        if layout is None:
+            return None
+        leaves |= {leaf.key: leaf for leaf in layout}
+    return leaves
 
 
 def _trained(opt_state: Any, average: _view.Average, params: Tree) -> dict[Key, Any]:
     """The leaves of `params`, without NNX Variables that the averager never sees."""
     if not _graphs.is_optimizer(opt_state):
-        return _overlay.values_like(params, (_layout(average) or {}).values())
+        layout = _layout(average) or {}
+        return _overlay.values_like(params, layout.values())
     is_seen = _selectors.variable_filter(opt_state.wrt)
     leaves = _paths.leaves(_overlay.state(params))
     return {leaf.key: leaf.value for leaf in leaves if is_seen(leaf)}
 
 
 def _store(opt_state: Any, new: Tree) -> Any:
+    """The state to return: `new`, or the `nnx.Optimizer` with `new` written into it."""
     if _graphs.is_optimizer(opt_state):
         _graphs.update(opt_state.opt_state, _graphs.state(new))
         return opt_state

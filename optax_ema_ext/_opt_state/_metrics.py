@@ -1,6 +1,7 @@
 """Numbers to log about each average."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 
 from optax_ema_ext._opt_state import _placement, _reading, _view
 from optax_ema_ext._tree import _memory, _overlay
-from optax_ema_ext._util._keys import Tree
+from optax_ema_ext._util._keys import Key, Tree
 
 
 def ema_metrics(opt_state: Any, params: Tree) -> dict[str, jax.Array]:
@@ -32,20 +33,15 @@ def ema_metrics(opt_state: Any, params: Tree) -> dict[str, jax.Array]:
       >>> jax.tree.map(float, oe.ema_metrics(state, jnp.full(3, 2.0)))
       {'ema/decay': 0.0, 'ema/distance': 0.25, 'ema/nonfinite': 0.0, 'ema/step': 0.0}
     """
-    live, metrics = _overlay.values(params), {}
+    live = _overlay.values(params)
     for averager in _view.averagers(opt_state):
         if averager.swapped:
             live |= averager.displaced(live)
+    metrics = {}
     for name in _view.names(opt_state) or [None]:  # `Average` raises if there is none.
         average = _view.Average(opt_state, name)
         _placement.warn(average)
-        gap, size, nonfinite = 0.0, 0.0, jnp.uint32(0)
-        arrays = average.arrays(live)
-        measure = functools.partial(_measure, stack_axes=len(average.stack_shape))
-        rows = _memory.one_by_one(measure, arrays.values(), map(live.get, arrays))
-        for own_gap, own_size, count in rows:
-            gap, size = gap + own_gap, size + own_size
-            nonfinite += jnp.minimum(count, ~nonfinite)  # It stops at 2**32 - 1.
+        gap, size, nonfinite = _totals(average, live)
         info = _reading.ema_info(opt_state, name=name)
         metrics |= {
             f"{name}/step": info.step,
@@ -56,6 +52,22 @@ def ema_metrics(opt_state: Any, params: Tree) -> dict[str, jax.Array]:
     return metrics
 
 
+def _totals(average: _view.Average, live: Mapping[Key, Any]) -> tuple[Any, Any, Any]:
+    """The sums of the three results of `_measure`, over the leaves of `average`."""
+    gap = 0.0
+    size = 0.0
+    nonfinite = jnp.uint32(0)
+    arrays = average.arrays(live)
+    measure = functools.partial(_measure, stack_axes=len(average.stack_shape))
+    rows = _memory.one_by_one(measure, arrays.values(), map(live.get, arrays))
+    for leaf_gap, leaf_size, leaf_nonfinite in rows:
+        gap = gap + leaf_gap
+        size = size + leaf_size
+        room = ~nonfinite  # The count stops at 2**32 - 1.
+        nonfinite += jnp.minimum(leaf_nonfinite, room)
+    return gap, size, nonfinite
+
+
 @functools.partial(jax.jit, static_argnames="stack_axes")
 def _measure(
     average: jax.Array, live: jax.Array, stack_axes: int
@@ -63,10 +75,12 @@ def _measure(
     """The squared distance, the squared norm of `live`, and the non-finite count."""
     average = _memory.move(average, host=False)
     wide = jnp.promote_types(average.dtype, jnp.float32)
-    a, p = average.astype(wide), _memory.sharded_as(live, average).astype(wide)
+    a = average.astype(wide)
+    p = _memory.sharded_as(live, average).astype(wide)
     a, p = jax.lax.stop_gradient((a, p))
-    counts = ~((a == p) & jnp.isinf(p))  # Skips the -inf of an attention mask.
+    is_counted = ~((a == p) & jnp.isinf(p))  # Skips the -inf of an attention mask.
     axes = tuple(range(stack_axes, average.ndim))
-    gap = jnp.sum(abs(a - p) ** 2, axes, where=counts)
-    size = jnp.sum(abs(p) ** 2, axes, where=counts)
-    return gap, size, jnp.sum(~jnp.isfinite(a), axes, dtype=jnp.uint32)
+    gap = jnp.sum(abs(a - p) ** 2, axes, where=is_counted)
+    size = jnp.sum(abs(p) ** 2, axes, where=is_counted)
+    nonfinite = jnp.sum(~jnp.isfinite(a), axes, dtype=jnp.uint32)
+    return gap, size, nonfinite

@@ -9,7 +9,7 @@ import jax
 from optax_ema_ext._opt_state import _view
 from optax_ema_ext._tree import _paths, _releases
 from optax_ema_ext._util import _keys, _messages
-from optax_ema_ext._util._keys import Tree
+from optax_ema_ext._util._keys import Key, Tree
 
 
 class PlacementWarning(UserWarning):
@@ -43,11 +43,16 @@ _SAM = "optax.contrib.sam"
 
 
 def _kind(node: Any, kinds: dict[str, set[str]]) -> str | None:
+    """The first of `kinds` whose field names `node` has, if there is one."""
     names = _view.fields(node).keys()
-    return next((kind for kind, marks in kinds.items() if marks <= names), None)
+    for kind, marks in kinds.items():
+        if marks <= names:
+            return kind
+    return None
 
 
 def _skipper(node: Any) -> str | None:
+    """If `node` is the state of a transformation that skips steps, its name."""
     # conditionally_transform has the same fields, and is harmless.
     if _releases.is_optax_state(node, "ConditionallyMaskState"):
         return "optax.conditionally_mask"
@@ -77,56 +82,74 @@ def only_averages(node: Tree, *, stateless_groups: bool = False) -> bool:
     """
     if _view.is_averager(node):
         return True
-    fields = _view.fields(node)
     if _is_chain(node):
-        parts = _paths.children(node)[0]
-    elif "inner_states" in fields:
-        parts = [
-            group
-            for group in fields["inner_states"].values()
-            if not (
-                _is_empty(group) or (stateless_groups and not jax.tree.leaves(group))
-            )
-        ]
+        parts, _ = _paths.children(node)
     else:
-        parts = [
+        parts = _inner_states(node, stateless_groups=stateless_groups)
+        if not parts:
+            return False
+    return all(only_averages(part, stateless_groups=stateless_groups) for part in parts)
+
+
+def _inner_states(node: Tree, *, stateless_groups: bool) -> list[Tree]:
+    """The states that a wrapper holds, without the groups `only_averages` ignores."""
+    fields = _view.fields(node)
+    if "inner_states" not in fields:
+        return [
             state for name, state in fields.items() if str(name).startswith("inner_")
         ]
-    return (bool(parts) or _is_chain(node)) and all(
-        only_averages(part, stateless_groups=stateless_groups) for part in parts
-    )
+    groups = fields["inner_states"].values()
+    if stateless_groups:
+        return [group for group in groups if jax.tree.leaves(group)]
+    return [group for group in groups if not _is_empty(group)]
 
 
 def _is_empty(masked: Tree) -> bool:
-    """Whether it is the state of one stateless step, such as freeze() or identity()."""
+    """Whether `masked` holds one stateless step, such as freeze() or identity()."""
     inner = _view.fields(masked).get("inner_state")
     return not jax.tree.leaves(masked) and not _is_chain(inner)
 
 
 def _faults(node: Tree, group: Sequence[_view.Averager]) -> Iterator[str]:
+    """Each fault in the placement of `group` below `node`, outermost first.
+
+    A fault is the rest of a sentence that starts with "The averager".
+    """
     if _view.is_averager(node):
         return
-    parts = _paths.children(node)[0]
+    parts, _ = _paths.children(node)
     for index, part in enumerate(parts):
-        inside = jax.tree.leaves(part, is_leaf=_view.is_averager)
-        if not any(averager.node is x for x in inside for averager in group):
+        if not _holds_any(part, group):
             continue
-        if kind := _kind(node, _HAVE_OWN_WEIGHTS):
-            yield (
-                f"is inside {kind}, so the weights that it sees are not the model's. "
-                f"Put it after: optax.chain({kind}(...), averager)."
-            )
-        if _is_sam(node) and part is _view.fields(node)["adv_state"]:
-            yield f"is in the adversary of {_SAM}. Put it after the outer optimizer."
-        is_conditional = _releases.is_optax_state(node, "ConditionallyTransformState")
-        if is_conditional and not only_averages(part):
-            yield (
-                "shares optax.conditionally_transform with an optimizer, so it misses "
-                "the updates that bypass them. Put it after conditionally_transform."
-            )
+        yield from _wrapper_faults(node, part)
         if _is_chain(node):
             yield from _chain_faults(parts[:index], part, parts[index + 1 :])
         yield from _faults(part, group)
+
+
+def _holds_any(state: Tree, group: Sequence[_view.Averager]) -> bool:
+    """Whether any averager of `group` is in `state`, at any depth."""
+    wanted = {id(averager.node) for averager in group}
+    nodes = jax.tree.leaves(state, is_leaf=_view.is_averager)
+    return any(id(node) in wanted for node in nodes)
+
+
+def _wrapper_faults(node: Tree, part: Tree) -> Iterator[str]:
+    """The faults of an averager in `part` that come from the wrapper `node`."""
+    kind = _kind(node, _HAVE_OWN_WEIGHTS)
+    if kind:
+        yield (
+            f"is inside {kind}, so the weights that it sees are not the model's. "
+            f"Put it after: optax.chain({kind}(...), averager)."
+        )
+    if _is_sam(node) and part is _view.fields(node)["adv_state"]:
+        yield f"is in the adversary of {_SAM}. Put it after the outer optimizer."
+    is_conditional = _releases.is_optax_state(node, "ConditionallyTransformState")
+    if is_conditional and not only_averages(part):
+        yield (
+            "shares optax.conditionally_transform with an optimizer, so it misses "
+            "the updates that bypass them. Put it after conditionally_transform."
+        )
 
 
 def _may_overlap(masked: Tree, other: Tree) -> bool:
@@ -134,13 +157,30 @@ def _may_overlap(masked: Tree, other: Tree) -> bool:
     if not _is_masked(other):
         return True
     averagers = _view.averagers(masked)
-    keys = {_keys.bare(key) for x in averagers for key in x.stored()}
-    theirs = map(_keys.bare, _paths.present(other))
-    has_all = any(len(x.layout() or ()) == len(x.stored()) > 0 for x in averagers)
-    return has_all or any(key[n:] in keys for key in theirs for n in range(len(key)))
+    averaged: set[Key] = set()
+    for averager in averagers:
+        averaged.update(map(_keys.bare, averager.stored()))
+    other_keys = _paths.present(other)
+    if any(map(_averages_every_leaf, averagers)):
+        return True
+    # In a step's state, the path of a weight follows the names of the state's fields.
+    return any(_has_suffix_in(_keys.bare(key), averaged) for key in other_keys)
+
+
+def _averages_every_leaf(averager: _view.Averager) -> bool:
+    """Whether the averager is known to have leaves, none of which is masked out."""
+    layout = averager.layout()
+    if not layout:
+        return False
+    return len(layout) == len(averager.stored())
+
+
+def _has_suffix_in(key: Key, suffixes: set[Key]) -> bool:
+    return any(key[start:] in suffixes for start in range(len(key)))
 
 
 def _chain_faults(before: list[Tree], part: Tree, after: list[Tree]) -> Iterator[str]:
+    """The faults of an averager in `part` that come from its neighbours in a chain."""
     if _is_masked(part):  # Other masked steps in the chain may act on other leaves.
         if before or not only_averages(part):  # Otherwise no optimizer precedes it.
             after = [x for x in after if _is_empty(x) or _may_overlap(part, x)]
@@ -151,13 +191,19 @@ def _chain_faults(before: list[Tree], part: Tree, after: list[Tree]) -> Iterator
             "never applied. Put it last in the chain."
         )
     for node in jax.tree.leaves(before, is_leaf=lambda x: bool(_skipper(x))):
-        if kind := _skipper(node):
-            fix = f"Put it inside: {kind}(optax.chain(optimizer, averager), ...)."
-            if kind == _SAM:
-                fix = "Put it inside, after the outer optimizer."
-            if kind == "optax.apply_every":
-                fix = "Use optax.MultiSteps, with the averager inside it."
+        kind = _skipper(node)
+        if kind:
+            fix = _fix_for_skipping(kind)
             yield f"comes after {kind}, so it counts the steps that are skipped. {fix}"
+
+
+def _fix_for_skipping(kind: str) -> str:
+    """Where to put an averager that comes after a transformation that skips steps."""
+    if kind == _SAM:
+        return "Put it inside, after the outer optimizer."
+    if kind == "optax.apply_every":
+        return "Use optax.MultiSteps, with the averager inside it."
+    return f"Put it inside: {kind}(optax.chain(optimizer, averager), ...)."
 
 
 def warn(average: _view.Average) -> None:

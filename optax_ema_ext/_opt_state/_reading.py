@@ -60,8 +60,9 @@ def get_ema(opt_state: Any, params: Tree = None, *, name: str | None = None) -> 
     average = _view.Average(opt_state, name)
     _placement.warn(average)
     if params is None:
-        return jax.tree.map(lambda x: _memory.copy_like(x, x), average.tree())
-    return _overlay.overlay(average.arrays(_overlay.values(params)), params)
+        return jax.tree.map(_copy, average.tree())
+    arrays = average.arrays(_overlay.values(params))
+    return _overlay.overlay(arrays, params)
 
 
 def ema_info(opt_state: Any, *, name: str | None = None) -> EmaInfo:
@@ -83,5 +84,11 @@ def ema_info(opt_state: Any, *, name: str | None = None) -> EmaInfo:
       (1, 0.5)
     """
     first = _view.Average(opt_state, name).parts[0]
-    scalars = first.scalar("ema_step"), first.scalar("ema_decay")
-    return EmaInfo(*(_memory.copy_like(x, x) for x in scalars))
+    step = first.scalar("ema_step")
+    decay = first.scalar("ema_decay")
+    return EmaInfo(_copy(step), _copy(decay))
+
+
+def _copy(array: Any) -> Any:
+    """A copy of `array` that has the same placement, and shares no buffer with it."""
+    return _memory.copy_like(array, array)

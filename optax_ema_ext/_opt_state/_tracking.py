@@ -14,6 +14,7 @@ COUNTERS = frozenset({"posthoc_step", "posthoc_every", "posthoc_origin", "ema_st
 
 
 def name_of(sigma_rel: float) -> str:
+    """The name of the tracker's average of this width, such as "power_0.05"."""
     return f"{_PREFIX}{float(sigma_rel)!r}"
 
 
@@ -45,19 +46,11 @@ def read(opt_state: Any) -> Reading:
             "end its chain with oe.posthoc.track()."
         )
     _view.require_unswapped(_view.averagers(opt_state), "save a snapshot")
-
-    def numbers(field: str) -> list[int]:
-        values = jax.tree.leaves([_view.fields(node)[field] for node in trackers])
-        if _arrays.is_traced(values[0]) or np.ndim(values[0]):
-            raise ValueError(
-                "Save a snapshot outside jit, from an unreplicated state. After pmap "
-                "or vmap, take jax.tree.map(lambda x: x[0], ...) of both arguments."
-            )
-        return [int(value) for value in values]
-
-    steps, intervals = set(numbers("posthoc_step")), set(numbers("posthoc_every"))
+    steps = set(_integers(trackers, "posthoc_step"))
+    intervals = set(_integers(trackers, "posthoc_every"))
     averagers = _view.averagers(trackers)
-    if len(steps | {int(x.scalar("ema_step")) for x in averagers}) > 1:
+    averaged_steps = {int(averager.scalar("ema_step")) for averager in averagers}
+    if len(steps | averaged_steps) > 1:
         raise ValueError(
             "The tracked averages did not all start together, which happens after "
             "reset_ema. Start a new tracker with its init(params), and save its "
@@ -70,12 +63,23 @@ def read(opt_state: Any) -> Reading:
             "The tracker holds no leaf. Check its `mask`, and any optax.masked or "
             "multi_transform around it."
         )
-    averages = {s: _view.Average(trackers, name_of(s)) for s in widths}
+    averages = {width: _view.Average(trackers, name_of(width)) for width in widths}
     leaf_sets = {frozenset(average.keys) for average in averages.values()}
     if len(intervals) > 1 or 0 in intervals or len(leaf_sets) > 1:
         raise ValueError(
             "A tracker's `every` changed during the run, or two trackers differ in "
             "`every` or `sigma_rels`. Use one setting throughout."
         )
-    origin = sum(numbers("posthoc_origin")) % 2**32
+    origin = sum(_integers(trackers, "posthoc_origin")) % 2**32
     return Reading(steps.pop(), intervals.pop(), origin, averages)
+
+
+def _integers(trackers: list[Any], field: str) -> list[int]:
+    """The value of one counter in each tracker. It must be a concrete scalar."""
+    values = jax.tree.leaves([_view.fields(node)[field] for node in trackers])
+    if _arrays.is_traced(values[0]) or np.ndim(values[0]) > 0:
+        raise ValueError(
+            "Save a snapshot outside jit, from an unreplicated state. After pmap "
+            "or vmap, take jax.tree.map(lambda x: x[0], ...) of both arguments."
+        )
+    return [int(value) for value in values]

@@ -39,20 +39,28 @@ def fields(node: Any) -> Mapping[Any, Any]:
 
 
 def is_averager(node: Any) -> bool:
-    """Checks two field names, since a weight might happen to have one of them."""
-    names = fields(fields(node).get("ema_parked", node))
+    """Whether `node` is the state of an averager, swapped or not.
+
+    Two field names are checked, since a weight might happen to have one of them.
+    """
+    unswapped = fields(node).get("ema_parked", node)
+    names = fields(unswapped)
     return "ema_step" in names and ("ema_decay" in names or "ema_average" in names)
 
 
 def is_tracker(node: Any) -> bool:
+    """Whether `node` is the state of `posthoc.track`."""
     return {"posthoc_step", "posthoc_every", "posthoc_origin"} <= fields(node).keys()
 
 
 def trackers(opt_state: Any) -> list[Any]:
-    return list(filter(is_tracker, jax.tree.leaves(unwrap(opt_state), is_tracker)))
+    """The states of `posthoc.track` in an optimizer's state, at any depth."""
+    nodes = jax.tree.leaves(unwrap(opt_state), is_leaf=is_tracker)
+    return [node for node in nodes if is_tracker(node)]
 
 
 def _held(opt_state: Any) -> Tree:
+    """The state that an `nnx.Optimizer` holds, or else `opt_state` itself."""
     return opt_state.opt_state if _graphs.is_optimizer(opt_state) else opt_state
 
 
@@ -83,6 +91,7 @@ class Averager:
         self.name: str = slot.removeprefix(_state.NAME_PREFIX)
 
     def scalar(self, field: str) -> jax.Array:
+        """The array of one counter, outside any box."""
         return jax.tree.leaves(self._fields[field])[0]
 
     def stored(self) -> dict[Key, Any]:
@@ -93,12 +102,12 @@ class Averager:
 
     def averages(self, live: Mapping[Key, Any]) -> dict[Key, Any]:
         """The averages, by the paths of the `live` weights that they belong to."""
-        return {self._locate(k, v, live): v for k, v in self.stored().items()}
+        return self._by_live_path(self.stored(), live)
 
     def displaced(self, live: Mapping[Key, Any]) -> dict[Key, Any]:
         """The weights that a swap put aside, by their paths in `live`."""
         aside = _paths.present(fields(self.node)["ema_live"])
-        return {self._locate(k, v, live): v for k, v in aside.items()}
+        return self._by_live_path(aside, live)
 
     def holding(self, live: Mapping[Key, Any]) -> _state.SwappedState:
         """The swapped state that has put the `live` weights aside."""
@@ -135,11 +144,14 @@ class Averager:
 
     def restarted(self, live: Mapping[Key, Any]) -> Any:
         """The state with a copy of `live` as its average, and its counters at 0."""
-        arrays = {k: live[self._locate(k, v, live)] for k, v in self.stored().items()}
+        arrays = {
+            key: live[self._locate(key, average, live)]
+            for key, average in self.stored().items()
+        }
         return self.refilled(arrays, jax.tree.map(jnp.zeros_like, self.counters()))
 
     def layout(self) -> list[Leaf] | None:
-        """All leaves, masked ones too. None if a restore may have dropped those."""
+        """All leaves, masked or not. None if a restore may have dropped masked ones."""
         return _paths.leaves(self._tree) if self._typed else None
 
     def bare_tree(self) -> Tree:
@@ -147,29 +159,43 @@ class Averager:
         is_box = functools.partial(
             _boxes.is_optimizer_box, sample=self._fields["ema_step"]
         )
-        return jax.tree.map(
-            lambda node: _paths.children(node)[0][0] if is_box(node) else node,
-            self._tree,
-            is_leaf=is_box,
-        )
+
+        def unbox(node: Any) -> Any:
+            if not is_box(node):
+                return node
+            contents, _ = _paths.children(node)
+            return contents[0]
+
+        return jax.tree.map(unbox, self._tree, is_leaf=is_box)
+
+    def _by_live_path(
+        self, arrays: Mapping[Key, Any], live: Mapping[Key, Any]
+    ) -> dict[Key, Any]:
+        """`arrays`, by their paths in `live` instead of their paths in the state."""
+        return {self._locate(key, array, live): array for key, array in arrays.items()}
 
     def _locate(self, key: Key, array: Any, live: Mapping[Key, Any]) -> Key:
-        key = key if self._typed else _keys.unboxed(key, live)
+        """The path in `live` of the weight that a stored array belongs to, checked."""
+        if not self._typed:
+            key = _keys.unboxed(key, live)
         _requirements.require_match(key, array, live)
         return key
 
 
 def averagers(opt_state: Any) -> list[Averager]:
+    """The averagers in an optimizer's state, at any depth."""
     nodes = jax.tree.leaves(unwrap(opt_state), is_leaf=is_averager)
     return [Averager(node) for node in nodes if is_averager(node)]
 
 
 def names(opt_state: Any) -> list[str]:
+    """The names of the averages in an optimizer's state, sorted."""
     return sorted({averager.name for averager in averagers(opt_state)} - {""})
 
 
-def require_unswapped(found: list[Averager], action: str) -> None:
-    if any(averager.swapped for averager in found):
+def require_unswapped(parts: list[Averager], action: str) -> None:
+    """Raises an error that names `action` if any of the averagers is swapped."""
+    if any(averager.swapped for averager in parts):
         raise _state.swapped_error(action)
 
 
@@ -186,8 +212,8 @@ class Average:
     def __init__(self, opt_state: Any, name: str | None) -> None:
         self._held = _held(opt_state)
         self.opt_state = unwrap(opt_state)
-        found = averagers(self.opt_state)
-        if not found:
+        candidates = averagers(self.opt_state)
+        if not candidates:
             raise ValueError(
                 f"Found no averager in this {type(opt_state).__name__}. Pass the "
                 "optimizer's state first, and end its chain with oe.ema_params(...). "
@@ -197,19 +223,12 @@ class Average:
         if name is None:
             name = known[0] if len(known) == 1 else _state.DEFAULT_NAME
         self.name = name
-        self.parts = [averager for averager in found if averager.name == name]
+        self.parts = [averager for averager in candidates if averager.name == name]
         if known and not self.parts:
             raise ValueError(
                 f"No average is named {name!r}. Pass name= one of {known}."
             )
-        self.keys: set[Key] = set()
-        for keys in (part.stored().keys() for part in self.parts):
-            if twice := sorted(self.keys & keys):
-                raise ValueError(
-                    f"Two averagers named {name!r} both hold "
-                    f"{_messages.listing(twice)}. Give each its own name=."
-                )
-            self.keys |= keys
+        self.keys = _disjoint_keys(self.parts, name)
         if not self.keys:
             raise ValueError(
                 f"The average {name!r} holds no leaf. Check its `mask`, and any "
@@ -224,11 +243,24 @@ class Average:
 
     def stored(self) -> dict[Key, Any]:
         """The averages, by their paths in the state."""
-        return {k: v for part in self.parts for k, v in part.stored().items()}
+        stored = {}
+        for part in self.parts:
+            stored |= part.stored()
+        return stored
 
     def arrays(self, live: Mapping[Key, Any]) -> dict[Key, Any]:
         """The averages, by the paths of the `live` weights that they belong to."""
-        return {k: v for part in self.parts for k, v in part.averages(live).items()}
+        arrays = {}
+        for part in self.parts:
+            arrays |= part.averages(live)
+        return arrays
+
+    def displaced(self, live: Mapping[Key, Any]) -> dict[Key, Any]:
+        """The weights that a swap put aside, by their paths in `live`."""
+        weights = {}
+        for part in self.parts:
+            weights |= part.displaced(live)
+        return weights
 
     def tree(self) -> Tree:
         """The averages as one tree, with None at the leaves that have none."""
@@ -242,19 +274,37 @@ class Average:
         """A copy of the optimizer's state with `fn(part)` in place of each part."""
 
         def visit(node: Any) -> Any:
-            if is_averager(node) and (averager := Averager(node)).name == self.name:
-                return fn(averager)
-            return node
+            if not is_averager(node):
+                return node
+            averager = Averager(node)
+            return fn(averager) if averager.name == self.name else node
 
         new = jax.tree.map(visit, self.opt_state, is_leaf=is_averager)
         return _releases.undo_as_pytree(new, self._held)
 
 
-def _union(a: Tree, b: Tree) -> Tree:
-    if not jax.tree.leaves(b):
-        return a
-    if not jax.tree.leaves(a):
-        return b
-    if isinstance(a, Mapping) and a.keys() != b.keys():  # nnx.state dropped the gaps.
-        return {key: _union(a.get(key), b.get(key)) for key in {**a, **b}}
-    return jax.tree.map(_union, a, b, is_leaf=lambda child: child is not a)
+def _disjoint_keys(parts: list[Averager], name: str) -> set[Key]:
+    """The paths that the averagers of one name hold. Raises if two hold one path."""
+    keys: set[Key] = set()
+    for part in parts:
+        part_keys = part.stored().keys()
+        twice = sorted(keys & part_keys)
+        if twice:
+            raise ValueError(
+                f"Two averagers named {name!r} both hold "
+                f"{_messages.listing(twice)}. Give each its own name=."
+            )
+        keys |= part_keys
+    return keys
+
+
+def _union(left: Tree, right: Tree) -> Tree:
+    """Merges two trees, each of which has gaps where the other has leaves."""
+    if not jax.tree.leaves(right):
+        return left
+    if not jax.tree.leaves(left):
+        return right
+    if isinstance(left, Mapping) and left.keys() != right.keys():
+        # nnx.state dropped the gaps.
+        return {key: _union(left.get(key), right.get(key)) for key in {**left, **right}}
+    return jax.tree.map(_union, left, right, is_leaf=lambda child: child is not left)
