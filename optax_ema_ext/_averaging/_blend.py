@@ -13,6 +13,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+_GOLDEN_RATIO_STEP = 0x9E3779B9  # 2**32 divided by the golden ratio.
+_BFLOAT16_NAN = 0x7FC0
+_HALF_A_BFLOAT16_ULP = 0x8000  # In the bits of a float32.
+
 
 class Sample(NamedTuple):
     """The scalars that the blends of all leaves share."""
@@ -23,8 +27,9 @@ class Sample(NamedTuple):
 
 
 def sample_for(rate: jax.Array, number: jax.Array) -> Sample:
+    """The shared scalars for the sample with this `number`, which sets the dither."""
     # The golden-ratio sequence needs no key, so replicas and resumed runs agree.
-    bits = number * jnp.uint32(0x9E3779B9)
+    bits = number * jnp.uint32(_GOLDEN_RATIO_STEP)
     dither = (bits | 1).astype(jnp.float32) * 2.0**-32
     # XLA fuses cheap scalar code into every leaf's loop, and compiles each copy. It
     # does not duplicate a division, so divide by a 1 that it cannot constant-fold. This
@@ -42,8 +47,10 @@ def blend(average: jax.Array, value: jax.Array, sample: Sample) -> jax.Array:
             blend(average.real, value.real, sample),
             blend(average.imag, value.imag, sample),
         )
-    work, stored = jnp.promote_types(average.dtype, jnp.float32), average.dtype
-    a, p = average.astype(work), value.astype(work)
+    stored = average.dtype
+    work = jnp.promote_types(stored, jnp.float32)
+    a = average.astype(work)
+    p = value.astype(work)
     if value.dtype == jnp.bfloat16:  # XLA may not have rounded it yet.
         p = lax.reduce_precision(p, exponent_bits=8, mantissa_bits=7)
 
@@ -56,12 +63,14 @@ def blend(average: jax.Array, value: jax.Array, sample: Sample) -> jax.Array:
     push = (step - (nearest - a)) * sample.gain.astype(work)
     cap = _magnitude(nearest, stored) * (0.6 * float(jnp.finfo(stored).eps))
     push = lax.select(push > cap, cap, push)  # Faster on CPU than jnp.clip.
-    push = lax.select(push < (low := -cap), low, push)
+    floor = -cap
+    push = lax.select(push < floor, floor, push)
     new = nearest + push
 
     # `new` is NaN if either input is not finite. Copying `p` then makes the average
     # follow a non-finite weight, and restart from the next finite one.
-    new = lax.select((p == a) | sample.is_copy | (new != new), p, new)
+    takes_value = (p == a) | sample.is_copy | (new != new)
+    new = lax.select(takes_value, p, new)
     if stored == jnp.bfloat16:
         return lax.bitcast_convert_type(_top_half(new).astype(jnp.uint16), stored)
     return new.astype(stored)
@@ -70,7 +79,8 @@ def blend(average: jax.Array, value: jax.Array, sample: Sample) -> jax.Array:
 def _top_half(x: jax.Array) -> jax.Array:
     """The bits of the bfloat16 nearest a float32. On CPU, a cast is far slower."""
     bits = lax.bitcast_convert_type(x, jnp.uint32)
-    return jnp.where(x != x, 0x7FC0, (bits + 0x8000) >> 16)
+    is_nan = x != x
+    return jnp.where(is_nan, _BFLOAT16_NAN, (bits + _HALF_A_BFLOAT16_ULP) >> 16)
 
 
 def _rounded(x: jax.Array, dtype: DTypeLike) -> jax.Array:
@@ -82,7 +92,8 @@ def _rounded(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     info = jnp.finfo(jnp.float16)
     normal = lax.reduce_precision(x, exponent_bits=8, mantissa_bits=info.nmant)
     unit = float(info.smallest_subnormal)
-    return jnp.where(jnp.abs(x) < float(info.tiny), jnp.rint(x / unit) * unit, normal)
+    is_subnormal = jnp.abs(x) < float(info.tiny)
+    return jnp.where(is_subnormal, jnp.rint(x / unit) * unit, normal)
 
 
 def _magnitude(x: jax.Array, dtype: DTypeLike) -> jax.Array:

@@ -27,6 +27,8 @@ LOG_ZERO = -100.0  # Stands for log(0), and keeps the sums finite.
 # The `ema_pending` that set_ema writes, since the decays since the last sample are not
 # known. The next update uses its own decay for them. A real sum is never above 0.
 UNKNOWN = 1.0
+# The largest count that a schedule is given. It can add 1 and still have an int32.
+_LARGEST_COUNT = 2**31 - 2
 
 
 def complete_at(step: int | jax.Array) -> dict[str, jax.Array]:
@@ -60,7 +62,7 @@ def _decay_at(
     dtype: DTypeLike,
 ) -> tuple[jax.Array, jax.Array]:
     """1 - d and log d, for one update."""
-    rate = _decay.rate_at(decay, jnp.minimum(count, 2**31 - 2).astype(jnp.int32))
+    rate = _decay.rate_at(decay, jnp.minimum(count, _LARGEST_COUNT).astype(jnp.int32))
     rate = jnp.where(started, rate, 1).astype(dtype)
     with jax.debug_infs(False):  # log(0)
         return rate, jnp.maximum(jnp.log1p(-rate), LOG_ZERO)
@@ -83,10 +85,9 @@ def advance(
 
     # If a run resumes with a later `start_step`, discard the earlier sums.
     is_new = (step <= first) & (first > 1)
-    pending, total, total_error = (
-        jnp.where(is_new, 0, x)
-        for x in (state.ema_pending, state.ema_total, state.ema_total_error)
-    )
+    pending = jnp.where(is_new, 0, state.ema_pending)
+    previous_total = jnp.where(is_new, 0, state.ema_total)
+    total_error = jnp.where(is_new, 0, state.ema_total_error)
 
     # 1 - d_n, then log D and 1 - D. For a single decay, 1 - d_n is used directly.
     step_rate, log_decay = _decay_at(count, started, decay, state.ema_total.dtype)
@@ -97,13 +98,11 @@ def advance(
 
     # log T, by Kahan's summation.
     addend = jnp.where(due, pending, 0) - total_error
-    before, total = total, total + addend
-    total_error = (total - before) - addend
+    total = previous_total + addend
+    total_error = (total - previous_total) - addend
 
     if debias:
-        weight = jnp.where(total == 0, 1, -jnp.expm1(total))  # 1 - T, but never 0.
-        # The first sample with a nonzero rate gets a rate of exactly 1: a copy.
-        rate = jnp.where(before == 0, jnp.sign(rate), jnp.minimum(rate / weight, 1))
+        rate = _debiased(rate, previous_total, total)
     rate = jnp.where(due, rate, 0)
     rate = jnp.where(started, rate, 1)
 
@@ -115,6 +114,16 @@ def advance(
         ema_total_error=total_error,
     )
     return state, rate, sample
+
+
+def _debiased(
+    rate: jax.Array, previous_total: jax.Array, total: jax.Array
+) -> jax.Array:
+    """`rate / (1 - T)`, given log T before and after this update."""
+    weight = jnp.where(total == 0, 1, -jnp.expm1(total))  # 1 - T, but never 0.
+    # The first sample with a nonzero rate gets a rate of exactly 1: a copy.
+    is_first = previous_total == 0
+    return jnp.where(is_first, jnp.sign(rate), jnp.minimum(rate / weight, 1))
 
 
 def without_state(
@@ -129,8 +138,17 @@ def without_state(
     step = jnp.where(is_counted, jnp.asarray(step), 1).astype(jnp.uint32)
     zero = jnp.zeros([], dtype)
     pending = _pending_at(step, decay, start_step, every, zero)
-    before = EmaState(step - 1, zero, pending, zero, zero, ema_average={})
-    _, rate, sample = advance(before, decay, False, start_step, every)
+    before = EmaState(
+        ema_step=step - 1,
+        ema_decay=zero,
+        ema_pending=pending,
+        ema_total=zero,
+        ema_total_error=zero,
+        ema_average={},
+    )
+    _, rate, sample = advance(
+        before, decay, debias=False, start_step=start_step, every=every
+    )
     return jnp.where(is_counted, rate, 1), sample
 
 
@@ -141,9 +159,9 @@ def _pending_at(
     every: int,
     zero: jax.Array,
 ) -> jax.Array:
-    """If `step` takes a sample, the sum of the log decays since the last one.
+    """If `step` takes a sample, the sum of the log decays since the last sample.
 
-    It adds them in the order that `advance` does, so that the bits are the same.
+    The terms are added in the same order as in `advance`, so that the bits agree.
     """
     if not _arrays.is_traced(every) and every == 1:
         return zero
@@ -153,7 +171,8 @@ def _pending_at(
     skipped = jnp.where(is_due, phase, 0)
 
     def add(earlier: jax.Array, total: jax.Array) -> jax.Array:
-        return total + _decay_at(earlier, started, decay, zero.dtype)[1]
+        _, log_decay = _decay_at(earlier, started, decay, zero.dtype)
+        return total + log_decay
 
     if _arrays.is_traced(skipped):
         return jax.lax.fori_loop(count - skipped, count, add, zero)

@@ -1,6 +1,7 @@
 """The one averaging transformation. Every scheme is this with its own schedule."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -24,6 +25,8 @@ from optax_ema_ext._tree import (
 from optax_ema_ext._tree._paths import Leaf
 from optax_ema_ext._util import _keys, _messages
 from optax_ema_ext._util._keys import Key, Tree
+
+_FLOAT32_BYTES = 4
 
 
 def averager(
@@ -62,17 +65,24 @@ def averager(
 
         tree = _paths.map_leaves(start, params)
         dtype = _counters.dtype_for(jax.tree.leaves(tree))
-        sums = [jnp.zeros([], dtype) for _ in range(4)]
-        return EmaState(jnp.zeros([], jnp.uint32), *sums, ema_average={slot: tree})
+        return EmaState(
+            ema_decay=jnp.zeros([], dtype),
+            ema_pending=jnp.zeros([], dtype),
+            ema_total=jnp.zeros([], dtype),
+            ema_total_error=jnp.zeros([], dtype),
+            ema_step=jnp.zeros([], jnp.uint32),
+            ema_average={slot: tree},
+        )
 
     def update(
         updates: Any, state: Any, params: optax.Params | None = None, **extra_args: Any
     ) -> tuple[optax.Updates, EmaState]:
         del extra_args
-        tree = _own_tree(state, slot)
+        tree = _stored_tree(state, slot)
         averages, values = _pair(tree, params, updates, mask)
         state, rate, number = _counters.advance(state, decay, debias, start_step, every)
         arrays = list(averages.values())
+        to_host = _goes_to_host(arrays, offload)
         blended = blend_all(
             arrays,
             values,
@@ -80,7 +90,7 @@ def averager(
             number,
             sparse=is_sparse(every),
             may_hold=may_hold(decay),
-            on_host=(_goes_to_host(arrays, offload),) * len(arrays),
+            on_host=(to_host,) * len(arrays),
         )
         new = dict(zip(averages, blended, strict=True))
         tree = _paths.map_leaves(lambda leaf: new.get(leaf.key, leaf.value), tree)
@@ -90,6 +100,7 @@ def averager(
 
 
 def check_options(decay: optax.ScalarOrSchedule, start_step: int, every: int) -> None:
+    """Checks the options that `update_ema` shares with the averagers."""
     if not callable(decay):
         _checks.number("decay", decay, 0, 1)
     _checks.integer("start_step", start_step, 0)
@@ -115,9 +126,10 @@ def _goes_to_host(averages: list[jax.Array], offload: bool) -> bool:
     first = averages[0] if averages else None
     if not _arrays.is_traced(first) or _memory.on_host(first) == offload:
         return offload
+    memory = "device" if offload else "host"
     _messages.warn(
         f"This averager has offload={offload}, but its state is in "
-        f"{'device' if offload else 'host'} memory, and under jit it stays there. "
+        f"{memory} memory, and under jit it stays there. "
         "Restore it with tx.init(params) as the target, or move it by calling "
         "oe.set_ema(tx.init(params), state) outside jit."
     )
@@ -135,7 +147,17 @@ def blend_all(
     may_hold: bool,
     on_host: tuple[bool, ...],
 ) -> list[jax.Array]:
-    """The new averages. `on_host` says which of them go to host memory."""
+    """Moves each average towards its value, and returns the new averages.
+
+    Args:
+      averages: The averages so far.
+      values: The weight that belongs to each average.
+      rate: The share of the way to move: 0 holds the averages, and 1 copies `values`.
+      number: The number of this sample, which sets the dither of the rounding.
+      sparse: Whether some updates may take no sample; see `is_sparse`.
+      may_hold: Whether the decay may be 1; see the function of that name.
+      on_host: For each new average, whether it goes to host memory.
+    """
     sample = _blend.sample_for(rate, number)
     values = _as_stored(values)
 
@@ -156,15 +178,18 @@ def blend_all(
         pairs = zip(averages, on_host, strict=True)
         return [_memory.move(average, host=host) for average, host in pairs]
 
+    def on_cpu(averages: list[jax.Array]) -> list[jax.Array]:
+        is_due = sample.rate != 0
+        return lax.cond(is_due, lambda: blend(averages), lambda: hold(averages))
+
+    def elsewhere(averages: list[jax.Array]) -> list[jax.Array]:
+        return lax.cond(sample.rate == 0, hold, blend, averages)
+
     if not sparse:
         return blend(averages)
     # The two forms give the same result. On the wrong platform, each makes XLA copy the
     # averages, which is slower.
-    return _releases.per_platform(
-        averages,
-        cpu=lambda x: lax.cond(sample.rate != 0, lambda: blend(x), lambda: hold(x)),
-        default=lambda x: lax.cond(sample.rate == 0, hold, blend, x),
-    )
+    return _releases.per_platform(averages, cpu=on_cpu, default=elsewhere)
 
 
 def _as_stored(values: list[jax.Array]) -> list[jax.Array]:
@@ -173,21 +198,28 @@ def _as_stored(values: list[jax.Array]) -> list[jax.Array]:
     Otherwise the average would be of values that the model never had.
     """
 
-    def fenced(values: list[jax.Array], spare: str | None) -> list[jax.Array]:
-        return [
-            x if x.itemsize >= 4 or x.dtype.name == spare else _releases.barrier(x)
-            for x in values
-        ]
-
-    if all(x.itemsize >= 4 for x in values):
+    if all(value.itemsize >= _FLOAT32_BYTES for value in values):
         return values
     # A barrier splits a GPU's kernel in two, so there `blend` rounds bfloat16 itself.
     return _releases.per_platform(
-        values, cpu=lambda x: fenced(x, None), default=lambda x: fenced(x, "bfloat16")
+        values,
+        cpu=lambda arrays: _fenced(arrays, except_dtype=None),
+        default=lambda arrays: _fenced(arrays, except_dtype="bfloat16"),
     )
 
 
+def _fenced(values: list[jax.Array], except_dtype: str | None) -> list[jax.Array]:
+    """Puts a barrier after each value that is narrower than float32."""
+    fenced = []
+    for value in values:
+        if value.itemsize < _FLOAT32_BYTES and value.dtype.name != except_dtype:
+            value = _releases.barrier(value)
+        fenced.append(value)
+    return fenced
+
+
 def _storage_dtype(dtype: Any, requested: DTypeLike | None) -> Any:
+    """The dtype of a weight's average, given its `dtype` and `accumulator_dtype`."""
     wide = jnp.finfo(dtype if requested is None else requested).bits == 64
     if jnp.issubdtype(dtype, jnp.complexfloating):
         return jax.dtypes.canonicalize_dtype(jnp.complex128 if wide else jnp.complex64)
@@ -196,7 +228,8 @@ def _storage_dtype(dtype: Any, requested: DTypeLike | None) -> Any:
     return requested
 
 
-def _own_tree(state: Any, slot: str) -> Tree:
+def _stored_tree(state: Any, slot: str) -> Tree:
+    """The tree of averages under `slot`. Raises if `state` is not that averager's."""
     if isinstance(state, _state.SwappedState):
         raise _state.swapped_error("update")
     if not isinstance(state, EmaState):
@@ -205,9 +238,9 @@ def _own_tree(state: Any, slot: str) -> Tree:
             "result of this transformation's init, or restore into that as the target."
         )
     if slot not in state.ema_average:
-        held, wanted = (
-            x.removeprefix(_state.NAME_PREFIX) for x in (*state.ema_average, slot)
-        )
+        (held_slot,) = state.ema_average
+        held = held_slot.removeprefix(_state.NAME_PREFIX)
+        wanted = slot.removeprefix(_state.NAME_PREFIX)
         raise ValueError(
             f"This state holds the average {held!r}, not {wanted!r}. Use the name it "
             "was made with."
@@ -223,21 +256,28 @@ def _pair(
         raise ValueError(
             "Averaging needs the weights. Call tx.update(updates, state, params)."
         )
-    stored, weights, steps = map(_paths.by_key, (tree, params, updates))
+    stored = _paths.by_key(tree)
+    weights = _paths.by_key(params)
+    steps = _paths.by_key(updates)
     _requirements.require_complete(stored)
     _requirements.require_complete(_selectors.newly_selected(mask, stored, weights))
-    averages = {key: v for key, v in stored.items() if not _arrays.is_gap(v)}
+    averages = {key: leaf for key, leaf in stored.items() if not _arrays.is_gap(leaf)}
     values = []
     for key, average in averages.items():
         _requirements.require_match(key, average, weights)
-        value, found = weights[key], _keys.covering(steps, key)
-        if found is None or not (found == key or _arrays.is_gap(steps[found])):
-            raise ValueError(
-                f"`updates` has no leaf {_keys.spell(key)!r}. Pass a tree like "
-                "`params`, or None to average `params` as they are."
-            )
-        if not _arrays.is_gap(steps[found]):
-            value = jnp.asarray(optax.apply_updates(value, steps[key]))
-        values.append(value)
+        values.append(_updated(weights[key], key, steps))
     _requirements.require_known(stored, weights)
     return averages, values
+
+
+def _updated(weight: Any, key: Key, updates: Mapping[Key, Any]) -> jax.Array:
+    """The weight at `key` with its update applied. A gap stands for no update."""
+    covering = _keys.covering(updates, key)
+    if covering is not None and _arrays.is_gap(updates[covering]):
+        return weight
+    if covering != key:
+        raise ValueError(
+            f"`updates` has no leaf {_keys.spell(key)!r}. Pass a tree like "
+            "`params`, or None to average `params` as they are."
+        )
+    return jnp.asarray(optax.apply_updates(weight, updates[key]))

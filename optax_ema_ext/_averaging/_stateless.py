@@ -78,22 +78,7 @@ def update_ema(
     if mask is None:
         _require_no_float_moves(leaves, values)
 
-    arrays = list(averages.values())
-    on_host = tuple(map(_memory.on_host, arrays))
-    if any(on_host):
-        _memory.require_offload()
-    dtype = _counters.dtype_for(arrays)
-    rate, sample = _counters.without_state(number, decay, start_step, every, dtype)
-    blended = _kernel.blend_all(
-        arrays,
-        [_memory.beside(values[key], array) for key, array in averages.items()],
-        rate,
-        sample,
-        sparse=_kernel.is_sparse(every),
-        may_hold=_kernel.may_hold(decay),
-        on_host=on_host,
-    )
-    new = dict(zip(averages, blended, strict=True))
+    new = _blended(averages, values, number, decay, start_step, every)
 
     def choose(leaf: Leaf) -> Any:
         if leaf.key in new:
@@ -105,8 +90,35 @@ def update_ema(
     return _overlay.map_leaves(choose, average)
 
 
+def _blended(
+    averages: Mapping[Key, jax.Array],
+    values: Mapping[Key, Any],
+    step: int | jax.Array,
+    decay: optax.ScalarOrSchedule,
+    start_step: int,
+    every: int,
+) -> dict[Key, jax.Array]:
+    """The averages after update `step`, by path. Each stays in the memory it is in."""
+    arrays = list(averages.values())
+    on_host = tuple(map(_memory.on_host, arrays))
+    if any(on_host):
+        _memory.require_offload()
+    dtype = _counters.dtype_for(arrays)
+    rate, sample = _counters.without_state(step, decay, start_step, every, dtype)
+    blended = _kernel.blend_all(
+        arrays,
+        [_memory.beside(values[key], array) for key, array in averages.items()],
+        rate,
+        sample,
+        sparse=_kernel.is_sparse(every),
+        may_hold=_kernel.may_hold(decay),
+        on_host=on_host,
+    )
+    return dict(zip(averages, blended, strict=True))
+
+
 def _copy(value: Any, like: Any) -> Any:
-    """A leaf that is not averaged. Either one may be a Python number."""
+    """Copies a leaf that is not averaged. `value` or `like` may be a Python number."""
     if not _arrays.is_array(like):
         like = value
     elif not _arrays.is_array(value):
@@ -131,14 +143,14 @@ def _require_alike(stored: Mapping[Key, Any], values: Mapping[Key, Any]) -> None
         for key in values
         if key in present and key not in stored and _keys.covering(gaps, key) is None
     ]
-    differences = [
-        f"Only `{name}` has {_messages.listing(keys)}. "
-        for name, keys in (("average", only_stored), ("params", only_live))
-        if keys
-    ]
+    differences = ""
+    if only_stored:
+        differences += f"Only `average` has {_messages.listing(only_stored)}. "
+    if only_live:
+        differences += f"Only `params` has {_messages.listing(only_live)}. "
     if differences:
         raise ValueError(
-            f"The trees differ. {''.join(differences)}Pass the average first, and then "
+            f"The trees differ. {differences}Pass the average first, and then "
             "weights with the same paths."
         )
     for key, leaf in stored.items():
@@ -147,6 +159,7 @@ def _require_alike(stored: Mapping[Key, Any], values: Mapping[Key, Any]) -> None
 
 
 def _require_same_form(path: str, stored: Any, value: Any) -> None:
+    """Raises unless a leaf of the average has the kind and the shape of its weight."""
     if _kind(stored) != _kind(value):
         raise TypeError(
             f"{path!r} is {_kind(stored)} in `average`, and {_kind(value)} in "
@@ -162,7 +175,10 @@ def _require_same_form(path: str, stored: Any, value: Any) -> None:
 
 
 def _require_no_float_moves(leaves: Sequence[Leaf], values: Mapping[Key, Any]) -> None:
-    """A Python float would be copied here, but averaged under jit."""
+    """Raises if a Python float in the average differs from its value in the weights.
+
+    Such a float would be copied here, but averaged under jit.
+    """
     for leaf in leaves:
         if type(leaf.value) is float and leaf.value != values[leaf.key]:
             raise TypeError(
@@ -173,6 +189,7 @@ def _require_no_float_moves(leaves: Sequence[Leaf], values: Mapping[Key, Any]) -
 
 
 def _require_averaged(averages: Mapping[Key, Any], values: Mapping[Key, Any]) -> None:
+    """Raises if the weights have no average, or if an average is under 16 bits wide."""
     if not averages and any(map(_arrays.is_weight, values.values())):
         raise ValueError(
             "`average` holds no array to average. Start it as a copy of the weights: "
