@@ -77,10 +77,11 @@ else:
     def __getattr__(name: str) -> object:
         if name in ("compat", "posthoc", "schedules"):
             return importlib.import_module(f"{__name__}.{name}")
-        for module, names in _NAMES.items():
+        for module_name, names in _NAMES.items():
             if name in names:
-                value = getattr(importlib.import_module(f"{__name__}.{module}"), name)
-                return globals().setdefault(name, value)
+                module = importlib.import_module(f"{__name__}.{module_name}")
+                # Once the name is a global, Python no longer calls this function.
+                return globals().setdefault(name, getattr(module, name))
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:

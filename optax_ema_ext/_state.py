@@ -36,7 +36,7 @@ class EmaState(NamedTuple):
     ema_average: dict[str, Any]
 
 
-COUNTERS = EmaState._fields[:-1]
+COUNTERS = EmaState._fields[:-1]  # Every field but `ema_average`.
 
 
 class SwappedState(NamedTuple):
@@ -47,6 +47,7 @@ class SwappedState(NamedTuple):
 
 
 def swapped_error(action: str) -> ValueError:
+    """The error for an `action`, such as "update", that a swapped state refuses."""
     return ValueError(
         f"Cannot {action} while the averaged weights are swapped in. Call "
         "swap_ema again, or leave the use_ema block, first."

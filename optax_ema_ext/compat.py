@@ -4,6 +4,7 @@ Each gives the same average as the original at every step, quirks included. Each
 takes `mask` and `name`, as `ema_params` does, and is read with `get_ema`.
 """
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -18,7 +19,7 @@ from optax_ema_ext._tree._selectors import Mask
 
 __all__ = ["diffusers", "ema_pytorch", "model_garden", "objax", "polyak", "timm"]
 
-_Rate = Callable[[jax.Array], Scalar]
+_Rate = Callable[[jax.Array], Scalar]  # Gives `1 - decay` at a count.
 
 
 def objax(
@@ -68,9 +69,10 @@ def model_garden(
       0.8182
     """
     _checks.number("average_decay", average_decay, 0, 1)
-    decay = (
-        _decay.dynamic(average_decay, start_step) if dynamic_decay else average_decay
-    )
+    if dynamic_decay:
+        decay = _decay.dynamic(average_decay, start_step)
+    else:
+        decay = average_decay
     return _kernel.averager(
         decay, start_step=start_step, zero_start=True, mask=mask, name=name
     )
@@ -92,7 +94,11 @@ def polyak(
 
 
 def _delayed(update_after_step: int, rate: _Rate) -> _decay.RateSchedule:
-    """Copies until `k = n - update_after_step - 1` is positive, then `rate(k)`."""
+    """A schedule that copies the weights at first, and then follows `rate`.
+
+    At update n, with `k = n - update_after_step - 1`, its rate is `rate(k)` if k is
+    positive, and 1 otherwise.
+    """
     _checks.integer("update_after_step", update_after_step, 0)
 
     def delayed(count: jax.Array) -> jax.Array:
@@ -103,7 +109,7 @@ def _delayed(update_after_step: int, rate: _Rate) -> _decay.RateSchedule:
 
 
 def _at_least(name: str, least: Scalar, decay: optax.Schedule) -> _Rate:
-    """The rate of `max(decay(k), least)`."""
+    """The rate of `max(decay(k), least)`. Errors call `least` by `name`."""
     ceiling = _decay.complement(name, least)
     return lambda k: jnp.minimum(_decay.rate_at(decay, k), ceiling)
 
@@ -130,10 +136,9 @@ def timm(
     _checks.number("warmup_gamma", warmup_gamma, 0, above=True)
     _checks.number("warmup_power", warmup_power, 0, above=True)
     warmup = schedules.inverse_power(decay, warmup_gamma, warmup_power)
-    rate = _at_least("min_decay", min_decay, warmup)
-    schedule = _delayed(
-        update_after_step, rate if use_warmup else lambda k: _decay.rate_at(decay, k)
-    )
+    warmup_rate = _at_least("min_decay", min_decay, warmup)
+    constant_rate = functools.partial(_decay.rate_at, decay)
+    schedule = _delayed(update_after_step, warmup_rate if use_warmup else constant_rate)
     return _kernel.averager(schedule, mask=mask, name=name)
 
 
@@ -192,11 +197,12 @@ def ema_pytorch(
 
     # The kernel copies at n = 1, then samples where (n - 1) % update_every == 0, with
     # the product of the decays since the last sample. Each step's decay is the k-th
-    # root of ema-pytorch's, so that the product equals it.
+    # root of ema-pytorch's, so that the product equals ema-pytorch's decay.
     def root(count: jax.Array) -> jax.Array:
         k = jnp.asarray(update_every, float)
         next_sample = (count // k + 1) * k
-        return -jnp.expm1(jnp.log1p(-_decay.rate_at(delayed, next_sample)) / k)
+        log_decay = jnp.log1p(-_decay.rate_at(delayed, next_sample))
+        return -jnp.expm1(log_decay / k)
 
     schedule = _decay.RateSchedule(root)
     return _kernel.averager(

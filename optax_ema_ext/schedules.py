@@ -6,6 +6,7 @@ precise when the decay is near 1. Wrapping one in your own function loses that.
 """
 
 import math
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -31,6 +32,7 @@ __all__ = [
 ]
 
 _WIDEST = math.sqrt(1 / 12)  # The width of the plain mean.
+_WIDTH_TOLERANCE = 1e-7  # Admits a `_WIDEST` that has been rounded up.
 
 
 def half_life(steps: Scalar, ramp: Scalar | None = None) -> optax.Schedule:
@@ -108,15 +110,18 @@ def cosine(start: Scalar, steps: Scalar, end: Scalar = 1.0) -> optax.Schedule:
       >>> print(f"{oe.schedules.cosine(0.996, 1000)(500):.4f}")
       0.9980
     """
-    first, last = _decay.complement("start", start), _decay.complement("end", end)
+    first_rate = _decay.complement("start", start)
+    last_rate = _decay.complement("end", end)
     _checks.number("steps", steps, 0, above=True)
 
     def rate(count: jax.Array) -> jax.Array:
         # Squared sines keep their digits near either end, where 1 + cos does not.
         total = jnp.asarray(steps, float)
         done = jnp.minimum(count, total)
-        left, gone = (jnp.sin(jnp.pi / 2 * x / total) for x in (total - done, done))
-        return first * left**2 + last * gone**2
+        remaining = total - done
+        falling = jnp.sin(jnp.pi / 2 * remaining / total)
+        rising = jnp.sin(jnp.pi / 2 * done / total)
+        return first_rate * falling**2 + last_rate * rising**2
 
     return _decay.RateSchedule(rate)
 
@@ -176,15 +181,20 @@ def sigma_rel_to_gamma(sigma_rel: Scalar) -> Any:
       >>> round(oe.schedules.sigma_rel_to_gamma(0.05), 6)
       16.972199
     """
-    _checks.number("sigma_rel", sigma_rel, 0, _WIDEST + 1e-7, above=True)
-    traced = _arrays.is_traced(sigma_rel)
-    xp, sigma = (jnp, sigma_rel) if traced else (np, float(sigma_rel))
+    _checks.number("sigma_rel", sigma_rel, 0, _WIDEST + _WIDTH_TOLERANCE, above=True)
+    if _arrays.is_traced(sigma_rel):
+        return _solve_for_gamma(sigma_rel, jnp)
+    return float(_solve_for_gamma(float(sigma_rel), np))
+
+
+def _solve_for_gamma(sigma: Scalar, xp: ModuleType) -> Any:
+    """Inverts `gamma_to_sigma_rel`. `xp` is `numpy` or `jax.numpy`."""
     # With x = gamma + 2, x^2 (x + 1) = (x - 1) / sigma^2. This is its largest root,
     # in the trigonometric form and scaled by sigma so that nothing overflows.
     m = xp.sqrt(3 + sigma**2)
     angle = xp.arccos(-sigma * (18 + sigma**2) / m**3)
-    gamma = xp.maximum((2 * m * xp.cos(angle / 3) / sigma - 1) / 3 - 2, 0)
-    return gamma if traced else float(gamma)
+    x = (2 * m * xp.cos(angle / 3) / sigma - 1) / 3
+    return xp.maximum(x - 2, 0)
 
 
 def gamma_to_sigma_rel(gamma: Scalar) -> Any:

@@ -11,17 +11,22 @@ import numpy as np
 
 from optax_ema_ext._tree import _arrays
 
+_FLOAT32_BYTES = 4
+
 
 def number(
     name: str, value: Any, low: float, high: float = math.inf, *, above: bool = False
 ) -> None:
     """Requires a finite scalar in [low, high], or in (low, high] if `above`."""
-    opening, closing = "(" if above else "[", ")" if high == math.inf else "]"
+    opening = "(" if above else "["
+    closing = ")" if high == math.inf else "]"
     allowed = f"{opening}{low:g}, {high:g}{closing}"
     is_array = _arrays.is_array(value)
-    if not (value.shape == () if is_array else isinstance(value, numbers.Real)):
+    is_scalar = value.shape == () if is_array else isinstance(value, numbers.Real)
+    if not is_scalar:
         raise TypeError(f"`{name}` must be a number in {allowed}; got {_shown(value)}.")
-    if is_array and jnp.issubdtype(value.dtype, jnp.floating) and value.itemsize < 4:
+    is_float_array = is_array and jnp.issubdtype(value.dtype, jnp.floating)
+    if is_float_array and value.itemsize < _FLOAT32_BYTES:
         raise ValueError(
             f"`{name}` arrived as {value.dtype}, which is too coarse: bfloat16 rounds "
             "0.999 to 1. Pass float32; with optax.inject_hyperparams, set "
@@ -29,8 +34,9 @@ def number(
         )
     if _arrays.is_traced(value):
         return
-    x = float(value)
-    if not (math.isfinite(x) and low <= x <= high) or (above and x == low):
+    scalar = float(value)
+    in_range = low < scalar <= high if above else low <= scalar <= high
+    if not (math.isfinite(scalar) and in_range):
         raise ValueError(f"`{name}` must be in {allowed}; got {value}.")
 
 
@@ -51,7 +57,7 @@ def integer(name: str, value: Any, low: int, shape: tuple[int, ...] = ()) -> Non
 
 
 def _shown(value: Any) -> str:
-    """A value in one line. The text of an array may have many."""
+    """Describes a value in one line. The repr of an array may have many lines."""
     if _arrays.is_array(value):
         return f"an array of {value.dtype} with the shape {value.shape}"
     return " ".join(reprlib.repr(value).split())

@@ -28,7 +28,9 @@ class RateSchedule:
 def complement(name: str, decay: Any) -> Scalar:
     """Checks a decay and returns `1 - decay`, before any rounding to float32."""
     _checks.number(name, decay, 0, 1)
-    return 1 - decay if _arrays.is_traced(decay) else 1 - float(decay)
+    if _arrays.is_traced(decay):
+        return 1 - decay
+    return 1 - float(decay)
 
 
 def rate_at(decay: optax.ScalarOrSchedule, count: ArrayLike) -> jax.Array:

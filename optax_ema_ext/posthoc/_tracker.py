@@ -66,21 +66,23 @@ def track(
             f"(0.05, 0.10); got {sigma_rels!r}."
         )
     options = {"every": every, "mask": mask, "offload": offload}
-    inner = optax.chain(
-        *(
-            _transforms.power_ema(s, name=_tracking.name_of(s), **options)
-            for s in widths
-        )
-    )
+    power_emas = [
+        _transforms.power_ema(width, name=_tracking.name_of(width), **options)
+        for width in widths
+    ]
+    inner = optax.chain(*power_emas)
 
     def init(params: optax.Params) -> TrackerState:
         state: Any = inner.init(params)
-        start = jax.tree.leaves(state[0].ema_average)
-        origin = sum(
-            _memory.one_by_one(_tracking.checksum, start), jnp.zeros([], jnp.uint32)
+        starting_weights = jax.tree.leaves(state[0].ema_average)
+        checksums = _memory.one_by_one(_tracking.checksum, starting_weights)
+        origin = sum(checksums, jnp.zeros([], jnp.uint32))
+        return TrackerState(
+            posthoc_step=jnp.zeros([], jnp.uint32),
+            posthoc_every=jnp.array(every, jnp.int32),
+            posthoc_origin=origin,
+            inner_averagers=state,
         )
-        step = jnp.zeros([], jnp.uint32)
-        return TrackerState(step, jnp.array(every, jnp.int32), origin, state)
 
     def update(
         updates: Any, state: Any, params: optax.Params | None = None, **extra_args: Any
