@@ -1,1 +1,1 @@
-"""Files, buckets, threads and processes. It knows nothing of checkpoints."""
+"""Files, buckets, threads and processes. Nothing here knows of checkpoints."""

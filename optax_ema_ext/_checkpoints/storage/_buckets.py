@@ -1,6 +1,7 @@
 """All that differs between Google Cloud Storage and S3.
 
-In either, fsspec lists, uploads and deletes, and TensorStore reads and writes arrays.
+In both services, fsspec lists, uploads and deletes, and TensorStore reads and writes
+arrays.
 """
 
 import contextlib
@@ -17,10 +18,19 @@ _Path = str | os.PathLike[str]
 
 
 class _Service(NamedTuple):
-    driver: str  # TensorStore's name for it, which is also that of our extra.
-    package: str  # The one that has its file system for fsspec.
-    version: str  # The field that changes when an object is written again.
-    time: str  # The field that says when it was written.
+    """The names that one kind of bucket goes by in the libraries.
+
+    Attributes:
+      driver: TensorStore's name for the service, which is also that of our extra.
+      package: The package that has the service's file system for fsspec.
+      version: The field of fsspec's info that changes when an object is written again.
+      time: The field of fsspec's info that says when an object was written.
+    """
+
+    driver: str
+    package: str
+    version: str
+    time: str
 
 
 SERVICES = {
@@ -31,32 +41,42 @@ _LIMITS = {
     "concurrency": {"limit": _concurrency.REQUESTS},
     "retries": {"initial_delay": "0.2s", "max_retries": 12},
 }
-RESOURCES = {
-    f"{service.driver}_request_{name}": value
-    for service in SERVICES.values()
-    for name, value in _LIMITS.items()
-}
 # TensorStore's provider for each place where s3fs may find credentials. Its default
 # provider tries them all, and logs an error for each that has none.
 _PROFILES = {
     "shared-credentials-file": {"type": "profile", "config_file": os.devnull},
     "config-file": {"type": "profile", "credentials_file": os.devnull},
 }
-_PROVIDERS = {  # All stores share these, so that a role's token is fetched once.
+# All stores share these providers, so that a role's token is fetched once.
+_SHARED_PROVIDERS = {
     "env": "environment",
     "container-role": "ecs",
     "iam-role": "imds",
     "anonymous": "anonymous",
 }
-RESOURCES |= {f"aws_credentials#{k}": {"type": x} for k, x in _PROVIDERS.items()}
-# TensorStore's default provider finds these. It has none for any other, such as SSO.
-_BY_DEFAULT = "assume-role", "assume-role-with-web-identity", "custom-process"
+# TensorStore's default provider finds credentials from these sources. TensorStore has
+# no provider for any other source, such as SSO.
+_DEFAULT_SOURCES = "assume-role", "assume-role-with-web-identity", "custom-process"
 _EXPORTING = (
     "Put the keys in the environment with `aws configure export-credentials "
     "--format=env`, or use a profile whose credential_process is `aws configure "
     "export-credentials --profile=NAME`, which renews them."
 )
 _AMAZON = re.compile(r"https://s3(\.[\w-]+)?\.amazonaws\.com")
+
+
+def _resources() -> dict[str, Any]:
+    """The limits on requests and the credentials, for TensorStore's shared context."""
+    resources = {}
+    for service in SERVICES.values():
+        for name, limit in _LIMITS.items():
+            resources[f"{service.driver}_request_{name}"] = limit
+    for source, provider in _SHARED_PROVIDERS.items():
+        resources[f"aws_credentials#{source}"] = {"type": provider}
+    return resources
+
+
+RESOURCES = _resources()
 
 
 class _UnusableCredentials(OSError):
@@ -72,17 +92,19 @@ def scheme(path: _Path) -> str:
 @contextlib.contextmanager
 def client(path: _Path) -> Iterator[Any]:
     """Gives an fsspec file system, and turns its errors into ones that name `path`."""
-    extra, package, *_ = SERVICES[scheme(path)]
+    service = SERVICES[scheme(path)]
+    package = service.package
     try:
         importlib.import_module(package)
     except ImportError as error:
         raise ImportError(
             f"{path} is in a bucket, which needs {package}. Run `pip install "
-            f"{package}`, or install this package with its `{extra}` extra."
+            f"{package}`, or install this package with its `{service.driver}` extra."
         ) from error
     import fsspec
 
-    try:  # With cached listings, a run's new steps would never show.
+    try:
+        # With cached listings, a run's new steps would never show.
         files = fsspec.filesystem(scheme(path), use_listings_cache=False)
         if scheme(path) == "s3":
             _credentials(files)  # A listing must not work where no read could.
@@ -90,14 +112,14 @@ def client(path: _Path) -> Iterator[Any]:
     except (FileExistsError, _UnusableCredentials):
         raise
     except FileNotFoundError as error:
-        reply = getattr(error.__cause__, "response", {})  # That of botocore.
+        reply = getattr(error.__cause__, "response", {})  # botocore's reply.
         if reply.get("Error", {}).get("Code") != "NoSuchBucket":
             raise
         raise OSError(
             f"The bucket of {path} does not exist. Check its name and the endpoint, or "
             "create it."
         ) from error
-    except Exception as error:  # Its HTTP and credential errors share no base class.
+    except Exception as error:  # HTTP and credential errors share no base class.
         raise OSError(
             f"The bucket refused or failed a request for {path}. Check your "
             f"credentials, permissions and connection. {error}"
@@ -115,7 +137,7 @@ def time(path: _Path, info: Mapping[str, Any]) -> float:
 
 
 def credentials_advice(path: _Path) -> str:
-    """For a failure of TensorStore's, which finds its credentials by itself."""
+    """Advice for a failed request of TensorStore, which finds its own credentials."""
     if scheme(path) == "gs":
         return (
             "If your credentials are federated or impersonated, TensorStore cannot use "
@@ -127,7 +149,8 @@ def credentials_advice(path: _Path) -> str:
 
 def kvstore_spec(folder: _Path) -> dict[str, Any]:
     """TensorStore's spec, with the settings that the user has given to fsspec."""
-    bucket, _, prefix = f"{folder}/".partition("://")[2].partition("/")
+    _, _, address = f"{folder}/".partition("://")
+    bucket, _, prefix = address.partition("/")
     driver = SERVICES[scheme(folder)].driver
     spec: dict[str, Any] = {"driver": driver, "bucket": bucket, "path": prefix}
     with client(folder) as files:
@@ -138,7 +161,8 @@ def kvstore_spec(folder: _Path) -> dict[str, Any]:
 
 
 def _google_payer(files: Any) -> dict[str, Any]:
-    payer = files.requester_pays  # A project's name, or a bool for the default one.
+    """The part of a spec that names the project to bill, if the requester pays."""
+    payer = files.requester_pays  # A project's name, or a bool for the default.
     if not payer:
         return {}
     project = payer if isinstance(payer, str) else files.project
@@ -146,42 +170,51 @@ def _google_payer(files: Any) -> dict[str, Any]:
 
 
 def _s3_endpoint(meta: Any, bucket: str) -> dict[str, Any]:
+    """The part of a spec that says where the bucket is, from botocore's settings."""
     endpoint = meta.endpoint_url.rstrip("/")
     if _AMAZON.fullmatch(endpoint) and meta.partition == "aws":
-        return {}  # There, TensorStore finds the bucket's region by itself.
+        return {}  # At Amazon, TensorStore finds the bucket's region by itself.
     settings = {"endpoint": endpoint, "aws_region": meta.region_name}
-    if (meta.config.s3 or {}).get("addressing_style") == "virtual":
-        settings |= {"endpoint": endpoint.replace("://", f"://{bucket}."), "bucket": ""}
+    s3_config = meta.config.s3 or {}
+    if s3_config.get("addressing_style") == "virtual":
+        settings["endpoint"] = endpoint.replace("://", f"://{bucket}.")
+        settings["bucket"] = ""
     return settings
 
 
 @functools.cache
 def _credentials(files: Any) -> str | dict[str, str]:
     """TensorStore's provider for the credentials that s3fs has found."""
-    from fsspec import asyn
-
     if files.key:
         raise _UnusableCredentials(
             "TensorStore cannot read S3 with a key from fsspec's settings. Set "
             "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY in its place."
         )
-    if files.req_kw:  # Its option for that sends a header that S3 does not know.
+    if files.req_kw:
+        # TensorStore's option for requester pays sends a header that S3 does not know.
         raise _UnusableCredentials(
             "TensorStore cannot read from S3 when the requester pays. Copy the run "
             "with `aws s3 sync --request-payer=requester`, and unset fsspec's "
             "requester_pays."
         )
-    source = "anonymous"
-    if not files.anon:
-        _ = files.s3  # It makes the session.
-        credentials = asyn.sync(files.loop, files.session.get_credentials)
-        source = credentials.method if credentials else ""
-    if source in _PROVIDERS:
+    source = _source_of_credentials(files)
+    if source in _SHARED_PROVIDERS:
         return f"aws_credentials#{source}"
-    if source and source not in (*_PROFILES, *_BY_DEFAULT):
+    if source and source not in (*_PROFILES, *_DEFAULT_SOURCES):
         raise _UnusableCredentials(
             f"Your AWS credentials come from {source!r}, which TensorStore cannot use "
             f"to read arrays. {_EXPORTING}"
         )
     provider = _PROFILES.get(source, {"type": "default"})
     return provider | {"profile": files.session.profile or "default"}
+
+
+def _source_of_credentials(files: Any) -> str:
+    """botocore's name for where s3fs has found credentials, or "" if it found none."""
+    from fsspec import asyn
+
+    if files.anon:
+        return "anonymous"
+    _ = files.s3  # Reading this property makes `files.session`.
+    credentials = asyn.sync(files.loop, files.session.get_credentials)
+    return credentials.method if credentials else ""

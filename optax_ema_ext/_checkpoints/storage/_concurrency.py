@@ -9,18 +9,21 @@ from typing import Any, Generic, TypeVar
 _T = TypeVar("_T")
 _U = TypeVar("_U")
 REQUESTS = 64  # The most requests that are under way at once.
+_PATIENCE_AFTER_INTERRUPT = 2  # The seconds that a pool waits for its threads.
 
 
 @contextlib.contextmanager
 def threads(most: int) -> Iterator[concurrent.futures.Executor]:
     """A pool. After Ctrl-C it waits only briefly, since a request may have stalled."""
-    pool, patience = concurrent.futures.ThreadPoolExecutor(most), None
+    pool = concurrent.futures.ThreadPoolExecutor(most)
+    patience = None
     try:
         yield pool
     except KeyboardInterrupt:
-        patience = 2
+        patience = _PATIENCE_AFTER_INTERRUPT
         raise
     finally:
+        # `shutdown` has no timeout, but joining a thread does.
         closing = threading.Thread(target=lambda: pool.shutdown(cancel_futures=True))
         closing.start()
         closing.join(patience)
@@ -43,14 +46,17 @@ class once(Generic[_T]):
     """
 
     def __init__(self, compute: Callable[[Any], _T]) -> None:
-        self._compute, self.__doc__ = compute, compute.__doc__
+        self._compute = compute
+        self.__doc__ = compute.__doc__
 
     def __get__(self, instance: Any, owner: type | None = None) -> _T:
         if instance is None:
             return self  # pyright: ignore[reportReturnType]
-        name, values = self._compute.__name__, vars(instance)
-        with values.setdefault(f"lock of {name}", threading.Lock()):
-            if name not in values:
-                values[name] = self._compute(instance)
-        values.pop(f"lock of {name}", None)  # A lock cannot be copied or pickled.
-        return values[name]
+        name = self._compute.__name__
+        lock_name = f"lock of {name}"
+        attributes = vars(instance)
+        with attributes.setdefault(lock_name, threading.Lock()):
+            if name not in attributes:
+                attributes[name] = self._compute(instance)
+        attributes.pop(lock_name, None)  # A lock cannot be copied or pickled.
+        return attributes[name]

@@ -37,7 +37,7 @@ def typed(error: Exception) -> Exception:
         return error
     message = cause(error)
     prefix = _STATUS.match(message)
-    status = prefix[1] if prefix else None  # It does not write INVALID_ARGUMENT.
+    status = prefix[1] if prefix else None  # TensorStore omits INVALID_ARGUMENT.
     if status == "OUT_OF_RANGE":
         return PastTheEnd(message)
     if _FAILED_REQUEST.search(str(error)):

@@ -22,7 +22,7 @@ Location = str | os.PathLike[str]
 Pending = Callable[[], np.ndarray]  # Waits for a read that has been started.
 
 STEP = 2**23  # The bytes that are copied at once.
-_URL = re.compile(r"([A-Za-z][\w+.-]*)://(.*)", re.DOTALL)
+_URL = re.compile(r"(?P<scheme>[A-Za-z][\w+.-]*)://(?P<address>.*)", re.DOTALL)
 
 
 class Rewritten(OSError):
@@ -30,22 +30,25 @@ class Rewritten(OSError):
 
 
 def locate(location: Location, *, hub: bool = False) -> epath.Path:
-    """Turns what a user typed into an absolute path or a URL."""
-    text, schemes = os.fspath(location), [*_buckets.SERVICES, *["hf"] * hub]
-    if url := _URL.fullmatch(text):
-        if url[1] in schemes:
+    """Turns what a user typed into an absolute path or a URL. `hub` allows hf://."""
+    text = os.fspath(location)
+    url = _URL.fullmatch(text)
+    if url:
+        scheme = url["scheme"]
+        if scheme in _buckets.SERVICES or (hub and scheme == "hf"):
             return epath.Path(text)
-        if url[1] != "file":
+        if scheme != "file":
             raise ValueError(
-                f"{url[1]}:// is not supported, in {text}. Use a local path, file://, "
+                f"{scheme}:// is not supported, in {text}. Use a local path, file://, "
                 "gs:// or s3://, or hf:// for a checkpoint that is read. Other storage "
                 "works if it is mounted as a folder."
             )
-        text = urllib.request.url2pathname(url[2].removeprefix("localhost"))
+        text = urllib.request.url2pathname(url["address"].removeprefix("localhost"))
     text = os.path.expanduser(text)
     # Links keep their names, which may hold the step. Only ".." needs them followed.
-    resolve = os.path.realpath if ".." in text.split(os.sep) else os.path.abspath
-    return epath.Path(resolve(text))
+    if ".." in text.split(os.sep):
+        return epath.Path(os.path.realpath(text))
+    return epath.Path(os.path.abspath(text))
 
 
 def real(path: epath.Path) -> epath.Path:
@@ -54,6 +57,7 @@ def real(path: epath.Path) -> epath.Path:
 
 
 def is_remote(path: Location) -> bool:
+    """Whether the path is in a bucket."""
     return _buckets.scheme(path) in _buckets.SERVICES
 
 
@@ -63,27 +67,30 @@ def is_on_hub(path: Location) -> bool:
 
 @functools.cache
 def shared_context() -> ts.Context:
+    """The TensorStore context whose threads and credentials all stores share."""
     return ts.Context({"file_io_concurrency": {"limit": 16}, **_buckets.RESOURCES})
 
 
 def new_context() -> ts.Context:
     """A context with shared threads and empty caches, so that it reads fresh data."""
-    own = {"cache_pool#index": {"total_bytes_limit": 10**8}}
-    return ts.Context(
-        own | {"cache_pool": {}, "memory_key_value_store": {}}, parent=shared_context()
-    )
+    caches = {
+        "cache_pool#index": {"total_bytes_limit": 10**8},
+        "cache_pool": {},
+        "memory_key_value_store": {},
+    }
+    return ts.Context(caches, parent=shared_context())
 
 
 def explain(error: Exception, path: Location) -> str:
-    """The cause, and in a bucket what TensorStore's credentials may lack."""
+    """The error's cause. In a bucket, advice on TensorStore's credentials follows."""
+    cause = _failures.cause(error)
     if is_remote(path):
-        return (
-            f"{_failures.cause(error).rstrip('.')}. {_buckets.credentials_advice(path)}"
-        )
-    return _failures.cause(error)
+        return f"{cause.rstrip('.')}. {_buckets.credentials_advice(path)}"
+    return cause
 
 
 def kvstore_spec(folder: epath.Path) -> dict[str, Any]:
+    """TensorStore's spec for the files in a folder."""
     if is_remote(folder):
         return _buckets.kvstore_spec(folder)
     return {"driver": "file", "path": f"{folder}/"}
@@ -115,25 +122,33 @@ class Entry:
         return listing(self.path) if self.is_dir else {}
 
     def find(self, relative: str) -> "Entry | None":
+        """The entry at a path below this folder, or None if nothing is there."""
         name, _, rest = relative.partition("/")
         child = self.children.get(name)
-        return child.find(rest) if child and rest else child
+        if child and rest:
+            return child.find(rest)
+        return child
 
     def files(self, enter: Callable[["Entry"], bool] = bool) -> dict[str, "Entry"]:
-        """The files at any depth, and folders that fail `enter`, by relative path."""
-        found, children = {}, self.children
+        """The files at any depth, by relative path.
+
+        A subfolder for which `enter` is false stands in the result for all its files.
+        """
+        children = self.children
         folders = [x for x in children.values() if x.is_dir and enter(x)]
-        if is_remote(self.path):
-            _concurrency.each(lambda x: x.children, folders)
+        if is_remote(self.path):  # The subfolders are listed at once, and cached.
+            _concurrency.each(lambda folder: folder.children, folders)
+        files = {}
         for name, child in children.items():
             if not (child.is_dir and enter(child)):
-                found[name] = child
+                files[name] = child
             elif not _links_to_ancestor(child.path):
-                found |= {f"{name}/{k}": x for k, x in child.files(enter).items()}
-        return found
+                for relative, file in child.files(enter).items():
+                    files[f"{name}/{relative}"] = file
+        return files
 
     def listed(self) -> Iterator["Entry"]:
-        """This entry, and those below it that have been listed so far."""
+        """This entry, and the entries below it that have been listed so far."""
         yield self
         for child in vars(self).get("children", {}).values():
             yield from child.listed()
@@ -145,7 +160,8 @@ class Entry:
             span = slice(offset, offset + size)
             future = self._store.read(self.path.name, byte_range=span)
             return lambda: self._whole(np.frombuffer(future.result().value, "B"), size)
-        data, count = np.empty(size, np.uint8), 0
+        data = np.empty(size, np.uint8)
+        count = 0
         if size:
             with open(self.path, "rb") as file:
                 file.seek(offset)
@@ -153,16 +169,19 @@ class Entry:
         return lambda: self._whole(data[:count], size)
 
     def _whole(self, data: np.ndarray, size: int) -> np.ndarray:
+        """Returns `data`, or raises if it lacks some of the `size` bytes asked for."""
         if data.size != size:
             raise EOFError(f"{self.path} ends too early.")
         return data
 
     @once
     def _store(self) -> ts.KvStore:
+        """The folder that holds this entry, as a store of TensorStore."""
         spec = kvstore_spec(self.path.parent)
         return ts.KvStore.open(spec, context=shared_context()).result()
 
     def head(self, size: int) -> bytes:
+        """The first `size` bytes, or the whole file if it is shorter."""
         return self.read(0, min(size, self.size))().tobytes()
 
     def read_bytes(self) -> bytes:
@@ -171,40 +190,51 @@ class Entry:
     def copy_to(self, target: epath.Path) -> None:
         """Copies a file of any size to a new path. Of a link, it copies the file."""
         self.was_read = True
-        source, path = os.fspath(self.path), os.fspath(target)
-        if not is_remote(path):
-            os.makedirs(target.parent, exist_ok=True)
-            with open(path, "xb") as file:
-                self._stream_to(file)
+        if is_remote(target):
+            self._copy_to_bucket(target)
             return
-        with _buckets.client(path) as bucket:
-            if _buckets.scheme(source) == _buckets.scheme(path):
-                bucket.cp_file(source, path)
+        os.makedirs(target.parent, exist_ok=True)
+        with open(os.fspath(target), "xb") as file:
+            self._stream_to(file)
+
+    def _copy_to_bucket(self, target: epath.Path) -> None:
+        source = os.fspath(self.path)
+        url = os.fspath(target)
+        with _buckets.client(url) as bucket:
+            if _buckets.scheme(source) == _buckets.scheme(url):
+                bucket.cp_file(source, url)
             elif is_remote(source):
-                with bucket.open(path, "wb") as file:
+                with bucket.open(url, "wb") as file:
                     self._stream_to(file)
             else:
                 try:
-                    bucket.put_file(source, path, chunksize=STEP, mode="create")
-                except FileExistsError:  # It may be this upload, whose reply was lost.
+                    bucket.put_file(source, url, chunksize=STEP, mode="create")
+                except FileExistsError:
+                    # The object may come from this upload, whose reply was lost.
                     if not self._is_same_as(look_up(target)):
                         raise
 
-    def _stream_to(self, file: IO[bytes]) -> None:
+    def _spans(self) -> Iterator[tuple[int, int]]:
+        """The offset and the size of each part of the file that is copied at once."""
         for offset in range(0, self.size, STEP):
-            file.write(self.read(offset, min(STEP, self.size - offset))().data)
+            yield offset, min(STEP, self.size - offset)
+
+    def _stream_to(self, file: IO[bytes]) -> None:
+        for offset, size in self._spans():
+            file.write(self.read(offset, size)().data)
 
     def _is_same_as(self, other: "Entry | None") -> bool:
-        spans = [(n, min(STEP, self.size - n)) for n in range(0, self.size, STEP)]
-        return (
-            other is not None
-            and other.size == self.size
-            and all(np.array_equal(self.read(*x)(), other.read(*x)()) for x in spans)
+        """Whether the other file exists and holds the same bytes."""
+        if other is None or other.size != self.size:
+            return False
+        return all(
+            np.array_equal(self.read(*span)(), other.read(*span)())
+            for span in self._spans()
         )
 
 
 def answers(entry: Entry) -> bool:
-    """Whether TensorStore can ask for this path. It has credentials of its own."""
+    """Whether TensorStore can ask for this path, with the credentials that it finds."""
     try:
         entry._store.read(entry.path.name, byte_range=slice(0, 0)).result()
     except ValueError:
@@ -217,10 +247,16 @@ def _links_to_ancestor(path: epath.Path) -> bool:
 
 
 def _remote_entry(path: epath.Path, info: dict[str, Any]) -> Entry:
+    """The entry for an object or a folder in a bucket, from what fsspec says of it."""
     if info["type"] != "file":
         return Entry(path, is_dir=True)
-    version = _buckets.version(path, info)
-    return Entry(path, False, info["size"], version, _buckets.time(path, info))
+    return Entry(
+        path,
+        is_dir=False,
+        size=info["size"],
+        version=_buckets.version(path, info),
+        time=_buckets.time(path, info),
+    )
 
 
 def look_up(path: epath.Path) -> Entry | None:
@@ -229,49 +265,68 @@ def look_up(path: epath.Path) -> Entry | None:
         if is_remote(path):
             with _buckets.client(path) as bucket:
                 return _remote_entry(path, bucket.info(os.fspath(path)))
-        found = os.stat(path)
+        status = os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
         return None
-    version = found.st_size, found.st_mtime_ns  # A mounted bucket's inodes change.
-    is_dir = stat.S_ISDIR(found.st_mode)
-    return Entry(path, is_dir, found.st_size, version, found.st_mtime)
+    return Entry(
+        path,
+        is_dir=stat.S_ISDIR(status.st_mode),
+        size=status.st_size,
+        version=(status.st_size, status.st_mtime_ns),  # A mounted bucket's inodes vary.
+        time=status.st_mtime,
+    )
 
 
 def listing(folder: epath.Path) -> dict[str, Entry]:
     """What a folder holds now, in order of name. A missing folder holds nothing."""
     try:
-        if not is_remote(folder):
-            paths = {name: folder / name for name in sorted(os.listdir(folder))}
-            # A broken link stays in the listing, so that reading it fails by name.
-            return {k: look_up(x) or Entry(x, False, 1) for k, x in paths.items()}
-        with _buckets.client(folder) as bucket:
-            infos = bucket.ls(os.fspath(folder), detail=True)
+        return _remote_listing(folder) if is_remote(folder) else _local_listing(folder)
     except (FileNotFoundError, NotADirectoryError):
         return {}
-    found = {}
+
+
+def _local_listing(folder: epath.Path) -> dict[str, Entry]:
+    entries = {}
+    for name in sorted(os.listdir(folder)):
+        path = folder / name
+        # A broken link stays in the listing, so that reading it fails by name.
+        entries[name] = look_up(path) or Entry(path, is_dir=False, size=1)
+    return entries
+
+
+def _remote_listing(folder: epath.Path) -> dict[str, Entry]:
+    with _buckets.client(folder) as bucket:
+        infos = bucket.ls(os.fspath(folder), detail=True)
+    entries = {}
     for info in sorted(infos, key=lambda info: info["name"]):
         path = epath.Path(f"{_buckets.scheme(folder)}://{info['name']}")
         if path != folder:  # Some tools store an empty object under a folder's name.
-            found[path.name] = _remote_entry(path, info)
-    return found
+            entries[path.name] = _remote_entry(path, info)
+    return entries
 
 
 def files_below(folder: epath.Path) -> dict[str, Entry]:
     """The files at any depth now, by relative path. In a bucket it is one listing."""
     if not is_remote(folder):
         files = Entry(folder, is_dir=True).files()
-        return {k: x for k, x in files.items() if x.version is not None}
+        # A broken link, or a file that was deleted just now, has no version.
+        return {name: file for name, file in files.items() if file.version is not None}
     try:
         with _buckets.client(folder) as bucket:
             infos = bucket.find(os.fspath(folder), detail=True)
     except FileNotFoundError:
         return {}
-    prefix = f"{folder}/".partition("://")[2]
-    return {
-        name.removeprefix(prefix): _remote_entry(folder / name.removeprefix(prefix), x)
-        for name, x in infos.items()
-        if name.startswith(prefix) and x["type"] == "file" and not name.endswith("/")
-    }
+    _, _, prefix = f"{folder}/".partition("://")
+    files = {}
+    for name, info in infos.items():
+        if (
+            name.startswith(prefix)
+            and info["type"] == "file"
+            and not name.endswith("/")
+        ):
+            relative = name.removeprefix(prefix)
+            files[relative] = _remote_entry(folder / relative, info)
+    return files
 
 
 def write(path: epath.Path, data: bytes, *, exclusive: bool = False) -> None:
@@ -287,7 +342,7 @@ def write(path: epath.Path, data: bytes, *, exclusive: bool = False) -> None:
 
 
 def read(path: epath.Path) -> bytes:
-    """A small file in one request, so that it may be replaced at any time."""
+    """Reads a small file in one request, which is safe while the file is replaced."""
     if not is_remote(path):
         return path.read_bytes()
     with _buckets.client(path) as bucket:
@@ -302,7 +357,7 @@ def read_if_there(path: epath.Path) -> bytes | None:
 
 
 def replace(path: epath.Path, data: bytes) -> None:
-    """Writes a small file in one step: a crash leaves the old one or the new."""
+    """Writes a small file in one step: a crash leaves the old file or the new."""
     if is_remote(path):
         write(path, data)
         return
@@ -318,15 +373,16 @@ def swap(path: epath.Path, expected: bytes | None, new: bytes | None) -> bool:
     None stands for no file. It returns whether the file now holds `new`.
     """
     spec = kvstore_spec(path.parent)
-    if spec["driver"] == "s3":  # Or, except at Amazon, it would look and then write.
+    if spec["driver"] == "s3":
+        # Except at Amazon, TensorStore would otherwise look first and write afterwards.
         spec["use_conditional_write"] = True
 
     try:
         store = ts.KvStore.open(spec, context=shared_context()).result()
         old = store.read(path.name).result()
         if _value(old) == expected:
-            write = store.write(path.name, new, if_equal=old.stamp.generation)
-            if write.result().generation:
+            attempt = store.write(path.name, new, if_equal=old.stamp.generation)
+            if attempt.result().generation:
                 return True
         # If a reply was lost, the client tried again and met its own write.
         return _value(store.read(path.name).result()) == new
@@ -342,7 +398,8 @@ def append(path: epath.Path, data: bytes) -> None:
     """Adds to a small file, or makes it. The data outlasts a crash."""
     if is_remote(path):
         entry = look_up(path)
-        write(path, (entry.read_bytes() if entry else b"") + data)
+        existing = entry.read_bytes() if entry else b""
+        write(path, existing + data)
         return
     os.makedirs(path.parent, exist_ok=True)
     with open(path, "ab") as file:
@@ -352,14 +409,17 @@ def append(path: epath.Path, data: bytes) -> None:
 
 
 def append_line(path: epath.Path, line: bytes) -> None:
-    """Adds a line to a local file, also after one that a killed writer left torn."""
+    """Adds a line to a local file, also if a killed writer left the last one torn."""
     with open(path, "a+b") as file:
         # Over NFS, appending is not atomic. Some file systems have no locks.
         with contextlib.suppress(OSError):
             os.lockf(file.fileno(), os.F_LOCK, 0)
-        file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(size - 1, 0))
         is_torn = file.read(1) not in (b"", b"\n")
-        file.write((b"\n" if is_torn else b"") + line + b"\n")
+        if is_torn:
+            line = b"\n" + line
+        file.write(line + b"\n")
         file.flush()
         os.fsync(file.fileno())
 
@@ -367,10 +427,19 @@ def append_line(path: epath.Path, line: bytes) -> None:
 def remove(path: epath.Path) -> None:
     """Removes a file, or a folder with all that it holds, if it is there."""
     with contextlib.suppress(FileNotFoundError):
-        if not is_remote(path):
-            shutil.rmtree(path) if os.path.isdir(path) else os.remove(path)
-        elif entry := look_up(path):
-            # One by one, since fsspec would take brackets in a name for a pattern.
-            files = entry.files().values() if entry.is_dir else [entry]
-            with _buckets.client(path) as bucket:
-                _concurrency.each(bucket.rm_file, [os.fspath(x.path) for x in files])
+        if is_remote(path):
+            _remove_from_bucket(path)
+        elif os.path.isdir(path):
+            shutil.rmtree(path)
+        else:
+            os.remove(path)
+
+
+def _remove_from_bucket(path: epath.Path) -> None:
+    """Removes objects one by one, as fsspec takes brackets in a name for a pattern."""
+    entry = look_up(path)
+    if not entry:
+        return
+    files = entry.files().values() if entry.is_dir else [entry]
+    with _buckets.client(path) as bucket:
+        _concurrency.each(bucket.rm_file, [os.fspath(file.path) for file in files])

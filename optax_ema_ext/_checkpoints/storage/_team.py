@@ -6,7 +6,7 @@ import itertools
 import json
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,7 +16,8 @@ from optax_ema_ext._checkpoints.storage import _concurrency
 _T = TypeVar("_T")
 _ROUND = 1  # The seconds between exchanges while there is work.
 _PATIENCE = 3600  # The seconds that a process waits for the others to make a call.
-_MEETINGS = itertools.count()  # All processes have them in the same order.
+_MEETINGS = itertools.count()  # Numbers the barriers, which all pass in one order.
+_SHORTEST_MESSAGE = 256  # Bytes. A shorter message is padded as if it had this length.
 
 
 def is_joined() -> bool:
@@ -25,42 +26,50 @@ def is_joined() -> bool:
 
 
 class Team:
-    """Every process must make the same calls in the same order.
+    """Processes that share a piece of work. All must make the same calls in one order.
 
     Args:
-      is_shared: Whether it is all the job's processes, or this one alone.
+      is_shared: Whether the team is all the job's processes, or this process alone.
 
     Attributes:
       index: This process's number in the team.
-      count: How many processes it has.
-      stop: Set in all of them, soon after one has failed or has set it.
+      count: How many processes the team has.
+      stop: An event that is set in every process, soon after one fails or sets it.
     """
 
     def __init__(self, is_shared: bool = False) -> None:
-        self.index, self.count, self.stop = 0, 1, threading.Event()
+        self.index = 0
+        self.count = 1
+        self.stop = threading.Event()
         if is_shared:
             import jax
 
-            self.index, self.count = jax.process_index(), jax.process_count()
+            self.index = jax.process_index()
+            self.count = jax.process_count()
 
     def alone(self) -> "Team":
-        """A team of this process, which stops when this one does."""
+        """A team of only this process, with the same `stop` event as this team."""
         team = Team()
         team.stop = self.stop
         return team
 
     def share(self, sizes: Mapping[_T, int]) -> list[_T]:
-        """This process's items. The largest go first, each to whichever has least."""
-        loads, own = [(0, n) for n in range(self.count)], set()
+        """Divides the items among the processes, and returns those of this process.
+
+        The largest items go first, each to the process with the least load so far. The
+        result has the order of `sizes`.
+        """
+        loads = [(0, process) for process in range(self.count)]
+        assigned = set()
         for item in sorted(sizes, key=lambda item: (-sizes[item], item)):
             load, process = loads[0]
             heapq.heapreplace(loads, (load + sizes[item], process))
             if process == self.index:
-                own.add(item)
-        return [item for item in sizes if item in own]
+                assigned.add(item)
+        return [item for item in sizes if item in assigned]
 
     def gather(self, value: Any) -> list[Any]:
-        """Each process's value, by way of JSON. It waits for those that are late."""
+        """Each process's value, by way of JSON. It waits for late processes."""
         if self.count > 1:
             _meet()
         return self._exchange(value)
@@ -70,13 +79,17 @@ class Team:
         data = json.dumps(value).encode()
         if self.count == 1:
             return [json.loads(data)]
-        longest = int(_allgather(np.array([len(data)], np.uint32)).max())
-        data = data.ljust(2 ** max(longest, 256).bit_length())  # Few shapes to compile.
-        return [json.loads(x.tobytes()) for x in _allgather(np.frombuffer(data, "B"))]
+        lengths = _allgather(np.array([len(data)], np.uint32))
+        longest = max(int(lengths.max()), _SHORTEST_MESSAGE)
+        # Padding to a power of two leaves JAX few shapes to compile.
+        padded = data.ljust(2 ** longest.bit_length())
+        messages = _allgather(np.frombuffer(padded, np.uint8))
+        return [json.loads(message.tobytes()) for message in messages]
 
     def first(self, work: Callable[[], Any]) -> Any:
         """Calls `work` in process 0 alone. All get its result, or all fail."""
-        return self._exchange(self.each(lambda: None if self.index else work()))[0]
+        result = self.each(lambda: work() if self.index == 0 else None)
+        return self._exchange(result)[0]
 
     def each(self, work: Callable[[], _T]) -> _T:
         """Calls `work` in every process, and waits for all. If one fails, all do.
@@ -99,24 +112,21 @@ class Team:
         return future.result()
 
     def _watch(self, future: concurrent.futures.Future[Any]) -> BaseException | None:
-        """Waits until all have ended, and returns the first error of any."""
-        failure, are_done = None, False
-        while not are_done:
+        """Waits until the work has ended in all processes. Returns the first error."""
+        failure = None
+        are_all_done = False
+        while not are_all_done:
             is_done = bool(concurrent.futures.wait([future], _ROUND).done)
-            own = future.exception() if is_done else None
-            if isinstance(own, _Stopped):
-                own = None
-            error = own and [isinstance(own, OSError), str(own) or repr(own)]
-            done, stops, errors = zip(
-                *self._exchange([is_done, self.stop.is_set(), error]), strict=True
-            )
-            if any(errors) and not failure:
-                n = next(n for n, x in enumerate(errors) if x)
-                kind = OSError if errors[n][0] else ValueError
-                failure = own or kind(f"Process {n} failed: {errors[n][1]}")
-            if failure or any(stops):
+            local_error = future.exception() if is_done else None
+            if isinstance(local_error, _Stopped):
+                local_error = None
+            note = [is_done, self.stop.is_set(), _report(local_error)]
+            are_done, are_stopping, reports = zip(*self._exchange(note), strict=True)
+            if any(reports) and not failure:
+                failure = local_error or _first_error(reports)
+            if failure or any(are_stopping):
                 self.stop.set()
-            are_done = all(done)
+            are_all_done = all(are_done)
         return failure
 
     def check(self) -> None:
@@ -126,7 +136,22 @@ class Team:
 
 
 class _Stopped(Exception):
-    pass
+    """This process gave up its work because the team's `stop` was set."""
+
+
+def _report(error: BaseException | None) -> list[Any] | None:
+    """An error as JSON data: whether it is an OSError, and its text."""
+    if error is None:
+        return None
+    return [isinstance(error, OSError), str(error) or repr(error)]
+
+
+def _first_error(reports: Sequence[Any]) -> Exception:
+    """The error of the lowest process that has failed, from each one's `_report`."""
+    process = next(index for index, report in enumerate(reports) if report)
+    is_os_error, text = reports[process]
+    error_type = OSError if is_os_error else ValueError
+    return error_type(f"Process {process} failed: {text}")
 
 
 def _meet() -> None:
@@ -144,6 +169,7 @@ def _meet() -> None:
 
 
 def _allgather(row: np.ndarray) -> np.ndarray:
+    """Stacks the rows of all processes, which must have the same length."""
     from jax.experimental import multihost_utils
 
     try:
