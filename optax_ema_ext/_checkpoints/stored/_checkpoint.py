@@ -39,6 +39,7 @@ _DECODING_ERRORS = (
     zlib.error,
     zstandard.ZstdError,
 )
+_LOOK_UPS = 8  # The most files in a bucket that are checked for changes at once.
 
 
 class Unreadable(ValueError):
@@ -46,14 +47,19 @@ class Unreadable(ValueError):
 
     def __init__(self, path: epath.Path, problem: str) -> None:
         super().__init__(path, problem)
-        self.path, self.problem = path, problem
+        self.path = path
+        self.problem = problem
 
     def __str__(self) -> str:
         return f"{self.path} {self.problem}"
 
 
 def has_form(data: Any, form: Any) -> bool:
-    """`form` is a type, `[item]`, `{str: value}`, or a dict of the required fields."""
+    """Whether decoded JSON has the given form.
+
+    A form is a type, `[form]` for a list, `{str: form}` for a dict with any names, or a
+    dict that gives the form of each required field.
+    """
     if isinstance(form, list):
         return isinstance(data, list) and all(has_form(x, form[0]) for x in data)
     if not isinstance(form, dict):
@@ -61,7 +67,9 @@ def has_form(data: Any, form: Any) -> bool:
     if not isinstance(data, dict):
         return False
     fields = dict.fromkeys(data, form[str]) if str in form else form
-    return all(k in data and has_form(data[k], x) for k, x in fields.items())
+    return all(
+        name in data and has_form(data[name], field) for name, field in fields.items()
+    )
 
 
 class SaveTime(NamedTuple):
@@ -85,7 +93,8 @@ class Checkpoint(abc.ABC):
     is_weak_match = False
 
     def __init__(self, entry: Entry) -> None:
-        self.entry, self.path = entry, entry.path
+        self.entry = entry
+        self.path = entry.path
 
     @property
     def name(self) -> str:
@@ -94,10 +103,12 @@ class Checkpoint(abc.ABC):
 
     @classmethod
     @abc.abstractmethod
-    def recognises(cls, entry: Entry) -> bool: ...
+    def recognises(cls, entry: Entry) -> bool:
+        """Whether the file or folder is a checkpoint of this format."""
 
     @abc.abstractmethod
-    def _read_tree(self) -> Tree: ...
+    def _read_tree(self) -> Tree:
+        """Reads the value of `tree`."""
 
     @abc.abstractmethod
     def sink(self, path: epath.Path, contents: Contents) -> Sink:
@@ -121,9 +132,9 @@ class Checkpoint(abc.ABC):
         return ""
 
     def run_files(self, run: Entry | None) -> Mapping[str, Entry | None]:
-        """The files that describe the whole run, with None for one that is empty.
+        """The files that describe the whole run, with None for an empty file.
 
-        `run` is the run's folder, if the user named one.
+        `run` is the run's folder, if the user named that folder.
         """
         return {}
 
@@ -136,14 +147,15 @@ class Checkpoint(abc.ABC):
         return ()
 
     def names_in_one_file(self) -> Mapping[Key, Key] | None:
-        """The paths in an output of one file, if those are not the leaves' own."""
+        """Each leaf's path in an output of one file, or None if no path changes."""
         return None
 
     def saved_at(self) -> SaveTime | None:
+        """When this checkpoint was saved, if that is known."""
         return None if self.entry.is_dir else SaveTime(self.entry.time, False)
 
     def settings(self) -> Mapping[str, Any]:
-        """What the format itself says about the model, as JSON data, by where."""
+        """What the format itself says of the model, as JSON data, by its place."""
         return {}
 
     def side_files(self) -> Mapping[str, Entry]:
@@ -175,18 +187,24 @@ class Checkpoint(abc.ABC):
 
     def view(self, leaves: Mapping[Key, Stored]) -> "View":
         """Opens the arrays among these leaves, all at once."""
-        arrays = {k: x.value for k, x in leaves.items() if isinstance(x.value, Array)}
+        arrays = {
+            key: leaf.value
+            for key, leaf in leaves.items()
+            if isinstance(leaf.value, Array)
+        }
         with self.reading("its list of arrays"):
             for array in arrays.values():
                 array.open()
             for key, array in arrays.items():
                 _limits.check_size(key, array.spec.shape, array.chunk)
-            return View(self, arrays, {k: x.spec for k, x in arrays.items()})
+            specs = {key: array.spec for key, array in arrays.items()}
+            return View(self, arrays, specs)
 
     def read_json(self, relative: str, form: Any) -> Any:
         """A JSON file in this checkpoint's folder, or None if there is no such file."""
         with self.reading(relative):
-            if not (entry := self.entry.find(relative)):
+            entry = self.entry.find(relative)
+            if not entry:
                 return None
             data = entry.read_bytes()
             try:
@@ -201,6 +219,7 @@ class Checkpoint(abc.ABC):
         return data
 
     def damaged(self, cause: str) -> Unreadable:
+        """The error to raise if this checkpoint's bytes are wrong."""
         return Unreadable(
             self.path, f"is damaged: {cause}. Restore it from a copy, or leave it out."
         )
@@ -210,10 +229,11 @@ class Checkpoint(abc.ABC):
         self._compare(x for x in self.entry.listed() if x.was_read)
 
     def _compare(self, entries: Iterable[Entry]) -> None:
+        """Raises if an entry is gone, or if a file that was read has changed."""
         entries = [x for x in entries if x.is_dir or x.version is not None]
-        most = 8 if _storage.is_remote(self.entry.path) else 1
-        found = _concurrency.each(_storage.look_up, [x.path for x in entries], most)
-        for before, now in zip(entries, found, strict=True):
+        most = _LOOK_UPS if _storage.is_remote(self.entry.path) else 1
+        current = _concurrency.each(_storage.look_up, [x.path for x in entries], most)
+        for before, now in zip(entries, current, strict=True):
             if now is None:
                 raise FileNotFoundError(
                     f"{before.path} was removed after the run was opened. Open the run "
@@ -259,6 +279,5 @@ class View(NamedTuple):
     def renamed(self, paths: Mapping[Key, Key]) -> "View":
         """The arrays whose paths are keys of `paths`, under the new paths."""
         arrays = {new: self.arrays[old] for old, new in paths.items()}
-        return View(
-            self.checkpoint, arrays, {v: self.specs[k] for k, v in paths.items()}
-        )
+        specs = {new: self.specs[old] for old, new in paths.items()}
+        return View(self.checkpoint, arrays, specs)

@@ -21,6 +21,8 @@ PROVENANCE = "optax_ema_ext"  # The key under which an output's metadata describ
 
 
 class FileKind(enum.Enum):
+    """What a file in a checkpoint's folder is. Each value describes its kind."""
+
     STORE = "Holds or lists the leaves. An output writes or copies those that it needs."
     COMPANION = "A config, a tokenizer or the like. Every folder gets it."
     TRAINER = "The trainer's state. A drop-in output gets it."
@@ -40,6 +42,8 @@ class File(NamedTuple):
 
 
 class Fate(enum.Enum):
+    """What becomes of a file of the template in the output."""
+
     WRITTEN = enum.auto()
     COPIED = enum.auto()
     LEFT_OUT = enum.auto()
@@ -63,7 +67,7 @@ class Contents:
       optimizer: Whether such a copy includes the optimizer's files.
       dtype: The dtype that the user asked for, if any.
       overruled: The files whose fate the user has chosen.
-      team: The processes that write it. Each has a sink of its own.
+      team: The processes that write the output. Each has a sink of its own.
     """
 
     tree: Tree
@@ -81,26 +85,32 @@ class Contents:
 
     @once
     def leaves(self) -> dict[Key, Stored]:
+        """The output's leaves, by the paths that they have in the template."""
         return {leaf.key: leaf for leaf in _leaves.leaves_of(self.tree).values()}
 
     @once
     def texts(self) -> dict[Key, str]:
-        return {k: x.value for k, x in self.leaves.items() if isinstance(x.value, str)}
+        """The leaves that are strings."""
+        return {
+            key: leaf.value
+            for key, leaf in self.leaves.items()
+            if isinstance(leaf.value, str)
+        }
 
     def names(self, separator: str) -> dict[Key, str]:
         """The name under which the output stores each leaf. Two may not share one."""
-        found: dict[str, Key] = {}
+        key_by_name: dict[str, Key] = {}
         for path, leaf in _leaves.leaves_of(self.tree).items():
             name = separator.join(path) or "params"
-            if found.setdefault(name, leaf.key) != leaf.key:
+            if key_by_name.setdefault(name, leaf.key) != leaf.key:
                 raise ValueError(
                     f"Two weights would be stored under the one name {name!r}. Use "
                     "Run.reconstruct from Python."
                 )
-        return {key: name for name, key in found.items()}
+        return {key: name for name, key in key_by_name.items()}
 
     def fate(self, name: str, kind: FileKind) -> Fate:
-        """The one table of what becomes of a file."""
+        """What becomes of a file of the template. Every format starts from this."""
         if kind is FileKind.STORE:
             return Fate.WRITTEN
         if self.is_file:
@@ -110,15 +120,16 @@ class Contents:
             FileKind.TRAINER: self.drop_in,
             FileKind.SMALL_PICKLE: self.drop_in,
             FileKind.OPTIMIZER: self.drop_in and self.optimizer,
-        }.get(kind)
-        return self.overruled.get(name, Fate.COPIED if is_copied else Fate.LEFT_OUT)
+        }
+        default = Fate.COPIED if is_copied.get(kind) else Fate.LEFT_OUT
+        return self.overruled.get(name, default)
 
 
 class Sink(abc.ABC):
     """Takes the arrays of one result, in parts and in any order, from many threads.
 
     Attributes:
-      wanted: The arrays to `write`, in the best order. It copies the others by itself.
+      wanted: The arrays to `write`, in the best order. The sink copies the others.
       chunks: The chunk shapes of the arrays that a team's processes share out. Any
         other array is wanted in one process only.
     """

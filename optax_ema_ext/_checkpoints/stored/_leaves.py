@@ -37,6 +37,8 @@ class Spec(NamedTuple):
 
 
 class Reader(Protocol):
+    """Reads parts of one array."""
+
     def read(self, box: Box) -> Pending:
         """Starts to read a part of an array. The result is contiguous."""
         ...
@@ -100,19 +102,23 @@ class Stored:
 
 def leaves_of(tree: Tree) -> dict[Key, Stored]:
     """The leaves of a stored tree, by their paths in that tree."""
-    found = ((tuple(map(str, path)), x) for path, x in _keys.walk(tree))
-    return {key: leaf for key, leaf in found if isinstance(leaf, Stored)}
+    leaves = {}
+    for path, node in _keys.walk(tree):
+        if isinstance(node, Stored):
+            leaves[tuple(map(str, path))] = node
+    return leaves
 
 
 def pruned(tree: Tree, kept: Container[Key], *, by_name: bool = False) -> Tree:
-    """`tree` without its other leaves. In a list, None holds the place of each.
+    """`tree` with only the `kept` leaves. In a list, None stands for a dropped item.
 
-    Empty nodes stay, because a restore's target has them too. With `by_name`, those
-    that are named as an optimizer's state go as well.
+    Empty nodes stay, because a restore's target has them too. With `by_name`, an empty
+    node that is named as an optimizer's state is dropped as well.
     """
 
     def stays(name: object, node: Tree) -> bool:
-        if leaves := leaves_of(node).values():
+        leaves = leaves_of(node).values()
+        if leaves:
             return any(leaf.key in kept for leaf in leaves)
         return not (by_name and _vocabulary.OPTIMIZER.fullmatch(str(name)))
 

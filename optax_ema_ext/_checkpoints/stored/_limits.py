@@ -9,7 +9,7 @@ ELEMENTS = 2 * 10**12  # In one array.
 
 
 class Exceeded(Exception):
-    """Its text follows the checkpoint's name."""
+    """A limit is exceeded. The text is worded to follow the checkpoint's name."""
 
     def __init__(self, what: str, count: int, limit: int) -> None:
         super().__init__(
@@ -24,11 +24,19 @@ def check(what: str, count: int, limit: int) -> None:
 
 
 def check_path(path: Sequence[object]) -> None:
+    """Raises if a path has too many levels. Both "/" and "." start a level."""
     text = "/".join(map(str, path))
-    check("a path with a depth", 1 + text.count("/") + text.count("."), LEVELS)
+    depth = 1 + text.count("/") + text.count(".")
+    check("a path with a depth", depth, LEVELS)
 
 
 def check_size(key: Sequence[str], *shapes: Sequence[int]) -> None:
-    size = max(math.prod(length or 1 for length in shape) for shape in shapes)
+    """Raises if any of an array's shapes has too many elements."""
+    size = max(_size(shape) for shape in shapes)
     if size > ELEMENTS:
         raise Exceeded(f"the array {'/'.join(key)!r} with a size", size, ELEMENTS)
+
+
+def _size(shape: Sequence[int]) -> int:
+    """The number of elements, with an empty axis taken to have a length of one."""
+    return math.prod(length or 1 for length in shape)
