@@ -1,8 +1,8 @@
 """Orbax checkpoints, v0 and v1: one tree, or a manager's step with its named items.
 
-An item's `_METADATA` file lists its leaves, and each array is a zarr array. They are
-read here and not by Orbax, which opens every array anew for each call, decodes whole
-chunks, and waits for every process.
+An item's `_METADATA` file lists its leaves, and each array is a zarr array. The arrays
+are read here and not by Orbax, which opens every array anew for each call, decodes
+whole chunks, and waits for every process.
 """
 
 import re
@@ -18,6 +18,7 @@ from optax_ema_ext._checkpoints.formats.orbax._orbax_writer import (
     COMMIT,
     EMPTY_NODES,
     INDEX,
+    LIST_INDEX,
     METRICS,
     STEP_METADATA,
     Item,
@@ -41,14 +42,14 @@ from optax_ema_ext._checkpoints.stored._contents import (
 )
 from optax_ema_ext._checkpoints.stored._leaves import Stored
 from optax_ema_ext._util import _keys
-from optax_ema_ext._util._keys import Key, Tree
+from optax_ema_ext._util._keys import Key, Path, Tree
 
 TEMPORARY = ".orbax-checkpoint-tmp"
 METADATA_FILES = (
     rf"([^/]+/)?({INDEX}|{COMMIT}|_sharding|_strings\.json|orbax\.checkpoint"
     rf"|array_metadatas/process_\d+|{STEP_METADATA})|{METRICS}"
 )
-_OWN = re.compile(METADATA_FILES)
+_METADATA_FILE = re.compile(METADATA_FILES)
 _ROW = {
     "key_metadata": [{"key": str | int, "key_type": int}],
     "value_metadata": {"value_type": str, "skip_deserialize": bool},
@@ -58,13 +59,16 @@ _LARGEST_NOTE = 2**16  # Bytes.
 
 
 class Orbax(Checkpoint):
-    """A leaf's path starts with the name of its item, unless that is `default`."""
+    """One tree, or a manager's step.
+
+    A leaf's path starts with the name of its item, unless that name is `default`.
+    """
 
     @classmethod
     def recognises(cls, entry: Entry) -> bool:
         return INDEX in entry.children or any(
-            INDEX in x.children
-            for name, x in entry.children.items()
+            INDEX in child.children
+            for name, child in entry.children.items()
             if TEMPORARY not in name
         )
 
@@ -73,11 +77,12 @@ class Orbax(Checkpoint):
         return self.read_json(STEP_METADATA, dict) or {}
 
     def unfinished(self) -> str | None:
-        """As for Orbax's manager, a save to gs:// ends with the commit file.
+        """Why Orbax's manager would take this save for unfinished, if it would.
 
-        On a local disk it ends with a rename, or else with that file or the time of
-        the commit. Releases before 0.12.3 write no such file there. Orbax cannot save
-        to s3://, so a step there is a copy of a local one.
+        A save to gs:// ends with the commit file. On a local disk a save ends with a
+        rename, or else with that file or the time of the commit. Releases before 0.12.3
+        write no such file there. Orbax cannot save to s3://, so a step there is a copy
+        of a local step.
         """
         if COMMIT in self.entry.children:
             return None
@@ -86,11 +91,12 @@ class Orbax(Checkpoint):
         return self._under_way()
 
     def _under_way(self) -> str | None:
-        times = self._step_metadata
-        if times.get("init_timestamp_nsecs") and not times.get(
-            "commit_timestamp_nsecs"
-        ):
+        """The reason to give if the metadata records a start but no commit."""
+        has_started = self._step_metadata.get("init_timestamp_nsecs")
+        has_ended = self._step_metadata.get("commit_timestamp_nsecs")
+        if has_started and not has_ended:
             return f"it has neither {COMMIT} nor the time of a commit"
+        return None
 
     @once
     def _items(self) -> list[Item]:
@@ -101,13 +107,15 @@ class Orbax(Checkpoint):
             )
         if INDEX in self.entry.children:
             return [self._item("", self.entry, ())]
-        return [
-            self._item(f"{name}/", x, () if name == "default" else (name,))
-            for name, x in self.entry.children.items()
-            if INDEX in x.children and TEMPORARY not in name
-        ]
+        items = []
+        for name, child in self.entry.children.items():
+            if INDEX in child.children and TEMPORARY not in name:
+                prefix = () if name == "default" else (name,)
+                items.append(self._item(f"{name}/", child, prefix))
+        return items
 
     def _item(self, folder: str, entry: Entry, prefix: Key) -> Item:
+        """Reads the metadata of one item. See `Item` for `folder` and `prefix`."""
         index = self.read_json(folder + INDEX, {"tree_metadata": {str: _ROW}})
         if index.get("use_ocdbt") is None:
             index["use_ocdbt"] = _zarr.MANIFEST in entry.children
@@ -121,49 +129,56 @@ class Orbax(Checkpoint):
         key_impls = self._key_impls(folder)
         leaves = {}
         for row in index["tree_metadata"].values():
-            path = tuple(
-                int(x["key"]) if x["key_type"] == 1 else x["key"]
-                for x in row["key_metadata"]
-            )
-            key, kind = tuple(map(str, path)), row["value_metadata"]["value_type"]
+            path = _path_of(row)
+            key = tuple(map(str, path))
             name = ".".join(key)
+            kind = row["value_metadata"]["value_type"]
             _limits.check_path(key)
             if folder and not key:  # A bare leaf needs a name, even that of `default`.
-                prefix = (folder[:-1],)
+                prefix = (folder.removesuffix("/"),)
             if kind in EMPTY_NODES:
                 leaves[path] = EMPTY_NODES[kind]()
-            elif row["value_metadata"]["skip_deserialize"]:
-                raise Unreadable(
-                    self.path,
-                    "has an early Orbax format, with arrays in a msgpack file. Restore "
-                    "it, and save it again with ocp.StandardCheckpointer.",
-                )
-            elif kind == "string":
+                continue
+            self._check_support(prefix + key, row["value_metadata"])
+            if kind == "string":
                 text = self.expect(_text(texts, name), str, "_strings.json")
                 leaves[path] = Stored(prefix + key, text)
-            elif kind not in _ARRAY_TYPES:
-                raise Unreadable(
-                    self.path,
-                    f"holds {_keys.spell(prefix + key)!r} as {kind!r}, which is not "
-                    "supported: only its own TypeHandler can read it. Restore the "
-                    "checkpoint, and save it again with arrays, numbers and strings.",
-                )
             else:
-                array = _zarr.Array(store, name)
                 leaves[path] = Stored(
-                    prefix + key, array, kind == "scalar", key_impls.get(name)
+                    prefix + key,
+                    _zarr.Array(store, name),
+                    is_number=kind == "scalar",
+                    key_impl=key_impls.get(name),
                 )
         return Item(folder, prefix, index, _names.build_tree(leaves))
+
+    def _check_support(self, key: Key, value_metadata: Mapping[str, Any]) -> None:
+        """Raises unless the leaf is a string, or is stored as a zarr array."""
+        if value_metadata["skip_deserialize"]:
+            raise Unreadable(
+                self.path,
+                "has an early Orbax format, with arrays in a msgpack file. Restore "
+                "it, and save it again with ocp.StandardCheckpointer.",
+            )
+        kind = value_metadata["value_type"]
+        if kind != "string" and kind not in _ARRAY_TYPES:
+            raise Unreadable(
+                self.path,
+                f"holds {_keys.spell(key)!r} as {kind!r}, which is not "
+                "supported: only its own TypeHandler can read it. Restore the "
+                "checkpoint, and save it again with arrays, numbers and strings.",
+            )
 
     def _key_impls(self, folder: str) -> dict[str, str | None]:
         """The generator of each typed PRNG key in an item, by the name of its array."""
         form = {"array_metadatas": [{"array_metadata": {"param_name": str}}]}
-        found = self.read_json(f"{folder}array_metadatas/process_0", form) or {}
-        rows = [x["array_metadata"] for x in found.get("array_metadatas", ())]
-        return {
-            x["param_name"]: (x.get("ext_metadata") or {}).get("random_key_impl")
-            for x in rows
-        }
+        metadata = self.read_json(f"{folder}array_metadatas/process_0", form) or {}
+        key_impls = {}
+        for row in metadata.get("array_metadatas", ()):
+            array = row["array_metadata"]
+            extension = array.get("ext_metadata") or {}
+            key_impls[array["param_name"]] = extension.get("random_key_impl")
+        return key_impls
 
     def _read_tree(self) -> Tree:
         named = {item.prefix[0]: item.tree for item in self._items if item.prefix}
@@ -172,7 +187,8 @@ class Orbax(Checkpoint):
             return unnamed
         if isinstance(unnamed, list):
             unnamed = {str(n): x for n, x in enumerate(unnamed)}
-        if clashes := sorted(unnamed.keys() & named.keys()):
+        clashes = sorted(unnamed.keys() & named.keys())
+        if clashes:
             raise Unreadable(
                 self.path,
                 f"has an item {clashes[0]!r}, and that name in its item `default` too. "
@@ -186,53 +202,55 @@ class Orbax(Checkpoint):
     def saved_at(self) -> SaveTime | None:
         nanoseconds = self._step_metadata.get("init_timestamp_nsecs")
         if isinstance(nanoseconds, int):
-            return SaveTime(nanoseconds / 1e9, True)
+            return SaveTime(nanoseconds / 1e9, is_recorded=True)
         index = self.entry.find(self._items[0].folder + INDEX)
-        return index and SaveTime(index.time, False)
+        return SaveTime(index.time, is_recorded=False) if index else None
 
     def side_files(self) -> Mapping[str, Entry]:
         if INDEX in self.entry.children:
             return {}
         # To list the items' own files too would take many requests in a bucket.
-        files = self.entry.files(lambda x: INDEX not in x.children)
+        files = self.entry.files(lambda folder: INDEX not in folder.children)
         return {name: x for name, x in files.items() if not x.is_dir}
 
     def metrics(self) -> Mapping[str, Any]:
-        return (
-            self.read_json(METRICS, object) or self._step_metadata.get("metrics") or {}
-        )
+        metrics = self.read_json(METRICS, object)
+        if metrics:
+            return metrics
+        return self._step_metadata.get("metrics") or {}
 
     def provenance(self) -> Any:
-        _ = self.tree
-        return next(filter(None, (item.provenance for item in self._items)), None)
+        _ = self.tree  # Reading the tree raises `Unreadable` for any damage.
+        for item in self._items:
+            if item.provenance:
+                return item.provenance
+        return None
 
     def own_files(self) -> Collection[str]:
         if self.entry.children.keys().isdisjoint([INDEX, STEP_METADATA]):
             return ()  # What looks like its items may be the steps of a run.
-        files = self.entry.files()
-        return {*filter(_OWN.fullmatch, files), *_zarr.store_files(files)}
+        return _store_files(self.entry.files())
 
     def run_files(self, run: Entry | None) -> Mapping[str, Entry | None]:
         """Orbax's root metadata, and small notes such as the ID of the run's log."""
         folder = _storage.listing(self.path.parent / "metadata")
         names = folder.keys() & {"_ROOT_METADATA", "metadata"}
-        notes = {
-            name: x
-            for name, x in (run.children if run else {}).items()
-            if _vocabulary.RUN_NOTE.fullmatch(name)
-            and not x.is_dir
-            and x.size <= _LARGEST_NOTE
-        }
-        commit = {f"metadata/{COMMIT}": None} if names else {}
-        return notes | commit | {f"metadata/{name}": folder[name] for name in names}
+        files: dict[str, Entry | None] = {}
+        if run:
+            files |= {name: x for name, x in run.children.items() if _is_note(name, x)}
+        if names:
+            files[f"metadata/{COMMIT}"] = None
+        for name in names:
+            files[f"metadata/{name}"] = folder[name]
+        return files
 
     def _list_files(self) -> Mapping[str, File]:
         files = self.entry.files()
-        store = {*filter(_OWN.fullmatch, files), *_zarr.store_files(files)}
+        store = _store_files(files)
 
         def kind(name: str) -> FileKind:
             if name.startswith("metrics/") and METRICS in files:
-                return FileKind.UNRELATED  # They describe other weights.
+                return FileKind.UNRELATED  # The metrics describe other weights.
             if name in store:
                 return FileKind.STORE
             is_optimizers = _kinds.is_optimizers(name.partition("/")[0])
@@ -254,20 +272,43 @@ class Orbax(Checkpoint):
                 "PRNG keys as plain integers. Choose another output."
             )
         if contents.drop_in:
-            files = [
-                k for k, x in self.fates(contents).items() if x is not Fate.LEFT_OUT
-            ]
+            fates = self.fates(contents)
+            files = [name for name, fate in fates.items() if fate is not Fate.LEFT_OUT]
             return _orbax_writer.DropIn(
                 path, contents, self._items, self._step_metadata, files
             )
         custom_metadata = self._step_metadata.get("custom_metadata")
+        # The output takes its layout from the item that holds its first leaf.
         first = next(iter(contents.leaves.values()))
         item = next((x for x in self._items if first.key in x.keys), self._items[0])
         return _orbax_writer.Plain(path, contents, item.metadata, custom_metadata)
 
 
+def _path_of(row: Mapping[str, Any]) -> Path:
+    """The path in a row of `tree_metadata`, with an int for each index in a list."""
+    return tuple(
+        int(level["key"]) if level["key_type"] == LIST_INDEX else level["key"]
+        for level in row["key_metadata"]
+    )
+
+
+def _store_files(names: Collection[str]) -> set[str]:
+    """The files among `names` that hold the leaves or Orbax's metadata."""
+    metadata = {name for name in names if _METADATA_FILE.fullmatch(name)}
+    return metadata | _zarr.store_files(names)
+
+
+def _is_note(name: str, entry: Entry) -> bool:
+    """Whether an entry of a run's folder is a small file that describes the run."""
+    is_small_file = not entry.is_dir and entry.size <= _LARGEST_NOTE
+    return is_small_file and bool(_vocabulary.RUN_NOTE.fullmatch(name))
+
+
 def _text(texts: Any, name: str) -> str:
-    """Orbax uses a string's name as a JSON pointer, so "/" in it makes a level."""
+    """Looks a string up in the content of `_strings.json`.
+
+    Orbax uses a string's name as a JSON pointer, so "/" in the name makes a level.
+    """
     for part in name.split("/"):
         texts = texts.get(part) if isinstance(texts, dict) else None
     return texts

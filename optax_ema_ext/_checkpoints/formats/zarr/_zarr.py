@@ -26,17 +26,27 @@ _ARRAY_FILE = re.compile(r"\.zarray|zarr\.json|\d+(\.\d+)*|c(/\d+)*")
 
 
 def store_files(names: Collection[str]) -> set[str]:
-    """Those of a folder's files that are OCDBT's, or are in the folder of an array."""
-    splits = {
-        x: [(x[:n], x[n:]) for n in range(len(x)) if x[n - 1 : n] in "/"] for x in names
-    }
-    arrays = {x[-1][0] for x in splits.values() if x[-1][1] in (".zarray", "zarr.json")}
-    return {
-        name
-        for name in names
-        if _OCDBT_FILE.fullmatch(name)
-        or any(x in arrays and _ARRAY_FILE.fullmatch(rest) for x, rest in splits[name])
-    }
+    """The files among `names` that are OCDBT's, or an array's metadata or chunks."""
+    splits = {name: _splits(name) for name in names}
+    array_folders = set()
+    for name in splits:
+        folder, file = splits[name][-1]
+        if file in (".zarray", "zarr.json"):
+            array_folders.add(folder)
+
+    def is_of_an_array(name: str) -> bool:
+        return any(
+            folder in array_folders and _ARRAY_FILE.fullmatch(rest)
+            for folder, rest in splits[name]
+        )
+
+    return {x for x in names if _OCDBT_FILE.fullmatch(x) or is_of_an_array(x)}
+
+
+def _splits(path: str) -> list[tuple[str, str]]:
+    """Each folder above a path, from "" on, together with the rest of the path."""
+    cuts = [n for n in range(len(path)) if n == 0 or path[n - 1] == "/"]
+    return [(path[:cut], path[cut:]) for cut in cuts]
 
 
 class Store(NamedTuple):
@@ -45,9 +55,9 @@ class Store(NamedTuple):
     Attributes:
       kvstore: Their keys and values.
       driver: "zarr" or "zarr3".
-      is_packed: Whether it is OCDBT, which knows the length of each value.
+      is_packed: Whether the store is OCDBT, which knows the length of each value.
       is_complete: Whether chunks of zeros are stored too, so that none may be missing.
-      context: Its own caches. In shared ones, a path that is written again stays stale.
+      context: Its own caches. In shared caches, a rewritten path would stay stale.
     """
 
     kvstore: ts.KvStore
@@ -60,6 +70,7 @@ class Store(NamedTuple):
 def open_kvstore(
     folder: epath.Path, context: ts.Context, *, ocdbt: bool, **options: Any
 ) -> ts.KvStore:
+    """Opens a folder's keys and values. The `options` are added to the spec."""
     spec = _storage.kvstore_spec(folder)
     if ocdbt:
         spec = {"driver": "ocdbt", "base": spec, "cache_pool": "cache_pool#index"}
@@ -79,11 +90,35 @@ def folder_of(kvstore: ts.KvStore, name: str) -> ts.KvStore:
     return kvstore / f"{name}/" if name else kvstore
 
 
+class _Encoding(NamedTuple):
+    """How to find and decode a chunk that is one value, in row-major order.
+
+    Attributes:
+      prefix: What comes before the chunk's indices in its key.
+      separator: What comes between the indices.
+      is_compressed: Whether the value is compressed with zstd.
+    """
+
+    prefix: str
+    separator: str
+    is_compressed: bool
+
+
+def _zarr2_encoding(metadata: dict[str, Any]) -> _Encoding | None:
+    compressor = metadata["compressor"]
+    codec = compressor["id"] if compressor else None
+    is_big_endian = ">" in metadata["dtype"]
+    if metadata["order"] != "C" or is_big_endian or codec not in ("zstd", None):
+        return None
+    return _Encoding("", metadata["dimension_separator"], codec == "zstd")
+
+
 class Array(_leaves.Array):
     """One array of a `Store`."""
 
     def __init__(self, store: Store, name: str) -> None:
-        self.store, self.name = store, name
+        self.store = store
+        self.name = name
 
     @once
     def kvstore(self) -> ts.KvStore:
@@ -91,6 +126,7 @@ class Array(_leaves.Array):
 
     @once
     def _opening(self) -> Any:
+        """The future of TensorStore's open array."""
         spec = {
             "driver": self.store.driver,
             "recheck_cached_data": False,
@@ -99,7 +135,7 @@ class Array(_leaves.Array):
         }
         return ts.open(
             spec,
-            # An old TensorStore takes only a spec. This one shares the caches.
+            # An old TensorStore takes only a spec. This spec shares the caches.
             kvstore=self.kvstore.spec(retain_context=True),
             open=True,
             read=True,
@@ -107,7 +143,7 @@ class Array(_leaves.Array):
         )
 
     def open(self) -> None:
-        _ = self._opening
+        _ = self._opening  # Reading this property starts the request.
 
     @once
     def spec(self) -> Spec:  # pyright: ignore[reportIncompatibleMethodOverride]
@@ -125,12 +161,12 @@ class Array(_leaves.Array):
         return tuple(self._opening.result().chunk_layout.write_chunk.shape or ())
 
     def keys(self) -> list[bytes]:
-        """Its metadata and its chunks. It raises if a chunk is missing."""
+        """The keys of the array's metadata and chunks. Raises if a chunk is missing."""
         keys = self.kvstore.list().result()
-        sizes = zip(self.spec.shape, self.stored_chunk, strict=True)
-        if self.store.is_complete and len(keys) <= math.prod(
-            -(-a // b) for a, b in sizes
-        ):
+        axes = zip(self.spec.shape, self.stored_chunk, strict=True)
+        chunks_per_axis = ((length + step - 1) // step for length, step in axes)
+        # Besides the chunks, there is one key for the metadata.
+        if self.store.is_complete and len(keys) < math.prod(chunks_per_axis) + 1:
             raise EOFError(f"A chunk of {self.name} is missing.")
         return keys
 
@@ -140,12 +176,14 @@ class Array(_leaves.Array):
             for chunk in _regions.tiles(_regions.whole(self.spec.shape), self.chunk):
                 self._decode(chunk)
             return
-        end = slice(-1, None)
-        for future in [self.kvstore.read(key, byte_range=end) for key in self.keys()]:
-            if not future.result().value:  # OCDBT gives that if a data file is missing.
+        last_byte = slice(-1, None)
+        futures = [self.kvstore.read(key, byte_range=last_byte) for key in self.keys()]
+        for future in futures:
+            if not future.result().value:  # OCDBT gives no bytes for a missing file.
                 raise EOFError(f"A chunk of {self.name} is missing.")
 
     def _decode(self, chunk: Box) -> None:
+        """Decodes a chunk and drops the values. A large chunk is streamed."""
         if _regions.size(chunk) <= _regions.PIECE or not self.can_stream(chunk):
             self.read(chunk)()
             return
@@ -159,48 +197,44 @@ class Array(_leaves.Array):
         return lambda: np.asarray(future.result())
 
     @once
-    def _encoding(self) -> tuple[str, str, bool] | None:
-        """If each value is one chunk in row-major order: how to find and decode it.
-
-        That is the prefix and the separator of its key, and whether it is compressed.
-        """
+    def _encoding(self) -> _Encoding | None:
+        """How the chunks are stored, or None if `stream` cannot decode them."""
         metadata = self._opening.result().spec().to_json()["metadata"]
         if self.store.driver == "zarr":
-            codec = (metadata["compressor"] or {"id": None})["id"]
-            is_plain = metadata["order"] == "C" and ">" not in metadata["dtype"]
-            found = "", metadata["dimension_separator"], codec == "zstd"
-            return found if is_plain and codec in ("zstd", None) else None
+            return _zarr2_encoding(metadata)
+        return self._zarr3_encoding(metadata)
+
+    def _zarr3_encoding(self, metadata: dict[str, Any]) -> _Encoding | None:
         codecs = metadata["codecs"]
-        if [x["name"] for x in codecs] == ["sharding_indexed"]:  # With one chunk in it?
+        if [codec["name"] for codec in codecs] == ["sharding_indexed"]:
+            # A shard can be read as a chunk if it starts with its only chunk.
             shard = codecs[0]["configuration"]
-            if (
-                self.chunk != self.stored_chunk
-                or shard.get("index_location") == "start"
-            ):
+            has_one_chunk = self.chunk == self.stored_chunk
+            if not has_one_chunk or shard.get("index_location") == "start":
                 return None
             codecs = shard["codecs"]
-        names = [x["name"] for x in codecs]
+        names = [codec["name"] for codec in codecs]
         is_plain = (
             names in (["bytes"], ["bytes", "zstd"])
             and codecs[0].get("configuration", {}).get("endian") != "big"
             and metadata["chunk_key_encoding"] == {"name": "default"}
         )
-        return ("c/", "/", "zstd" in names) if is_plain else None
+        return _Encoding("c/", "/", "zstd" in names) if is_plain else None
 
     def can_stream(self, region: Box) -> bool:
-        """Whether the region is one chunk, or the first rows of one."""
-        starts = [start % n for (start, _), n in zip(region, self.chunk, strict=True)]
+        """Whether the region is one chunk, or the first rows of a chunk."""
+        axes = zip(region, self.chunk, strict=True)
+        offsets = [start % length for (start, _), length in axes]
         rows, *rest = _regions.extent(region)
-        is_chunk = rows <= self.chunk[0] and tuple(rest) == self.chunk[1:]
-        return is_chunk and not any(starts) and self._encoding is not None
+        has_whole_rows = rows <= self.chunk[0] and tuple(rest) == self.chunk[1:]
+        return has_whole_rows and not any(offsets) and self._encoding is not None
 
     def stream(self, region: Box, request_size: int) -> Reader:
         assert self._encoding
         prefix, separator, is_compressed = self._encoding
-        indices = (start // n for (start, _), n in zip(region, self.chunk, strict=True))
-        value = _Value(
-            self.kvstore, prefix + separator.join(map(str, indices)), request_size
-        )
+        axes = zip(region, self.chunk, strict=True)
+        indices = [str(start // length) for (start, _), length in axes]
+        value = _Value(self.kvstore, prefix + separator.join(indices), request_size)
         source: Any = value
         if is_compressed:
             source = zstandard.ZstdDecompressor().stream_reader(source, request_size)
@@ -211,27 +245,32 @@ class _Value(io.RawIOBase):
     """Reads one value of a kvstore in order, and keeps the next request under way."""
 
     def __init__(self, kvstore: ts.KvStore, key: str, request_size: int) -> None:
-        self._kvstore, self._key, self._size = kvstore, key, request_size
-        self._offset, self._left = 0, memoryview(b"")
+        self._kvstore = kvstore
+        self._key = key
+        self._request_size = request_size
+        self._offset = 0
+        self._unread = memoryview(b"")
         self._next: Any = self._request(request_size)
 
     def _request(self, stop: int | None) -> Any:
+        """Asks for the bytes after those fetched so far, up to `stop` or the end."""
         span = slice(self._offset, stop)
         return self._kvstore.read(self._key, byte_range=span, staleness_bound=0)
 
     def _fetch(self) -> bool:
         """Takes the next reply. It returns False if the value does not exist."""
         try:
-            reply, self._next = self._next.result(), None
+            reply = self._next.result()
         except ValueError as error:
             if not isinstance(_failures.typed(error), _failures.PastTheEnd):
                 raise
             # A value's size is not known, until a request goes past its end.
-            reply, self._next = self._request(None).result(), None
-        self._left = memoryview(reply.value)
-        self._offset += len(self._left)
-        if len(self._left) == self._size:
-            self._next = self._request(self._offset + self._size)
+            reply = self._request(None).result()
+        self._next = None
+        self._unread = memoryview(reply.value)
+        self._offset += len(self._unread)
+        if len(self._unread) == self._request_size:
+            self._next = self._request(self._offset + self._request_size)
         return reply.state == "value"
 
     @once
@@ -239,9 +278,10 @@ class _Value(io.RawIOBase):
         return self._fetch()
 
     def read(self, size: int = -1) -> Any:
-        if not self._left and self._next:
+        if not self._unread and self._next:
             self._fetch()
-        data, self._left = self._left[:size], self._left[size:]
+        data = self._unread[:size]
+        self._unread = self._unread[size:]
         return data
 
     def readinto(self, buffer: Any) -> int:
@@ -258,16 +298,23 @@ class _Stream(NamedTuple):
     readinto: Callable[[memoryview], int]
 
     def read(self, box: Box) -> Pending:
-        return lambda: (
-            self._decode(box) if self.value.exists else self.array.read(box)()
-        )
+        def wait() -> np.ndarray:
+            if self.value.exists:
+                return self._decode(box)
+            return self.array.read(
+                box
+            )()  # TensorStore fills a missing chunk, or fails.
+
+        return wait
 
     def _decode(self, box: Box) -> np.ndarray:
-        shape, dtype = _regions.extent(box), self.array.spec.dtype
+        shape = _regions.extent(box)
+        dtype = self.array.spec.dtype
         data = np.empty(math.prod(shape) * dtype.itemsize, np.uint8)
-        left = data.data
-        while left:
-            if not (count := self.readinto(left)):
+        unfilled = data.data
+        while unfilled:
+            count = self.readinto(unfilled)
+            if not count:
                 raise EOFError(f"A chunk of {self.array.name} ends too early.")
-            left = left[count:]
+            unfilled = unfilled[count:]
         return data.view(dtype).reshape(shape)

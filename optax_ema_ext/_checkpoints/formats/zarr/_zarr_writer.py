@@ -33,6 +33,11 @@ _METADATA = {
 _DESCRIPTIONS = b".zarray", b"zarr.json"
 # Each commit writes anew the nodes of OCDBT's index that it changes, so they are small.
 _CONFIG = {"max_inline_value_bytes": 1024, "max_decoded_node_bytes": 2**17}
+_BATCHES_IN_MEMORY = 8  # A batch of writes is this many times smaller than the memory.
+_COMMITS = 2  # The most batches that are committed at once.
+_CHECKS = 4  # The most arrays that are checked at once, before they are copied.
+_COPIES = 32  # The most values that are copied at once.
+_MOST_SHRINKAGE = 32  # A team's chunks are at most this many times smaller than usual.
 
 
 class Writer(Sink):
@@ -59,57 +64,79 @@ class Writer(Sink):
         driver: str,
         ocdbt: bool,
     ) -> None:
-        self._folder, self._contents, self._names = folder, contents, names
-        self._driver, self._ocdbt = driver, ocdbt
-        self._team, self._context = contents.team, _storage.new_context()
-        self._own = self._part(self._team.index) if ocdbt else folder
-        self._kvstore = self._open(self._own, self._context)
-        self._batch = contents.memory // 8
-        self._lock, self._commits = threading.Lock(), threading.Semaphore(2)
-        self._transaction, self._held = ts.Transaction(), 0
+        self._folder = folder
+        self._contents = contents
+        self._names = names
+        self._driver = driver
+        self._ocdbt = ocdbt
+        self._team = contents.team
+        self._context = _storage.new_context()
+        self._store_folder = self._folder_of_part(self._team.index) if ocdbt else folder
+        self._kvstore = self._open(self._store_folder, self._context)
+        self._batch_bytes = contents.memory // _BATCHES_IN_MEMORY
+        self._lock = threading.Lock()
+        self._commits = threading.Semaphore(_COMMITS)
+        self._transaction = ts.Transaction()
+        self._held_bytes = 0
 
         sources = {key: contents.leaves[key].array for key in names}
-        self._copied = {
-            key: x
-            for key, x in sources.items()
-            if key in contents.unchanged
-            and isinstance(x, _zarr.Array)
-            and x.store.driver == driver
-            and _stored_size(x) <= self._batch
-        }
+        self._copied = self._arrays_to_copy(sources)
         self.wanted = [key for key in names if key not in self._copied]
         self.chunks = {key: self.chunk_of(sources[key]) for key in self.wanted}
-        copied = {key: x.stored_chunk for key, x in self._copied.items()}
-        self.layout = self.chunks | copied
+        copied_chunks = {key: array.stored_chunk for key, array in self._copied.items()}
+        self.layout = self.chunks | copied_chunks
         opening = {key: self._create(key) for key in self.wanted}
         self._arrays = {key: self._wait(future) for key, future in opening.items()}
 
-    def _part(self, process: int) -> epath.Path:
-        return self._folder / (f"ocdbt.process_{process}" * (self._team.count > 1))
+    def _arrays_to_copy(self, sources: Mapping[Key, Array]) -> dict[Key, _zarr.Array]:
+        """The unchanged arrays that have this driver, and values that fit a batch."""
+        arrays = {}
+        for key, source in sources.items():
+            if (
+                key in self._contents.unchanged
+                and isinstance(source, _zarr.Array)
+                and source.store.driver == self._driver
+                and _stored_size(source) <= self._batch_bytes
+            ):
+                arrays[key] = source
+        return arrays
+
+    def _folder_of_part(self, process: int) -> epath.Path:
+        """The folder of the OCDBT store that one process writes."""
+        if self._team.count > 1:
+            return self._folder / f"ocdbt.process_{process}"
+        return self._folder
 
     def _open(self, folder: epath.Path, context: ts.Context) -> ts.KvStore:
+        if not self._ocdbt:
+            return _zarr.open_kvstore(folder, context, ocdbt=self._ocdbt)
         # The manifest stays in memory until the end. So an unfinished store does not
         # open, and a bucket's limit of one write a second to an object does not apply.
         options = {"manifest": {"driver": "memory"}, "config": _CONFIG}
-        options = options if self._ocdbt else {}
         return _zarr.open_kvstore(folder, context, ocdbt=self._ocdbt, **options)
 
     def chunk_of(self, source: Array) -> Shape:
-        """The template's chunk shape, or that of a piece if it is smaller.
+        """The template's chunk shape, or that of a piece if a piece is smaller.
 
         Processes can divide an array only where both kinds of chunk end. So for a team
-        it divides the template's, unless that would make it tiny.
+        the result divides the template's chunk, unless that would make it tiny.
         """
-        shape, chunk = source.spec.shape, source.chunk
+        shape = source.spec.shape
+        chunk = source.chunk
         finer = tuple(map(min, chunk, _regions.piece_shape(shape, chunk)))
-        even = tuple(
-            max(n for n in _regions.divisors(old) if n <= new) if old < length else new
-            for length, old, new in zip(shape, chunk, finer, strict=True)
-        )
-        is_fine = self._team.count > 1 and 32 * math.prod(even) >= math.prod(finer)
-        return even if is_fine else finer
+        dividing = []
+        for length, old, new in zip(shape, chunk, finer, strict=True):
+            if old < length:
+                dividing.append(max(n for n in _regions.divisors(old) if n <= new))
+            else:
+                dividing.append(new)
+        is_tiny = _MOST_SHRINKAGE * math.prod(dividing) < math.prod(finer)
+        if self._team.count > 1 and not is_tiny:
+            return tuple(dividing)
+        return finer
 
     def _create(self, key: Key) -> Any:
+        """Starts to create an array, and returns its future."""
         spec = self._contents.specs[key]
         return ts.open(
             {
@@ -123,11 +150,13 @@ class Writer(Sink):
             chunk_layout=ts.ChunkLayout(chunk_shape=self.chunks[key]),
             create=True,
             open=True,
-            assume_metadata=self._team.index > 0,  # Process 0 stores it.
+            # Only process 0 stores the metadata.
+            assume_metadata=self._team.index > 0,
             context=self._context,
         )
 
     def _wait(self, future: Any) -> Any:
+        """The result of a write. A failure becomes an OSError naming the folder."""
         try:
             return future.result()
         except ValueError as error:  # TensorStore has no other type of error.
@@ -137,14 +166,16 @@ class Writer(Sink):
             ) from error
 
     def _add(self, size: int, write: Callable[[ts.Transaction], Any]) -> None:
-        """Adds a write to the batch. Each commit makes a file, so they are few."""
+        """Adds a write to the batch. Each commit makes a file, so commits are few."""
         with self._lock:
             self._wait(write(self._transaction))
-            self._held += size
-            if self._held < self._batch:
+            self._held_bytes += size
+            if self._held_bytes < self._batch_bytes:
                 return
             self._commits.acquire()  # Under the lock, so that other writes wait too.
-            full, self._transaction, self._held = self._transaction, ts.Transaction(), 0
+            full = self._transaction
+            self._transaction = ts.Transaction()
+            self._held_bytes = 0
         try:
             self._wait(full.commit_async())
         finally:
@@ -155,34 +186,60 @@ class Writer(Sink):
         self._add(array.nbytes, lambda batch: part.with_transaction(batch).write(array))
 
     def _copy(self, value: tuple[Key, bytes]) -> None:
+        """Copies one stored value, given by its array and its name in that array."""
         self._team.check()
-        (key, name), source = value, self._copied[value[0]]
-        if not (data := source.kvstore.read(name, staleness_bound=0).result().value):
+        key, name = value
+        source = self._copied[key]
+        data = source.kvstore.read(name, staleness_bound=0).result().value
+        if not data:
             raise EOFError(f"A chunk of {source.name} is missing.")
         target = _zarr.folder_of(self._kvstore, self._names[key])
         self._add(
             len(data), lambda batch: target.with_transaction(batch).write(name, data)
         )
 
-    def finish(self) -> None:
-        # In OCDBT, a value that is cut short cannot be read. A file of its own can.
-        loose = {
-            k: x.spec.nbytes for k, x in self._copied.items() if not x.store.is_packed
-        }
-        _concurrency.each(
-            lambda key: self._copied[key].check(), self._team.share(loose), 4
-        )
-        listings = _concurrency.each(_zarr.Array.keys, self._copied.values())
+    def _check_unpacked_sources(self) -> None:
+        """Decodes this process's share of the copied arrays that are not in OCDBT.
+
+        In OCDBT, a value that is cut short cannot be read. A file of its own can.
+        """
         sizes = {
-            (key, name): 1 if name in _DESCRIPTIONS else _stored_size(source)
-            for (key, source), names in zip(self._copied.items(), listings, strict=True)
-            for name in names
+            key: source.spec.nbytes
+            for key, source in self._copied.items()
+            if not source.store.is_packed
         }
-        most = min(2 * self._batch // max([1, *sizes.values()]), 32)
+        keys = self._team.share(sizes)
+        _concurrency.each(lambda key: self._copied[key].check(), keys, _CHECKS)
+
+    def _copy_sources(self) -> None:
+        """Copies this process's share of the values of the unchanged arrays."""
+        listings = _concurrency.each(_zarr.Array.keys, self._copied.values())
+        sizes = {}
+        for (key, source), names in zip(self._copied.items(), listings, strict=True):
+            for name in names:
+                sizes[key, name] = 1 if name in _DESCRIPTIONS else _stored_size(source)
+        largest = max([1, *sizes.values()])
+        # The values that are under way take at most the memory of two batches.
+        most = min(2 * self._batch_bytes // largest, _COPIES)
         _concurrency.each(self._copy, self._team.share(sizes), most)
+
+    def finish(self) -> None:
+        self._check_unpacked_sources()
+        self._copy_sources()
         self._wait(self._transaction.commit_async())
         if self._team.count > 1:
-            _store_manifest(self._own, self._context)
+            _store_manifest(self._store_folder, self._context)
+
+    def _join_parts(self, whole: ts.KvStore, context: ts.Context) -> None:
+        """Makes the store at the top refer to the values of every process's store."""
+        transaction = ts.Transaction(atomic=True)
+        batch = whole.with_transaction(transaction)
+        for process in range(self._team.count):
+            part = _zarr.open_kvstore(
+                self._folder_of_part(process), context, ocdbt=True
+            )
+            self._wait(part.experimental_copy_range_to(batch))
+        self._wait(transaction.commit_async())
 
     def commit(self) -> None:
         if self._team.count == 1:
@@ -191,19 +248,19 @@ class Writer(Sink):
         context = _storage.new_context()
         whole = self._open(self._folder, context)
         if self._ocdbt:
-            batch = whole.with_transaction(transaction := ts.Transaction(atomic=True))
-            for folder in map(self._part, range(self._team.count)):
-                part = _zarr.open_kvstore(folder, context, ocdbt=True)
-                self._wait(part.experimental_copy_range_to(batch))
-            self._wait(transaction.commit_async())
-        store = _zarr.Store(whole, self._driver, self._ocdbt, False, context)
+            self._join_parts(whole, context)
+        store = _zarr.Store(
+            whole, self._driver, self._ocdbt, is_complete=False, context=context
+        )
         _concurrency.each(lambda key: self._check(key, store), self._names)
         _store_manifest(self._folder, context)
 
     def _check(self, key: Key, store: _zarr.Store) -> None:
         """Raises if process 0 does not see every chunk that the others wrote."""
         source = self._copied.get(key)
-        store = store._replace(is_complete=not source or source.store.is_complete)
+        # A copy lacks the chunks of zeros that its source lacks.
+        is_complete = source is None or source.store.is_complete
+        store = store._replace(is_complete=is_complete)
         try:
             _zarr.Array(store, self._names[key]).keys()
         except (EOFError, ValueError) as error:
@@ -215,11 +272,13 @@ class Writer(Sink):
 
 
 def _store_manifest(folder: epath.Path, context: ts.Context) -> None:
-    """Makes an OCDBT store open, if anything was written to it."""
+    """Stores the manifest that lets an OCDBT store open, if the store has values."""
     memory = ts.KvStore.open("memory://", context=context).result()
-    if manifest := memory.read(_zarr.MANIFEST).result().value:
+    manifest = memory.read(_zarr.MANIFEST).result().value
+    if manifest:
         _storage.write(folder / _zarr.MANIFEST, manifest)
 
 
 def _stored_size(array: _zarr.Array) -> int:
+    """The bytes of one stored value of the array, when it is decoded."""
     return math.prod(array.stored_chunk) * array.spec.dtype.itemsize
