@@ -1,4 +1,4 @@
-"""The formats. Each is a `Checkpoint` that reads one, and writes one like itself."""
+"""The formats. Each is a `Checkpoint` that reads its format, and can write it too."""
 
 import re
 from collections.abc import Collection
@@ -19,23 +19,29 @@ _FORMATS = (
     _hugging_face.Folder,
     *_hugging_face.FILE_FORMATS,
 )
+_METADATA_FILE = re.compile(
+    rf"(.*/)?({_orbax.METADATA_FILES}|_ROOT_METADATA|(manifest|metadata)\.json)"
+)
 
 
 def identify(entry: Entry) -> Checkpoint:
-    """The checkpoint at `entry`. One of no known format fails when it is read."""
-    kind = next((x for x in _FORMATS if x.recognises(entry)), _unsupported.Unsupported)
-    return kind(entry)
+    """The checkpoint at `entry`. If its format is unknown, it fails when it is read."""
+    for kind in _FORMATS:
+        if kind.recognises(entry):
+            return kind(entry)
+    return _unsupported.Unsupported(entry)
 
 
 def by_suffix(path: epath.Path) -> type[SingleFile] | None:
-    """The single-file format that a name asks for, if it asks for one."""
+    """The single-file format that the path's suffix asks for, if any."""
     suffix = path.suffix.lower()
-    return next((x for x in _hugging_face.FILE_FORMATS if suffix == x.SUFFIX), None)
+    for kind in _hugging_face.FILE_FORMATS:
+        if suffix == kind.SUFFIX:
+            return kind
+    return None
 
 
 def storage_files(names: Collection[str]) -> set[str]:
-    """Those of these files that Orbax's and Levanter's sinks write by themselves."""
-    metadata = (
-        rf"(.*/)?({_orbax.METADATA_FILES}|_ROOT_METADATA|(manifest|metadata)\.json)"
-    )
-    return _zarr.store_files(names) | {x for x in names if re.fullmatch(metadata, x)}
+    """The files among `names` that Orbax's and Levanter's sinks write by themselves."""
+    metadata = {name for name in names if _METADATA_FILE.fullmatch(name)}
+    return _zarr.store_files(names) | metadata

@@ -9,9 +9,10 @@ _LARGEST_COMPANION = 10**8  # Bytes. A larger file is weights, whatever it is ca
 
 def is_optimizers(name: str) -> bool:
     """Whether a file or a folder has the name of an optimizer's state."""
-    stem = name.partition(".")[0].lower()
-    if _vocabulary.TEXT_FILE.fullmatch(name.lower()):  # Such as "modeling_opt.py".
-        return stem.startswith("optimizer") and name.lower().endswith(".json")
+    name = name.lower()
+    stem = name.partition(".")[0]
+    if _vocabulary.TEXT_FILE.fullmatch(name):  # Such as "modeling_opt.py".
+        return stem.startswith("optimizer") and name.endswith(".json")
     return stem.startswith("optimizer") or bool(_vocabulary.OPTIMIZER.fullmatch(stem))
 
 
@@ -26,7 +27,8 @@ def of_file(name: str, size: int, model_size: int = 0) -> FileKind:
         return FileKind.TRAINER
     if _vocabulary.STATISTICS_FILE.fullmatch(name):
         return FileKind.COMPANION
-    if size < model_size / 100 and _vocabulary.SMALL_DATA_FILE.fullmatch(name):
+    is_tiny_beside_the_model = size < model_size / 100
+    if is_tiny_beside_the_model and _vocabulary.SMALL_DATA_FILE.fullmatch(name):
         return FileKind.COMPANION if name.endswith(".npz") else FileKind.SMALL_PICKLE
     if _vocabulary.WEIGHTS_FILE.fullmatch(name) or size > _LARGEST_COMPANION:
         return FileKind.WEIGHTS
@@ -34,6 +36,7 @@ def of_file(name: str, size: int, model_size: int = 0) -> FileKind:
 
 
 def of_folder(entry: Entry) -> FileKind:
+    """A subfolder's kind. The files in a companion folder each have their own kind."""
     name = entry.path.name.lower()
     if _vocabulary.UNRELATED_FILE.fullmatch(name):
         return FileKind.UNRELATED
@@ -45,16 +48,15 @@ def of_folder(entry: Entry) -> FileKind:
         return FileKind.UNRELATED
     if is_optimizers(name):
         return FileKind.OPTIMIZER
-    return (
-        FileKind.TRAINER
-        if _vocabulary.TRAINER_FILE.fullmatch(name)
-        else FileKind.COMPANION
-    )
+    if _vocabulary.TRAINER_FILE.fullmatch(name):
+        return FileKind.TRAINER
+    return FileKind.COMPANION
 
 
 def of_path(top: Entry, relative: str, model_size: int) -> FileKind:
     """The kind of a file at any depth. A folder's kind holds for all that is in it."""
-    kind, entry = FileKind.COMPANION, top
+    kind = FileKind.COMPANION
+    entry = top
     for name in relative.split("/"):
         entry = entry.children[name]
         if kind is FileKind.COMPANION and entry.is_dir:

@@ -29,7 +29,8 @@ from optax_ema_ext._checkpoints.stored._leaves import Stored
 from optax_ema_ext._util import _keys
 from optax_ema_ext._util._keys import Tree
 
-_METADATA, _MANIFEST = "metadata.json", "manifest.json"
+_METADATA = "metadata.json"
+_MANIFEST = "manifest.json"
 
 
 class Levanter(Checkpoint):
@@ -49,8 +50,19 @@ class Levanter(Checkpoint):
                 self.path,
                 "has not been saved to the end. Wait for that, or leave it out.",
             )
+        listed = self._listed_arrays()
+        store = _zarr.open_store(self.path, "zarr3", ocdbt=True, is_complete=False)
+        leaves = {}
+        for name in listed or _stored_arrays(store):
+            key = tuple(name.split("/"))
+            leaves[key] = Stored(key, _zarr.Array(store, name))
+        return _keys.nest(leaves)
+
+    def _listed_arrays(self) -> list[str]:
+        """The names of the arrays that the manifest lists, if there is a manifest."""
         manifest = self.read_json(_MANIFEST, {"format_version": int})
-        manifest = manifest or {"format_version": 1, "arrays": []}
+        if not manifest:
+            return []
         if manifest["format_version"] != 1:
             raise Unreadable(
                 self.path,
@@ -58,27 +70,17 @@ class Levanter(Checkpoint):
                 "reads format 1. Upgrade optax_ema_ext.",
             )
         self.expect(manifest, {"arrays": [{"path": str}]}, _MANIFEST)
-        store = _zarr.open_store(self.path, "zarr3", ocdbt=True, is_complete=False)
-        names = [x["path"] for x in manifest["arrays"]] or [
-            key.decode().removesuffix("/zarr.json")
-            for key in store.kvstore.list().result()
-            if key.endswith(b"/zarr.json")
-        ]
-        leaves = {}
-        for name in names:
-            key = tuple(name.split("/"))
-            leaves[key] = Stored(key, _zarr.Array(store, name))
-        return _keys.nest(leaves)
+        return [array["path"] for array in manifest["arrays"]]
 
     def provenance(self) -> Any:
-        return (self.read_json(_METADATA, dict) or {}).get(PROVENANCE)
+        metadata = self.read_json(_METADATA, dict) or {}
+        return metadata.get(PROVENANCE)
 
     def saved_at(self) -> SaveTime | None:
-        text = (self.read_json(_METADATA, dict) or {}).get("timestamp")
+        metadata = self.read_json(_METADATA, dict) or {}
         try:
-            return SaveTime(
-                datetime.datetime.fromisoformat(str(text)).timestamp(), True
-            )
+            time = datetime.datetime.fromisoformat(str(metadata.get("timestamp")))
+            return SaveTime(time.timestamp(), is_recorded=True)
         except ValueError:
             return None
 
@@ -86,17 +88,27 @@ class Levanter(Checkpoint):
         return {_METADATA, _MANIFEST, *_zarr.store_files(self.entry.files())}
 
     def _list_files(self) -> Mapping[str, File]:
-        own = self.own_files()
-        return {
-            name: File(x, FileKind.STORE if name in own else FileKind.COMPANION)
-            for name, x in self.entry.files().items()
-        }
+        store = self.own_files()
+        files = {}
+        for name, entry in self.entry.files().items():
+            kind = FileKind.STORE if name in store else FileKind.COMPANION
+            files[name] = File(entry, kind)
+        return files
 
     def sink(self, path: epath.Path, contents: Contents) -> "_Sink":
         return _Sink(path, contents, self.read_json(_METADATA, dict))
 
 
+def _stored_arrays(store: _zarr.Store) -> list[str]:
+    """The names of the arrays in a store, from a listing of its keys."""
+    keys = store.kvstore.list().result()
+    descriptions = [key.decode() for key in keys if key.endswith(b"/zarr.json")]
+    return [name.removesuffix("/zarr.json") for name in descriptions]
+
+
 class _Sink(_zarr_writer.Writer):
+    """Writes the arrays, then the manifest, and the template's metadata last."""
+
     def __init__(
         self, folder: epath.Path, contents: Contents, metadata: dict[str, Any]
     ) -> None:

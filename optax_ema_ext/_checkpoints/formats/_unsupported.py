@@ -24,19 +24,20 @@ _FORMATS = {
 }
 SUFFIXES = (*_vocabulary.PICKLE_SUFFIXES, *_FORMATS)
 _EARLY_ORBAX = {"checkpoint", "manifest.ocdbt", "_sharding"}
+_LATER_ORBAX = {"_METADATA", "_CHECKPOINT_METADATA"}
 
 
 def _foreign(names: Iterable[str]) -> list[str]:
     """The files that hold weights in another format, likeliest first."""
-    found = [x for x in names if x.lower().endswith(SUFFIXES)]
-    found = [x for x in found if _kinds.of_file(x, 0) is FileKind.WEIGHTS]
-    return sorted(found, key=lambda name: "model" not in name)
+    candidates = [name for name in names if name.lower().endswith(SUFFIXES)]
+    weights = [x for x in candidates if _kinds.of_file(x, 0) is FileKind.WEIGHTS]
+    return sorted(weights, key=lambda name: "model" not in name)
 
 
 def error(path: epath.Path, names: Iterable[str] = ()) -> Unreadable:
     """The error for a file, or for a folder that holds files of these names."""
-    names = list(names)
-    file = next((path / name for name in _foreign(names)), path)
+    foreign = _foreign(names)
+    file = path / foreign[0] if foreign else path
     suffix = pathlib.PurePath(file.name).suffix.lower()
     if suffix in _vocabulary.PICKLE_SUFFIXES:
         return Unreadable(
@@ -59,26 +60,27 @@ def error(path: epath.Path, names: Iterable[str] = ()) -> Unreadable:
 
 
 def _is_early_orbax(entry: Entry) -> bool:
-    folders = [entry, *(x for x in entry.children.values() if x.is_dir)]
-    names = {k for x in folders for k, file in x.children.items() if not file.is_dir}
-    return bool(names & _EARLY_ORBAX) and not names & {
-        "_METADATA",
-        "_CHECKPOINT_METADATA",
-    }
+    """Whether the folder or its subfolders hold Orbax's files, but no metadata."""
+    subfolders = [child for child in entry.children.values() if child.is_dir]
+    names = set()
+    for folder in (entry, *subfolders):
+        names.update(name for name, file in folder.children.items() if not file.is_dir)
+    return bool(names & _EARLY_ORBAX) and names.isdisjoint(_LATER_ORBAX)
 
 
 def _is_early_levanter(entry: Entry) -> bool:
+    """Whether the folder has Levanter's metadata, and a subfolder for each array."""
     return "metadata.json" in entry.children and any(
         name.endswith((".zarray", "zarr.json")) for name in entry.files()
     )
 
 
 class Unsupported(Checkpoint):
-    """Stands for such a checkpoint in a run, so that it fails only if it is used."""
+    """Stands for an unreadable checkpoint in a run, and fails only if it is used."""
 
     @classmethod
     def recognises(cls, entry: Entry) -> bool:
-        """Whether it is known as another format, and not just unknown."""
+        """Whether the entry is known as another format, and not just unknown."""
         is_foreign = bool(_foreign([entry.path.name, *entry.children]))
         return is_foreign or _is_early_orbax(entry) or _is_early_levanter(entry)
 

@@ -4,7 +4,7 @@ import collections
 import math
 import re
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from etils import epath
 
@@ -40,6 +40,14 @@ PIPELINES = {"model_index.json", "modules.json"}
 FILE_FORMATS = _safetensors.Safetensors, _msgpack.Msgpack, _npz.Npz
 
 _CONFIGS = ("config.json", "adapter_config.json")
+_READS = 8  # The most files whose lists of arrays are read at once.
+
+
+class _Model(NamedTuple):
+    """The names of a model's weight files, and the path of its index if it has one."""
+
+    files: list[str]
+    index_name: str | None
 
 
 def components(
@@ -54,13 +62,13 @@ def components(
 
 def _weights(folder: Entry, suffix: str) -> list[str]:
     """The names of the weight files and indexes of one format."""
-    return [
-        name
-        for name, x in folder.children.items()
-        if re.search(rf"\{suffix}((\.\w+)?\.index.*\.json)?$", name, re.IGNORECASE)
-        and not x.is_dir
-        and _kinds.of_file(name, x.size) is FileKind.WEIGHTS
-    ]
+    ending = re.compile(rf"\{suffix}((\.\w+)?\.index.*\.json)?$", re.IGNORECASE)
+    names = []
+    for name, entry in folder.children.items():
+        is_candidate = ending.search(name) and not entry.is_dir
+        if is_candidate and _kinds.of_file(name, entry.size) is FileKind.WEIGHTS:
+            names.append(name)
+    return names
 
 
 def model_of(file: str, suffix: str) -> str:
@@ -70,14 +78,19 @@ def model_of(file: str, suffix: str) -> str:
 
 
 def without_variants(models: Collection[str]) -> list[str]:
-    """As in transformers, a variant such as "model.fp16" yields to the default."""
+    """The sorted names, without a variant such as "model.fp16" if "model" is there.
+
+    transformers prefers the default to a variant in the same way.
+    """
     return sorted(name for name in models if name.rpartition(".")[0] not in models)
 
 
 def _file_format(entry: Entry) -> Any:
+    """The first of `FILE_FORMATS` in which any component has weights, or None."""
     for kind in FILE_FORMATS:
-        if any(_weights(x, kind.SUFFIX) for _, x in components(entry)):
+        if any(_weights(folder, kind.SUFFIX) for _, folder in components(entry)):
             return kind
+    return None
 
 
 class Folder(Checkpoint):
@@ -96,7 +109,7 @@ class Folder(Checkpoint):
         return _file_format(self.entry).is_weak_match
 
     def is_named_as_a_model(self) -> bool:
-        """Whether it is a model itself, whatever checkpoints it also holds."""
+        """Whether the folder is a model itself, whatever checkpoints it also holds."""
         names = {*_CONFIGS, "model_index.json", "model.safetensors"}
         return not names.isdisjoint(self.entry.children)
 
@@ -106,7 +119,8 @@ class Folder(Checkpoint):
         if not places:
             raise self.damaged(f"{index} has no `weight_map`")
         names = sorted(set(map(str, places.values())))
-        if outside := [name for name in names if re.search(r"[/\\]", name)]:
+        outside = [name for name in names if re.search(r"[/\\]", name)]
+        if outside:
             raise Unreadable(
                 self.path / index,
                 f"names {outside[0]!r}, which is not a file in its own folder. Put the "
@@ -114,77 +128,84 @@ class Folder(Checkpoint):
             )
         return names
 
-    def _models(
-        self, prefix: str, folder: Entry, suffix: str
-    ) -> dict[str, tuple[list[str], str | None]]:
-        """The files and the index of each model in one folder, by the model's name."""
-        found, models = _weights(folder, suffix), {}
-        files = {x: x[: -len(suffix)] for x in found if not x.endswith(".json")}
-        for index in set(found) - set(files):
+    def _models(self, prefix: str, folder: Entry, suffix: str) -> dict[str, _Model]:
+        """The models in one component's folder, by name."""
+        names = _weights(folder, suffix)
+        stems = {x: x[: -len(suffix)] for x in names if not x.endswith(".json")}
+        models: dict[str, _Model] = {}
+        for index in set(names) - set(stems):
             name = model_of(index, suffix)
             # As in transformers, a single file wins over an index that was left over.
-            if name not in files.values():
-                models[name] = self._shards(prefix + index, folder), prefix + index
-        indexed = {file for shards, _ in models.values() for file in shards}
-        for file, stem in sorted(files.items(), key=lambda x: bool(SHARD.search(x[0]))):
-            if file not in indexed:  # A shard that no index names may be left over too.
-                models.setdefault(SHARD.sub("", stem), (_siblings(file), None))
-        if not models and (
-            pickles := [*filter(_vocabulary.PICKLED_MODEL.fullmatch, folder.children)]
-        ):
-            raise _unsupported.error(folder.path / pickles[0])
+            if name not in stems.values():
+                shards = self._shards(prefix + index, folder)
+                models[name] = _Model(shards, prefix + index)
+        indexed = set()
+        for model in models.values():
+            indexed.update(model.files)
+        # A shard that no index names may be left over too, so single files come first.
+        for file in sorted(stems, key=_is_shard):
+            if file not in indexed:
+                name = SHARD.sub("", stems[file])
+                models.setdefault(name, _Model(_siblings(file), index_name=None))
+        if not models:
+            _refuse_pickles(folder)
         return {name: models[name] for name in without_variants(models)}
 
     @once
     def _parts(self) -> list[Part]:
-        kind, parts = _file_format(self.entry), []
+        """The weight files of every model in every component."""
+        kind = _file_format(self.entry)
+        parts = []
         for prefix, folder in components(self.entry):
             models = self._models(prefix, folder, kind.SUFFIX)
-            for name, (files, index) in models.items():
-                key = (*prefix.split("/")[:-1], *[name] * (len(models) > 1))
-                for file in files:
-                    if file not in folder.children:
-                        raise Unreadable(
-                            folder.path / file,
-                            "is missing. Copy that shard in, or leave its checkpoint "
-                            "out.",
-                        )
-                    parts.append(
-                        Part(prefix + file, kind(folder.children[file]), key, index)
-                    )
+            folder_key = tuple(prefix.split("/")[:-1])
+            for name, model in models.items():
+                key = (*folder_key, name) if len(models) > 1 else folder_key
+                for file in model.files:
+                    weights = kind(_weight_file(folder, file))
+                    parts.append(Part(prefix + file, weights, key, model.index_name))
         return parts
 
     def _read_tree(self) -> Tree:
-        _concurrency.each(lambda part: part.file.tree, self._parts, 8)
+        _concurrency.each(lambda part: part.file.tree, self._parts, _READS)
         leaves = {}
         for part in self._parts:
-            for inner, x in part.file.leaves.items():
-                if (key := part.prefix + inner) in leaves:
+            for inner, leaf in part.file.leaves.items():
+                key = part.prefix + inner
+                if key in leaves:
                     raise part.file.damaged(
                         f"another shard holds {_keys.spell(inner)!r} too"
                     )
-                leaves[key] = Stored(key, x.value, x.is_number)
-        held = {
-            (x.index_name, _names.parts(k)) for x in self._parts for k in x.file.leaves
-        }
+                leaves[key] = Stored(key, leaf.value, leaf.is_number)
+        self._check_indexes()
+        return _keys.nest(leaves)
+
+    def _check_indexes(self) -> None:
+        """Raises if an index lists an array that none of its shards holds."""
+        held = set()
+        for part in self._parts:
+            for key in part.file.leaves:
+                held.add((part.index_name, _names.parts(key)))
         for index in filter(None, {part.index_name for part in self._parts}):
             for name, file in self.read_json(index, dict)["weight_map"].items():
                 if (index, _names.parts([name])) not in held:
                     raise self.damaged(f"{file} lacks {name!r}, which its index lists")
-        return _keys.nest(leaves)
 
     def _list_files(self) -> Mapping[str, File]:
-        used = {name for part in self._parts for name in (part.name, part.index_name)}
-        size = sum(part.file.entry.size for part in self._parts)
-        files = self.entry.files(
-            lambda x: _kinds.of_folder(x) is not FileKind.UNRELATED
+        used = {part.name for part in self._parts}
+        indexes = {part.index_name for part in self._parts}
+        model_size = sum(part.file.entry.size for part in self._parts)
+        entries = self.entry.files(
+            lambda folder: _kinds.of_folder(folder) is not FileKind.UNRELATED
         )
-        return {
-            k: File(
-                x, FileKind.STORE if k in used else _kinds.of_path(self.entry, k, size)
-            )
-            for k, x in files.items()
-        }
+        files = {}
+        for name, entry in entries.items():
+            if name in used or name in indexes:
+                kind = FileKind.STORE
+            else:
+                kind = _kinds.of_path(self.entry, name, model_size)
+            files[name] = File(entry, kind)
+        return files
 
     def component(self, contents: Contents) -> str:
         is_whole = contents.drop_in or contents.is_file
@@ -197,14 +218,19 @@ class Folder(Checkpoint):
             "not describe. Write a file that ends in .safetensors, or drop the root."
         )
 
+    def _kept_parts(self, contents: Contents) -> list[Part]:
+        """The weight files of which the output has at least one leaf."""
+        return [part for part in self._parts if part.kept(contents)]
+
     def fates(self, contents: Contents) -> dict[str, Fate]:
-        fates, component = super().fates(contents), self.component(contents)
+        fates = super().fates(contents)
+        component = self.component(contents)
         if contents.is_file:
             return fates
         for name, file in self.files.items():
             if file.kind is FileKind.STORE or not name.startswith(component):
                 fates[name] = Fate.LEFT_OUT
-        for part in filter(lambda x: x.kept(contents), self._parts):
+        for part in self._kept_parts(contents):
             fates[part.name] = Fate.COPIED if part.is_same(contents) else Fate.WRITTEN
             if part.index_name:
                 fates[part.index_name] = Fate.WRITTEN
@@ -216,36 +242,38 @@ class Folder(Checkpoint):
         return fates
 
     def sink(self, path: epath.Path, contents: Contents) -> Sink:
-        written = [k for k, x in self.fates(contents).items() if x is Fate.WRITTEN]
-        return _hugging_face_writer.Sink(
-            path,
-            contents,
-            [part for part in self._parts if part.kept(contents)],
-            self.component(contents),
-            {
-                name: self.read_json(name, dict)
-                for name in written
-                if name.endswith(".json")
-            },
-        )
+        fates = self.fates(contents)
+        parts = self._kept_parts(contents)
+        component = self.component(contents)
+        documents = {}
+        for name, fate in fates.items():
+            if fate is Fate.WRITTEN and name.endswith(".json"):
+                documents[name] = self.read_json(name, dict)
+        return _hugging_face_writer.Sink(path, contents, parts, component, documents)
+
+    def _model_sizes(self) -> collections.Counter[Key]:
+        """The number of elements in each model, by the prefix of its paths."""
+        sizes: collections.Counter[Key] = collections.Counter()
+        for part in self._parts:
+            for leaf in part.file.leaves.values():
+                sizes[part.prefix] += math.prod(leaf.shape)
+        return sizes
 
     def names_in_one_file(self) -> Mapping[Key, Key] | None:
         """The default model keeps its own names, and a second copy of it is dropped."""
-        sizes: collections.Counter[Key] = collections.Counter()
-        for part in self._parts:
-            sizes[part.prefix] += sum(
-                math.prod(x.shape) for x in part.file.leaves.values()
-            )
+        sizes = self._model_sizes()
+        # A prefix that is longer than the file's folder ends with the model's name.
         named = [x.prefix for x in self._parts if len(x.prefix) > x.name.count("/")]
-        defaults = {
-            x[:-1]: x for x in named if _vocabulary.DEFAULT_MODEL.fullmatch(x[-1])
-        }
-        if not defaults:
+        default_by_folder = {}
+        for prefix in named:
+            if _vocabulary.DEFAULT_MODEL.fullmatch(prefix[-1]):
+                default_by_folder[prefix[:-1]] = prefix
+        if not default_by_folder:
             return None
         paths = {}
         for part in self._parts:
             prefix = part.prefix
-            default = defaults.get(prefix[:-1]) if prefix in named else None
+            default = default_by_folder.get(prefix[:-1]) if prefix in named else None
             if prefix == default:
                 prefix = prefix[:-1]
             elif default and _is_a_second_copy(sizes[prefix], sizes[default]):
@@ -254,49 +282,79 @@ class Folder(Checkpoint):
         return paths
 
     def saved_at(self) -> SaveTime:
-        return SaveTime(max(part.file.entry.time for part in self._parts), False)
+        latest = max(part.file.entry.time for part in self._parts)
+        return SaveTime(latest, is_recorded=False)
 
     def settings(self) -> Mapping[str, Any]:
-        found = collections.defaultdict(dict)
+        settings = collections.defaultdict(dict)
         for part in self._parts:
-            for name, header in part.file.settings().items():
-                found[f"{name} of {_keys.spell(part.prefix)}".removesuffix(" of ")] |= (
-                    header
-                )
-        return found
+            for name, values in part.file.settings().items():
+                # A folder with one model has no prefix, and so the name stands alone.
+                place = f"{name} of {_keys.spell(part.prefix)}".removesuffix(" of ")
+                settings[place] |= values
+        return settings
 
     def metrics(self) -> Mapping[str, Any]:
         """Joins the Trainer's log rows for this step, of training and evaluation."""
         state = self.read_json("trainer_state.json", dict) or {}
-        rows = self.expect(
-            state.get("log_history") or [{}], [dict], "trainer_state.json"
-        )
+        rows = state.get("log_history") or [{}]
+        self.expect(rows, [dict], "trainer_state.json")
         step = state.get("global_step", rows[-1].get("step"))
-        own = [row for row in rows if row.get("step") == step]
-        return {k: x for row in own for k, x in row.items() if k != "step"}
+        metrics = {}
+        for row in rows:
+            if row.get("step") == step:
+                metrics |= row
+        metrics.pop("step", None)
+        return metrics
 
     def provenance(self) -> Any:
-        _ = self.tree
-        return next(
-            filter(None, (part.file.provenance() for part in self._parts)), None
-        )
+        _ = self.tree  # Reading the tree raises `Unreadable` for any damage.
+        for part in self._parts:
+            provenance = part.file.provenance()
+            if provenance:
+                return provenance
+        return None
 
     def header(self) -> Mapping[str, str]:
         return self._parts[0].file.header()
 
 
+def _refuse_pickles(folder: Entry) -> None:
+    """Raises if the folder holds a model as a pickle."""
+    for name in folder.children:
+        if _vocabulary.PICKLED_MODEL.fullmatch(name):
+            raise _unsupported.error(folder.path / name)
+
+
+def _weight_file(folder: Entry, name: str) -> Entry:
+    """The entry of a file that a model needs. It raises if the file is missing."""
+    if name not in folder.children:
+        raise Unreadable(
+            folder.path / name,
+            "is missing. Copy that shard in, or leave its checkpoint out.",
+        )
+    return folder.children[name]
+
+
+def _is_shard(name: str) -> bool:
+    return bool(SHARD.search(name))
+
+
 def _is_a_second_copy(size: int, default_size: int) -> bool:
-    """Two copies may differ by tied embeddings. A head or an adapter is far smaller."""
+    """Whether a model has about the size of the default model.
+
+    Two copies may differ by tied embeddings. A head or an adapter is far smaller.
+    """
     return 2 / 3 <= size / max(default_size, 1) <= 3 / 2
 
 
 def _siblings(name: str) -> list[str]:
     """All the shards of the model that this file is a shard of."""
-    if not (shard := SHARD.search(name)):
+    shard = SHARD.search(name)
+    if not shard:
         return [name]
     number, count = shard.groups()
     _limits.check("a model with a count of shards", int(count), _limits.ITEMS)
-    return [
-        name.replace(shard[0], f"-{n:0{len(number)}}-of-{count}")
-        for n in range(1, int(count) + 1)
-    ]
+    digits = len(number)
+    numbers = range(1, int(count) + 1)
+    return [name.replace(shard[0], f"-{n:0{digits}}-of-{count}") for n in numbers]

@@ -35,7 +35,7 @@ class Part(NamedTuple):
     index_name: str | None
 
     def kept(self, contents: Contents) -> dict[Key, Key]:
-        """Maps the paths in this file that the output has to those in the folder."""
+        """Maps the path in this file to the path in the folder, for each kept leaf."""
         paths = {key: self.prefix + key for key in self.file.leaves}
         return {key: path for key, path in paths.items() if path in contents.leaves}
 
@@ -50,7 +50,7 @@ class Part(NamedTuple):
 
 
 def _with_dtype(config: dict[str, Any], dtype: np.dtype) -> dict[str, Any]:
-    """The config with the dtype of the weights. That of quantized ones stays."""
+    """The config with the dtype of the weights. A quantization config stays as is."""
     new = dict(config)
     for name, value in config.items():
         if name in ("dtype", "torch_dtype"):
@@ -65,8 +65,8 @@ class Sink(_contents.Sink):
 
     Args:
       folder: The output.
-      contents: What it holds.
-      parts: The template's weight files that it has.
+      contents: What the output holds.
+      parts: The template's weight files that the output has.
       component: The template's subfolder that becomes the output.
       documents: The template's indexes and configs to bring up to date, by path.
     """
@@ -79,62 +79,77 @@ class Sink(_contents.Sink):
         component: str,
         documents: Mapping[str, dict[str, Any]],
     ) -> None:
-        self._contents, self._parts = contents, parts
+        self._folder = folder
+        self._contents = contents
+        self._parts = parts
+        self._component = component
         self._documents = documents
-        self._place = lambda name: folder / name.removeprefix(component)
-        self._open: dict[str, _contents.Sink] = {}
+        self._open_sinks: dict[str, _contents.Sink] = {}
+        # For each array, the name of its file and its path in that file.
         self._targets: dict[Key, tuple[str, Key]] = {}
-        self._left: collections.Counter[str] = collections.Counter()
+        self._elements_left: collections.Counter[str] = collections.Counter()
         self._lock = threading.Lock()
-        new = {part.name: part for part in parts if not part.is_same(contents)}
-        for name in contents.team.share({k: x.file.entry.size for k, x in new.items()}):
-            self._start(new[name])
+        changed = {part.name: part for part in parts if not part.is_same(contents)}
+        sizes = {name: part.file.entry.size for name, part in changed.items()}
+        for name in contents.team.share(sizes):
+            self._start(changed[name])
         self.wanted = list(self._targets)
 
+    def _place(self, name: str) -> epath.Path:
+        """Where a file of the template goes in the output."""
+        return self._folder / name.removeprefix(self._component)
+
     def _start(self, part: Part) -> None:
-        contents, kept = self._contents, part.kept(self._contents)
-        own = dataclasses.replace(
-            contents,
-            tree=_leaves.pruned(part.file.tree, kept),
-            specs={
-                k: contents.specs[x] for k, x in kept.items() if x in contents.specs
-            },
-        )
-        sink = self._open[part.name] = part.file.create(
-            self._place(part.name), own, part.file
-        )
-        self._targets |= {kept[key]: (part.name, key) for key in sink.wanted}
-        self._left[part.name] = sum(math.prod(x.shape) for x in own.specs.values())
+        """Opens the sink of one weight file, and directs its arrays there."""
+        kept = part.kept(self._contents)
+        tree = _leaves.pruned(part.file.tree, kept)
+        specs = {
+            inner: self._contents.specs[key]
+            for inner, key in kept.items()
+            if key in self._contents.specs
+        }
+        file_contents = dataclasses.replace(self._contents, tree=tree, specs=specs)
+        sink = part.file.create(self._place(part.name), file_contents, part.file)
+        self._open_sinks[part.name] = sink
+        self._targets |= {kept[inner]: (part.name, inner) for inner in sink.wanted}
+        self._elements_left[part.name] = sum(math.prod(x.shape) for x in specs.values())
 
     def write(self, key: Key, box: Box, array: np.ndarray) -> None:
         name, inner = self._targets[key]
-        self._open[name].write(inner, box, array)
+        self._open_sinks[name].write(inner, box, array)
         # A finished file goes to its bucket now, which frees the local disk. Process
-        # 0's last one waits for `commit`, so that an unfinished output does not load.
+        # 0's last file waits for `commit`, so that an unfinished output does not load.
         with self._lock:
-            self._left[name] -= array.size
-            is_done = not self._left[name] and len(self._open) > 1
-            finished = self._open.pop(name) if is_done else None
-        if finished:
-            finished.commit()
+            self._elements_left[name] -= array.size
+            is_last_file = len(self._open_sinks) <= 1
+            if self._elements_left[name] or is_last_file:
+                return
+            finished = self._open_sinks.pop(name)
+        finished.commit()
 
     def _index(self, name: str, index: dict[str, Any]) -> dict[str, Any]:
-        kept = {
-            _names.parts(inner): self._contents.specs[key]
-            for part in self._parts
-            if part.index_name == name
-            for inner, key in part.kept(self._contents).items()
+        """The template's index, with only the kept arrays and their total size."""
+        specs = {}
+        for part in self._parts:
+            if part.index_name == name:
+                for inner, key in part.kept(self._contents).items():
+                    specs[_names.parts(inner)] = self._contents.specs[key]
+        total_size = sum(spec.nbytes for spec in specs.values())
+        metadata = index.get("metadata") or {}
+        weight_map = {
+            array: file
+            for array, file in index["weight_map"].items()
+            if _names.parts([array]) in specs
         }
-        size = sum(spec.nbytes for spec in kept.values())
-        places = index["weight_map"].items()
         return index | {
-            "metadata": (index.get("metadata") or {}) | {"total_size": size},
-            "weight_map": {k: x for k, x in places if _names.parts([k]) in kept},
+            "metadata": metadata | {"total_size": total_size},
+            "weight_map": weight_map,
         }
 
     def finish(self) -> None:
-        for sink in self._open.values() if self._contents.team.index else ():
-            sink.commit()
+        if self._contents.team.index > 0:  # Process 0 ends its files in `commit`.
+            for sink in self._open_sinks.values():
+                sink.commit()
 
     def commit(self) -> None:
         indexes = {part.index_name for part in self._parts}
@@ -143,6 +158,7 @@ class Sink(_contents.Sink):
                 new = self._index(name, old)
             else:
                 new = _with_dtype(old, self._contents.dtype)
-            _storage.write(self._place(name), f"{json.dumps(new, indent=2)}\n".encode())
-        for sink in self._open.values():
+            text = json.dumps(new, indent=2) + "\n"
+            _storage.write(self._place(name), text.encode())
+        for sink in self._open_sinks.values():
             sink.commit()

@@ -10,9 +10,12 @@ from optax_ema_ext._checkpoints.stored._checkpoint import Checkpoint
 from optax_ema_ext._checkpoints.stored._contents import Contents, Fate, Sink
 from optax_ema_ext._util import _messages
 
+_SUFFIX = re.compile(r"\.[a-z]\w*")
+_HEAD = 512  # The first bytes of a file, which are enough to show its format.
+
 
 class SingleFile(Checkpoint):
-    """A checkpoint in one file. Any input can be written as one.
+    """A checkpoint in one file. Any input can be written as such a file.
 
     Attributes:
       SUFFIX: How its name usually ends.
@@ -22,19 +25,21 @@ class SingleFile(Checkpoint):
 
     @classmethod
     def recognises(cls, entry: Entry) -> bool:
-        """It goes by the suffix, or by the first bytes if a name has no suffix."""
+        """Judges a file by its suffix, or by its first bytes if it has no suffix."""
         if entry.is_dir:
             return False
-        if re.fullmatch(r"\.[a-z]\w*", suffix := entry.path.suffix.lower()):
+        suffix = entry.path.suffix.lower()
+        if _SUFFIX.fullmatch(suffix):
             return suffix == cls.SUFFIX
         try:
-            return cls._starts_like_one(entry.head(512))
-        except (FileNotFoundError, EOFError):  # A live run may have just deleted it.
+            return cls._starts_like_one(entry.head(_HEAD))
+        except (FileNotFoundError, EOFError):  # A live run may have deleted the file.
             return False
 
     @staticmethod
     @abc.abstractmethod
-    def _starts_like_one(head: bytes) -> bool: ...
+    def _starts_like_one(head: bytes) -> bool:
+        """Whether a file that starts with these bytes is of this format."""
 
     @staticmethod
     @abc.abstractmethod
@@ -51,6 +56,7 @@ class SingleFile(Checkpoint):
 
 
 def warn_of_texts(contents: Contents, name: str) -> None:
+    """Warns if the output has strings, which the format called `name` cannot hold."""
     if contents.texts:
         _messages.warn(
             f"{name} holds no strings, so {_messages.listing(contents.texts)} is left "

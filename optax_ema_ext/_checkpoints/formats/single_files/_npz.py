@@ -19,7 +19,7 @@ from etils import epath
 from optax_ema_ext._checkpoints.formats.single_files import _file, _raw
 from optax_ema_ext._checkpoints.storage._concurrency import once
 from optax_ema_ext._checkpoints.storage._storage import STEP, Entry, Pending
-from optax_ema_ext._checkpoints.stored import _leaves, _regions
+from optax_ema_ext._checkpoints.stored import _leaves, _names, _regions
 from optax_ema_ext._checkpoints.stored._checkpoint import Checkpoint, Unreadable
 from optax_ema_ext._checkpoints.stored._contents import PROVENANCE, Contents
 from optax_ema_ext._checkpoints.stored._leaves import Spec, Stored
@@ -29,6 +29,10 @@ from optax_ema_ext._util._keys import Tree
 
 _LONGEST_COMMENT = 2**16 - 1
 _READ_SIZE = 2**18
+_BUFFER_SIZE = 2**20
+# Where a zip file has the length of its first member's name, and then the name.
+_NAME_LENGTH = slice(26, 28)
+_NAME_START = 30
 # NumPy parses a header with `ast`, which fails in Python 3.11 if two threads use it.
 _PARSING = threading.Lock()
 
@@ -37,7 +41,8 @@ class _Bytes(io.RawIOBase):
     """A stored file, as the seekable file object that zipfile needs."""
 
     def __init__(self, entry: Entry) -> None:
-        self._entry, self._at = entry, 0
+        self._entry = entry
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -46,19 +51,28 @@ class _Bytes(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = max((0, self._at, self._entry.size)[whence] + offset, 0)
-        return self._at
+        origins = {
+            io.SEEK_SET: 0,
+            io.SEEK_CUR: self._position,
+            io.SEEK_END: self._entry.size,
+        }
+        self._position = max(origins[whence] + offset, 0)
+        return self._position
 
     def readinto(self, buffer: Any) -> int:
-        size = max(min(len(buffer), self._entry.size - self._at), 0)
-        buffer[:size] = self._entry.read(self._at, size)().data
-        self._at += size
+        remaining = max(self._entry.size - self._position, 0)
+        size = min(len(buffer), remaining)
+        buffer[:size] = self._entry.read(self._position, size)().data
+        self._position += size
         return size
 
 
 @contextlib.contextmanager
 def _as_bad_zip() -> Iterator[None]:
-    """zipfile takes a flipped bit for a password, or for a version that it lacks."""
+    """Turns zipfile's RuntimeError into the error for a damaged file.
+
+    zipfile takes a flipped bit for a password, or for a version that it lacks.
+    """
     try:
         yield
     except RuntimeError as error:
@@ -70,7 +84,7 @@ class _Archive(zipfile.ZipFile):
 
     @_as_bad_zip()
     def __init__(self, entry: Entry) -> None:
-        super().__init__(io.BufferedReader(_Bytes(entry), 2**20))
+        super().__init__(io.BufferedReader(_Bytes(entry), _BUFFER_SIZE))
         self._in_use = threading.Lock()
 
     @contextlib.contextmanager
@@ -84,16 +98,15 @@ class _Member(_leaves.Array):
     """One array. It is read whole, which lets zipfile check its checksum."""
 
     def __init__(self, archive: _Archive, name: str) -> None:
-        self._archive, self._name = archive, name
+        self._archive = archive
+        self._name = name
         with archive.member(name) as file:
-            is_first = np.lib.format.read_magic(file) == (1, 0)
-            read = (
-                np.lib.format.read_array_header_1_0
-                if is_first
-                else np.lib.format.read_array_header_2_0
-            )
+            if np.lib.format.read_magic(file) == (1, 0):
+                read_header = np.lib.format.read_array_header_1_0
+            else:
+                read_header = np.lib.format.read_array_header_2_0
             with _PARSING:
-                self._shape, self._is_fortran, dtype = read(file)
+                self._shape, self._is_fortran, dtype = read_header(file)
             self._header_size = file.tell()
         self._stored_dtype = np.dtype(ml_dtypes.bfloat16) if dtype == "V2" else dtype
         self.dtype = self._stored_dtype.newbyteorder("=")
@@ -107,6 +120,7 @@ class _Member(_leaves.Array):
         return tuple(max(size, 1) for size in self._shape)
 
     def load(self) -> np.ndarray:
+        """The whole array, in the byte order in which it is stored."""
         data = np.empty(math.prod(self._shape) * self.dtype.itemsize, np.uint8)
         with self._archive.member(self._name) as file:
             file.read(self._header_size)
@@ -129,7 +143,9 @@ class Npz(_file.SingleFile):
 
     @staticmethod
     def _starts_like_one(head: bytes) -> bool:
-        name = head[30 : 30 + int.from_bytes(head[26:28], "little")]
+        """Whether the file is a zip file whose first member is an .npy file."""
+        length = int.from_bytes(head[_NAME_LENGTH], "little")
+        name = head[_NAME_START : _NAME_START + length]
         return head.startswith(b"PK") and name.endswith(b".npy")
 
     @once
@@ -143,7 +159,7 @@ class Npz(_file.SingleFile):
             member = _Member(self._archive, name)
             if member.dtype.kind in "biufc" or member.dtype == ml_dtypes.bfloat16:
                 leaves[key] = Stored(key, member)
-            elif member.dtype.kind == "U" and not member.chunk:
+            elif member.dtype.kind == "U" and member.spec.ndim == 0:
                 leaves[key] = Stored(key, str(member.load()))
             else:
                 raise Unreadable(
@@ -151,10 +167,11 @@ class Npz(_file.SingleFile):
                     f"holds {name!r} as {member.dtype}, which is not numbers. Nothing "
                     "is unpickled: save the file again with plain arrays.",
                 )
-        if both := leaves.keys() & {k[:n] for k in leaves for n in range(len(k))}:
+        clashes = leaves.keys() & _names.ancestors(leaves)
+        if clashes:
             raise Unreadable(
                 self.path,
-                f"has {_keys.spell(min(both))!r} both as an array and as a group of "
+                f"has {_keys.spell(min(clashes))!r} both as an array and as a group of "
                 "arrays. Rename one of them.",
             )
         return _keys.nest(leaves)
@@ -175,24 +192,22 @@ class _Sink(_raw.Writer):
     def __init__(self, path: epath.Path, contents: Contents) -> None:
         self._names = contents.names("/")
         for key, spec in contents.specs.items():
-            if not (
-                np.issubdtype(spec.dtype, np.number)
-                or spec.dtype in (bool, ml_dtypes.bfloat16)
-            ):
+            is_number = np.issubdtype(spec.dtype, np.number)
+            if not is_number and spec.dtype not in (bool, ml_dtypes.bfloat16):
                 raise ValueError(
                     f"An .npz file cannot hold {self._names[key]!r}, which is "
                     f"{spec.dtype}. Write a folder or a .safetensors file instead."
                 )
         self._contents = contents
-        self._draft, self._scratch = _raw.Draft(path), _raw.Scratch()
+        self._draft = _raw.Draft(path)
+        self._scratch = _raw.Scratch()
         super().__init__(self._scratch.path, contents.specs)
 
     @contextlib.contextmanager
     def _member(self, archive: zipfile.ZipFile, name: str) -> Iterator[IO[bytes]]:
         # A ZipInfo has a fixed date, so that equal inputs give equal bytes.
-        with archive.open(
-            zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True
-        ) as file:
+        info = zipfile.ZipInfo(f"{name}.npy")
+        with archive.open(info, "w", force_zip64=True) as file:
             yield file
 
     def commit(self) -> None:
@@ -204,12 +219,7 @@ class _Sink(_raw.Writer):
         ):
             for key, spec in contents.specs.items():
                 with self._member(archive, self._names[key]) as file:
-                    header = {"descr": spec.dtype.str, "fortran_order": False}
-                    np.lib.format.write_array_header_1_0(
-                        file, header | {"shape": spec.shape}
-                    )
-                    for left in range(spec.nbytes, 0, -STEP):
-                        file.write(scratch.read(min(left, STEP)))
+                    _copy_array(spec, scratch, file)
             for key, text in contents.texts.items():
                 with self._member(archive, self._names[key]) as file:
                     np.lib.format.write_array(file, np.array(text))
@@ -217,3 +227,11 @@ class _Sink(_raw.Writer):
             archive.comment = comment if len(comment) <= _LONGEST_COMMENT else b""
         self._scratch.remove()
         self._draft.finish()
+
+
+def _copy_array(spec: Spec, source: IO[bytes], target: IO[bytes]) -> None:
+    """Writes an .npy file whose values are the next bytes of `source`."""
+    header = {"descr": spec.dtype.str, "fortran_order": False, "shape": spec.shape}
+    np.lib.format.write_array_header_1_0(target, header)
+    for remaining in range(spec.nbytes, 0, -STEP):
+        target.write(source.read(min(remaining, STEP)))

@@ -23,23 +23,26 @@ from optax_ema_ext._util._keys import Key
 
 def offsets(specs: Mapping[Key, Spec], start: int = 0) -> dict[Key, int]:
     """Where each array begins, if the first begins at `start`."""
-    found = {}
+    starts = {}
     for key, spec in specs.items():
-        found[key], start = start, start + spec.nbytes
-    return found
+        starts[key] = start
+        start += spec.nbytes
+    return starts
 
 
 def _strides(spec: Spec) -> list[int]:
-    return [
-        math.prod(spec.shape[n + 1 :]) * spec.dtype.itemsize for n in range(spec.ndim)
-    ]
+    """The bytes from one element to the next, along each axis."""
+    itemsize = spec.dtype.itemsize
+    return [math.prod(spec.shape[axis + 1 :]) * itemsize for axis in range(spec.ndim)]
 
 
 class Array(_leaves.Array):
-    """One such array."""
+    """An array that begins at `offset` in a file."""
 
     def __init__(self, file: Entry, offset: int, spec: Spec) -> None:
-        self._file, self._offset, self._spec = file, offset, spec
+        self._file = file
+        self._offset = offset
+        self._spec = spec
 
     @property
     def spec(self) -> Spec:
@@ -50,12 +53,18 @@ class Array(_leaves.Array):
         shape = _regions.extent(box)
         dtype = self._spec.dtype
         strides = _strides(self._spec)
-        first = sum(start * x for (start, _), x in zip(box, strides, strict=True))
-        size = sum((n - 1) * x for n, x in zip(shape, strides, strict=True))
-        pending = self._file.read(self._offset + first, size + dtype.itemsize)
-        return lambda: np.asarray(
-            np.ndarray(shape, dtype, pending(), 0, strides), order="C"
-        )
+        first = 0  # The offsets of the box's first and last elements in the array.
+        last = 0
+        for (start, stop), stride in zip(box, strides, strict=True):
+            first += start * stride
+            last += (stop - 1) * stride
+        pending = self._file.read(self._offset + first, last - first + dtype.itemsize)
+
+        def wait() -> np.ndarray:
+            view = np.ndarray(shape, dtype, buffer=pending(), strides=strides)
+            return np.asarray(view, order="C")
+
+        return wait
 
 
 class Scratch:
@@ -69,10 +78,10 @@ class Scratch:
 
 
 class Draft:
-    """A file that is being written. One for a bucket is a local file until `finish`.
+    """A file that is being written. A file for a bucket is local until `finish`.
 
     Attributes:
-      local: Where to write it.
+      local: Where to write the file.
     """
 
     def __init__(self, path: epath.Path) -> None:
@@ -82,8 +91,10 @@ class Draft:
         os.makedirs(self.local.parent, exist_ok=True)
 
     def finish(self) -> None:
+        """Uploads the file to its bucket, or flushes it to the local disk."""
         if self._scratch:
-            Entry(self.local, False, os.path.getsize(self.local)).copy_to(self._path)
+            entry = Entry(self.local, is_dir=False, size=os.path.getsize(self.local))
+            entry.copy_to(self._path)
             self._scratch.remove()
             return
         with open(self.local, "r+b") as file:
@@ -100,19 +111,22 @@ class Writer(Sink):
 
     Attributes:
       wanted: The arrays, in the order of the file.
-      offsets: Where each begins.
+      offsets: Where each array begins.
     """
 
     def __init__(
         self, path: epath.Path, specs: Mapping[Key, Spec], header: bytes = b""
     ) -> None:
-        self._path, self._specs, self._header = path, specs, header
-        self.wanted, self.offsets = list(specs), offsets(specs, len(header))
+        self._path = path
+        self._specs = specs
+        self._header = header
+        self.wanted = list(specs)
+        self.offsets = offsets(specs, len(header))
         self._file: IO[bytes] | None = None
         self._lock = threading.Lock()
 
     def _opened(self) -> IO[bytes]:
-        """It opens once, since a mounted bucket uploads a file each time it closes."""
+        """The file, opened only once: a mounted bucket uploads it at each close."""
         if not self._file:
             self._file = open(self._path, "wb")  # noqa: SIM115
             weakref.finalize(self, _close_quietly, self._file)
@@ -122,15 +136,23 @@ class Writer(Sink):
     def close(self) -> None:
         self._opened().close()
 
-    def write(self, key: Key, box: Box, array: np.ndarray) -> None:
+    def _run_starts(self, key: Key, box: Box) -> np.ndarray:
+        """Where in the file each run of contiguous bytes of the box begins.
+
+        A run spans the last axis that the box cuts, and all the axes after that axis.
+        """
         spec = self._specs[key]
-        # Each run of contiguous bytes spans the axes after the last one that is cut.
-        cut = max((n for n, x in enumerate(spec.shape) if box[n] != (0, x)), default=0)
+        cut_axes = [n for n, length in enumerate(spec.shape) if box[n] != (0, length)]
+        last_cut = max(cut_axes, default=0)
         starts = np.array([self.offsets[key]])
-        for axis, stride in enumerate(_strides(spec)[: cut + 1]):
+        for axis, stride in enumerate(_strides(spec)[: last_cut + 1]):
             start, stop = box[axis]
-            along = np.arange(start, stop if axis < cut else start + 1)
-            starts = np.add.outer(starts, along * stride).reshape(-1)
+            indices = np.arange(start, stop if axis < last_cut else start + 1)
+            starts = np.add.outer(starts, indices * stride).reshape(-1)
+        return starts
+
+    def write(self, key: Key, box: Box, array: np.ndarray) -> None:
+        starts = self._run_starts(key, box)
         runs = np.ascontiguousarray(array).reshape(len(starts), -1).view(np.uint8)
         with self._lock:
             file = self._opened()

@@ -18,10 +18,12 @@ from optax_ema_ext._checkpoints.storage._concurrency import once
 from optax_ema_ext._checkpoints.stored._checkpoint import Checkpoint, Unreadable
 from optax_ema_ext._checkpoints.stored._contents import PROVENANCE, Contents
 from optax_ema_ext._checkpoints.stored._leaves import Spec, Stored
-from optax_ema_ext._util._keys import Tree
+from optax_ema_ext._util._keys import Key, Tree
 
 _METADATA = "__metadata__"
 _LONGEST_HEADER = 10**8  # The format's own limit.
+_LENGTH_BYTES = 8  # The header's length takes the first bytes of the file.
+_ALIGNMENT = 8  # The arrays begin at a multiple of this many bytes.
 _DTYPES = {
     "BOOL": np.dtype(bool),
     "BF16": np.dtype(ml_dtypes.bfloat16),
@@ -46,6 +48,7 @@ class Safetensors(_file.SingleFile):
 
     @staticmethod
     def _starts_like_one(head: bytes) -> bool:
+        """Whether the file starts with a length below 2**32, and a JSON object."""
         return head[4:9] == b"\0\0\0\0{"
 
     @once
@@ -58,30 +61,35 @@ class Safetensors(_file.SingleFile):
                     self.path,
                     "is a Git LFS pointer, not the weights. Run `git lfs pull`.",
                 )
-            size = int.from_bytes(head[:8], "little")
-            if size > min(_LONGEST_HEADER, self.entry.size - 8):
+            size = int.from_bytes(head[:_LENGTH_BYTES], "little")
+            if size > min(_LONGEST_HEADER, self.entry.size - _LENGTH_BYTES):
                 raise self.damaged("it is cut short, or is not a safetensors file")
-            header = json.loads(self.entry.read(8, size)().tobytes())
+            header = json.loads(self.entry.read(_LENGTH_BYTES, size)().tobytes())
         self.expect(header, dict, "its header")
         self.expect(header.get(_METADATA) or {}, {str: str}, "its header")
-        return header, 8 + size
+        return header, _LENGTH_BYTES + size
 
     def _read_tree(self) -> Tree:
-        (header, start), tree, end = self._header, {}, 0
+        header, start = self._header
         names = header.keys() - {_METADATA}
         form = {"dtype": str, "shape": [int], "data_offsets": [int]}
         self.expect([header[name] for name in names], [form], "its header")
+        tree = {}
+        end = 0
         for name in sorted(names, key=lambda name: header[name]["data_offsets"]):
-            code, shape = header[name]["dtype"], header[name]["shape"]
+            row = header[name]
+            code = row["dtype"]
             if code not in _DTYPES:
                 raise Unreadable(
                     self.path,
                     f"holds {name!r} quantized to {code}, which cannot be averaged. "
                     "Use full-precision checkpoints.",
                 )
-            spec, offset = Spec(tuple(shape), _DTYPES[code]), end
+            spec = Spec(tuple(row["shape"]), _DTYPES[code])
+            offset = end
             end += spec.nbytes
-            if header[name]["data_offsets"] != [offset, end] or min([0, *shape]) < 0:
+            has_negative_length = any(length < 0 for length in spec.shape)
+            if row["data_offsets"] != [offset, end] or has_negative_length:
                 raise self.damaged(f"its header has the wrong place for {name!r}")
             tree[name] = Stored((name,), _raw.Array(self.entry, start + offset, spec))
         if start + end != self.entry.size:
@@ -89,16 +97,21 @@ class Safetensors(_file.SingleFile):
         return tree
 
     def header(self) -> Mapping[str, str]:
-        return self._header[0].get(_METADATA) or super().header()
+        header, _ = self._header
+        return header.get(_METADATA) or super().header()
 
     def settings(self) -> Mapping[str, Any]:
-        """diffusers keeps a LoRA's config in the header, and kohya its scale."""
-        found = {}
+        """The header's metadata, where diffusers and kohya describe a LoRA.
+
+        diffusers keeps the LoRA's config there, and kohya its scale.
+        """
+        settings = {}
         for name, text in self.header().items():
-            found[name] = text
-            with contextlib.suppress(ValueError):
-                found[name] = json.loads(text)
-        return {"the header": {k: x for k, x in found.items() if k != PROVENANCE}}
+            settings[name] = text
+            with contextlib.suppress(ValueError):  # A text that is not JSON stays text.
+                settings[name] = json.loads(text)
+        settings.pop(PROVENANCE, None)
+        return {"the header": settings}
 
     def provenance(self) -> Any:
         with self.reading("its header"):
@@ -111,34 +124,40 @@ class Safetensors(_file.SingleFile):
         return _Sink(path, contents, dict(sorted(metadata.items())))
 
 
+def _encode_header(
+    specs: Mapping[Key, Spec], names: Mapping[Key, str], metadata: Mapping[str, str]
+) -> bytes:
+    """The bytes that come before the arrays: a length, and the padded JSON header."""
+    header: dict[str, object] = {_METADATA: metadata}
+    for key, offset in _raw.offsets(specs).items():
+        spec = specs[key]
+        if spec.dtype not in _CODES or names[key] == _METADATA:
+            raise ValueError(
+                f"safetensors cannot hold {spec.dtype} under the name "
+                f"{names[key]!r}. Write a folder instead."
+            )
+        header[names[key]] = {
+            "dtype": _CODES[spec.dtype],
+            "shape": spec.shape,
+            "data_offsets": [offset, offset + spec.nbytes],
+        }
+    text = json.dumps(header, separators=(",", ":")).encode()
+    padding = -len(text) % _ALIGNMENT
+    text += b" " * padding
+    return len(text).to_bytes(_LENGTH_BYTES, "little") + text
+
+
 class _Sink(_raw.Writer):
     def __init__(
         self, path: epath.Path, contents: Contents, metadata: Mapping[str, str]
     ) -> None:
         names = contents.names(".")
-        # The widest come first, so that each array is aligned.
-        order = sorted(
-            contents.specs, key=lambda key: -contents.specs[key].dtype.itemsize
-        )
-        specs = {key: contents.specs[key] for key in order}
-        header: dict[str, object] = {_METADATA: metadata}
-        for key, offset in _raw.offsets(specs).items():
-            if specs[key].dtype not in _CODES or names[key] == _METADATA:
-                raise ValueError(
-                    f"safetensors cannot hold {specs[key].dtype} under the name "
-                    f"{names[key]!r}. Write a folder instead."
-                )
-            header[names[key]] = {
-                "dtype": _CODES[specs[key].dtype],
-                "shape": specs[key].shape,
-                "data_offsets": [offset, offset + specs[key].nbytes],
-            }
-        text = json.dumps(header, separators=(",", ":")).encode()
-        text += b" " * (-len(text) % 8)
+        # The widest dtypes come first, so that each array is aligned.
+        by_width = sorted(contents.specs.items(), key=lambda x: -x[1].dtype.itemsize)
+        specs = dict(by_width)
+        header = _encode_header(specs, names, metadata)
         self._draft = _raw.Draft(path)
-        super().__init__(
-            self._draft.local, specs, len(text).to_bytes(8, "little") + text
-        )
+        super().__init__(self._draft.local, specs, header)
 
     def commit(self) -> None:
         self.close()
