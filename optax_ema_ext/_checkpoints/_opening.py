@@ -23,33 +23,46 @@ Inputs = Location | Sequence[Location] | Mapping[int, Location]
 def open_points(
     inputs: Inputs, options: Options
 ) -> tuple[list[Point], list[epath.Path]]:
-    """The points, and the paths that an output must not overlap."""
+    """The points of a run, and the paths that an output must not overlap."""
     if isinstance(inputs, str | os.PathLike):
         points, paths = _in_folder(_storage.locate(inputs, hub=True), options)
     else:
         points = _listed(inputs, options)
         paths = [point.checkpoint.path for point in points]
     newest = _points.newest_readable(points)  # A wrong root fails now.
-    _ = newest.file_fates  # So does a glob that matches nothing.
-    names = {name for key in newest.checkpoint.leaves for name in key}
-    if any(
-        "ema_parked" in key[:-1] for key in map(_keys.bare, newest.checkpoint.leaves)
-    ):
+    _ = newest.file_fates  # A glob that matches nothing fails now too.
+    _warn_if_swapped(newest.checkpoint)
+    if any("posthoc_step" in key for key in newest.checkpoint.leaves):
+        may_be_a_soup = not isinstance(inputs, str | os.PathLike | Mapping)
+        points = _with_tracker_if_usable(points, newest, may_be_a_soup)
+    return points, paths
+
+
+def _warn_if_swapped(checkpoint: Checkpoint) -> None:
+    if any("ema_parked" in _keys.bare(key)[:-1] for key in checkpoint.leaves):
         _messages.warn(
-            f"{newest.checkpoint.path} was saved with an average swapped in, so its "
+            f"{checkpoint.path} was saved with an average swapped in, so its "
             "weights are that average, and not the live ones."
         )
-    if "posthoc_step" in names:
-        from optax_ema_ext._checkpoints.runs import _embedded  # It imports JAX.
 
-        try:
-            points = list(_embedded.with_tracker(points, newest))
-        except Unreadable:
-            raise
-        except ValueError as error:
-            if isinstance(inputs, str | os.PathLike | Mapping):  # A list may be a soup.
-                _messages.warn(f"The tracker in these checkpoints is not used. {error}")
-    return points, paths
+
+def _with_tracker_if_usable(
+    points: list[Point], newest: Point, may_be_a_soup: bool
+) -> list[Point]:
+    """The points with their tracker's averages, or unchanged if those are unusable.
+
+    A soup is of several runs, so its unusable tracker needs no warning.
+    """
+    from optax_ema_ext._checkpoints.runs import _embedded  # This imports JAX.
+
+    try:
+        return list(_embedded.with_tracker(points, newest))
+    except Unreadable:
+        raise
+    except ValueError as error:
+        if not may_be_a_soup:
+            _messages.warn(f"The tracker in these checkpoints is not used. {error}")
+        return points
 
 
 def locate_output(output: Location) -> epath.Path:
@@ -61,42 +74,52 @@ def locate_output(output: Location) -> epath.Path:
 
 
 def _entry(path: epath.Path) -> Entry | None:
+    """The file or folder at `path`, which must exist, or None for a path on the Hub."""
     return None if _storage.is_on_hub(path) else _discovery.require(path)
 
 
 def _in_folder(
     path: epath.Path, options: Options
 ) -> tuple[list[Point], list[epath.Path]]:
+    """Like `open_points`, for the path of a run or of one checkpoint."""
     entry = _entry(path)
     if entry and _snapshots.is_or_holds_one(entry):
         points = _snapshots.open_points(path, options)
         return points, [points[-1].checkpoint.path]
     if entry:
         _reading.refuse_as_a_run(entry)
-    found = _discovery.checkpoints_in(path, entry)
-    points = [Point(step, checkpoint, options) for step, checkpoint in found.items()]
-    return points, [path, *(x.path for x in found.values())]
+    by_step = _discovery.checkpoints_in(path, entry)
+    points = [Point(step, checkpoint, options) for step, checkpoint in by_step.items()]
+    checkpoint_paths = [checkpoint.path for checkpoint in by_step.values()]
+    return points, [path, *checkpoint_paths]
 
 
 def _listed(
     inputs: Sequence[Location] | Mapping[int, Location], options: Options
 ) -> list[Point]:
+    """The points for a dict of checkpoints by step, or a list, which counts from 1."""
     by_step = inputs if isinstance(inputs, Mapping) else dict(enumerate(inputs, 1))
-    if not by_step or not all(
-        isinstance(x, numbers.Integral) and x >= 0 for x in by_step
-    ):
+    if not by_step or not all(map(_is_a_step, by_step)):
         raise ValueError(
             "Pass a folder, a list of checkpoints, or a dict from step (a whole "
             f"number) to checkpoint; got {inputs!r}."
         )
     steps = sorted(map(int, by_step))
     paths = [_storage.locate(by_step[step], hub=True) for step in steps]
-    named = None if isinstance(inputs, Mapping) else _discovery.steps_of(paths)
-    rows = zip(steps, _concurrency.each(_single, paths), named or steps, strict=True)
-    return [Point(step, checkpoint, options, name) for step, checkpoint, name in rows]
+    named_steps = steps
+    if not isinstance(inputs, Mapping):
+        named_steps = _discovery.steps_of(paths) or steps
+    checkpoints = _concurrency.each(_single, paths)
+    rows = zip(steps, checkpoints, named_steps, strict=True)
+    return [Point(step, checkpoint, options, named) for step, checkpoint, named in rows]
+
+
+def _is_a_step(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and int(value) >= 0
 
 
 def _single(path: epath.Path) -> Checkpoint:
+    """The checkpoint at `path`, which must be neither a run nor a snapshot."""
     entry = _entry(path)
     if entry and _snapshots.is_or_holds_one(entry):
         raise ValueError(
