@@ -6,9 +6,13 @@ import platform
 import numpy as np
 import psutil
 
+_LARGE_BLOCK = 30 * 2**20  # Bytes. glibc's mmap threshold rises to at most 32 MiB.
+
 
 class Heap:
-    """Results never depend on this; if it stops working, time or memory grows.
+    """Gives freed memory back to the system, when enough has piled up.
+
+    Results never depend on this class. If it stops working, time or memory grows.
 
     Args:
       slack: The bytes by which resident memory may grow before it is trimmed. Memory
@@ -22,17 +26,17 @@ class Heap:
         self._trimmed_to = self._process.memory_info().rss
         # glibc gives memory back at once unless it has seen a larger block freed (see
         # "dynamic mmap threshold" in mallopt(3)). Each piece would then land on fresh
-        # pages, which takes longer than reading it.
-        np.empty(30 * 2**20, np.uint8)
+        # pages, which takes longer than reading the piece.
+        np.empty(_LARGE_BLOCK, np.uint8)
 
     def trim(self) -> None:
-        """glibc keeps what each thread has freed, and TensorStore has many threads.
+        """Releases freed memory, if resident memory has grown by more than the slack.
 
-        Without this, resident memory grows to several times what is in use.
+        glibc keeps what each thread has freed, and TensorStore has many threads.
+        Without trimming, resident memory grows to several times what is in use.
         """
-        if (
-            self._glibc
-            and self._process.memory_info().rss > self._trimmed_to + self._slack
-        ):
+        if not self._glibc:
+            return
+        if self._process.memory_info().rss > self._trimmed_to + self._slack:
             self._glibc.malloc_trim(0)
             self._trimmed_to = self._process.memory_info().rss

@@ -2,7 +2,7 @@
 
 import collections
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -16,18 +16,26 @@ from optax_ema_ext._util._keys import Key
 _SAMPLE = 4096  # The elements of each matrix that show whether runs are related.
 _UNRELATED = 0.5  # At this cosine, two models are as far from each other as from zero.
 _MINOR = 0.1  # An input with a smaller share may be far off, as a run's start is.
+# The fewest sampled elements from which a cosine counts.
+_FEWEST_SAMPLES = 32
+_FEWEST_FACTOR_SAMPLES = 8
+
+# The samples of LoRA's random factors are added up apart from those of other matrices.
+_MATRICES = 0
+_RANDOM_FACTORS = 1
 
 
 class Inspection:
     """Adds up checksums, and compares inputs with the last. Threads may share it."""
 
     def __init__(self, plan: Plan) -> None:
-        self._plan, self._lock = plan, threading.Lock()
+        self._plan = plan
+        self._lock = threading.Lock()
         self._paths = [view.checkpoint.path for view in plan.inputs]
         self._word_sums = [0] * len(plan.inputs)
-        self._faults: dict[str, str] = {}  # The first of each kind.
-        # By input, and by whether they are of LoRA's random factors: the count of its
-        # sampled elements, then the products of its samples and the last input's.
+        self._faults: dict[str, str] = {}  # The first message of each kind.
+        # By input, and then by _MATRICES or _RANDOM_FACTORS: the count of the sampled
+        # elements, and the four products of the input's samples and the last input's.
         self._products = np.zeros((len(plan.inputs), 2, 5))
 
     def count(self, index: int, array: np.ndarray) -> None:
@@ -39,6 +47,7 @@ class Inspection:
                 self._word_sums[index] += total
 
     def _fault(self, kind: str, message: str) -> None:
+        """Raises if the plan is strict, and else keeps the message for a warning."""
         if self._plan.strict:
             raise ValueError(
                 f"{message} To average them anyway, pass --nostrict (strict=False)."
@@ -46,40 +55,48 @@ class Inspection:
         self._faults.setdefault(kind, message)
 
     def compare(
-        self, key: Key, arrays: Mapping[int, np.ndarray], last: np.ndarray, first: bool
+        self,
+        key: Key,
+        arrays: Mapping[int, np.ndarray],
+        last: np.ndarray,
+        is_first_piece: bool,
     ) -> None:
-        """Compares pieces with the last input's. `first` marks a leaf's first piece."""
-        shares, what = self._plan.compared, self._plan.constants.get(key)
+        """Compares one piece of some inputs with the same piece of the last input.
+
+        A constant must be equal. Of a matrix, only the first piece is sampled.
+        """
+        shares = self._plan.compared
+        constant = self._plan.constants.get(key)
         is_real = Spec((), last.dtype).is_float and last.dtype.kind != "c"
+        # Vectors say little, since the scales of norm layers start at 1 in every run.
+        is_sampled = is_first_piece and last.ndim > 1 and is_real
         for index in shares.keys() & arrays.keys():
-            if what and not _is_same(arrays[index], last):
+            if constant and not _is_same(arrays[index], last):
                 self._fault(
-                    what,
+                    constant,
                     f"{_keys.spell(key)!r} differs between {self._paths[index]} and "
-                    f"{self._paths[-1]}. It holds {what}, so their mean is not a "
+                    f"{self._paths[-1]}. It holds {constant}, so their mean is not a "
                     "working model. If it holds something else, pass --exclude.",
                 )
-            # Vectors say little, since the scales of norm layers start at 1 in every
-            # run.
-            elif first and last.ndim > 1 and is_real and shares[index] >= _MINOR:
-                is_factor = int(
-                    bool(_vocabulary.RANDOM_FACTOR.search(_keys.spell(key)))
-                )
-                self._sample((index, is_factor), arrays[index], last)
+            elif is_sampled and shares[index] >= _MINOR:
+                self._sample(index, key, arrays[index], last)
 
     @np.errstate(invalid="ignore")
     def _sample(
-        self, group: tuple[int, int], array: np.ndarray, last: np.ndarray
+        self, index: int, key: Key, array: np.ndarray, last: np.ndarray
     ) -> None:
+        """Adds the start of a matrix to an input's products with the last input."""
+        is_factor = _vocabulary.RANDOM_FACTOR.search(_keys.spell(key))
+        kind = _RANDOM_FACTORS if is_factor else _MATRICES
         pair = np.array([x.reshape(-1)[:_SAMPLE] for x in (array, last)], np.float64)
         if np.isfinite(pair).all() and (pair[0] != pair[1]).any():
             with self._lock:
-                self._products[group] += [pair.shape[1], *(pair @ pair.T).flat]
+                self._products[index, kind] += [pair.shape[1], *(pair @ pair.T).flat]
 
     def check_result(
         self, key: Key, mix: Mix, result: np.ndarray, last: np.ndarray
     ) -> None:
-        """Weights below zero extrapolate, which can take a variance below zero."""
+        """Checks that weights below zero have not made a variance negative."""
         extrapolates = min(mix.weights.values(), default=0) < 0
         is_variance = extrapolates and _vocabulary.VARIANCE.search(_keys.spell(key))
         if is_variance and (result < 0).any() and not (last < 0).any():
@@ -92,37 +109,48 @@ class Inspection:
 
     def conclude(self, team: Team) -> None:
         """Checks what all processes saw together, and issues any warnings."""
-        own = [self._word_sums, self._products.tolist(), self._faults]
-        word_sums, products, faults = zip(*team.gather(own), strict=True)
+        seen_here = [self._word_sums, self._products.tolist(), self._faults]
+        word_sums, products, faults = zip(*team.gather(seen_here), strict=True)
         self._faults = dict(collections.ChainMap(*faults))
-        for index, view in enumerate(self._plan.inputs):
-            total, expected = sum(x[index] for x in word_sums), view.checkpoint.checksum
-            if expected is not None and (total - expected) % 2**32:
-                raise view.checkpoint.damaged("it does not match its checksum")
-        products = np.sum(products, 0)
-        for index, is_factor in np.ndindex(products.shape[:2]):
-            pair = f"{self._paths[index]} and {self._paths[-1]}"
-            count, square, product, _, last_square = products[index, is_factor]
-            is_far = product < _UNRELATED * np.sqrt(square * last_square)
-            if not is_far or count < (8 if is_factor else 32):
-                continue
-            if is_factor:
-                self._fault(
-                    "LoRA",
-                    f"The LoRA adapters in {pair} did not start from the same random "
-                    "factors, so the mean of their factors is not the mean of their "
-                    "updates. Average the products instead, as PEFT's "
-                    'add_weighted_adapter does with combination_type="cat" or "svd".',
-                )
-            else:
-                self._faults.setdefault(
-                    "unrelated",
-                    f"{pair} are about as far from each other as from zero, so they "
-                    "look like unrelated runs. Averaging helps only weights that share "
-                    "much of their training.",
-                )
+        self._check_checksums(word_sums)
+        for index, input_products in enumerate(np.sum(products, 0)):
+            self._check_related(index, input_products)
         for message in self._faults.values():
             _messages.warn(message)
+
+    def _check_checksums(self, word_sums: Sequence[Sequence[int]]) -> None:
+        """Raises if an input is damaged. `word_sums` is by process, then by input."""
+        for index, view in enumerate(self._plan.inputs):
+            total = sum(of_process[index] for of_process in word_sums)
+            expected = view.checkpoint.checksum
+            if expected is not None and (total - expected) % 2**32 != 0:
+                raise view.checkpoint.damaged("it does not match its checksum")
+
+    def _check_related(self, index: int, products: np.ndarray) -> None:
+        """Notes a fault if an input's samples are far from those of the last input."""
+        pair = f"{self._paths[index]} and {self._paths[-1]}"
+        if _are_far_apart(products[_MATRICES], _FEWEST_SAMPLES):
+            self._faults.setdefault(
+                "unrelated",
+                f"{pair} are about as far from each other as from zero, so they "
+                "look like unrelated runs. Averaging helps only weights that share "
+                "much of their training.",
+            )
+        if _are_far_apart(products[_RANDOM_FACTORS], _FEWEST_FACTOR_SAMPLES):
+            self._fault(
+                "LoRA",
+                f"The LoRA adapters in {pair} did not start from the same random "
+                "factors, so the mean of their factors is not the mean of their "
+                "updates. Average the products instead, as PEFT's "
+                'add_weighted_adapter does with combination_type="cat" or "svd".',
+            )
+
+
+def _are_far_apart(products: np.ndarray, fewest_samples: int) -> bool:
+    """Whether enough samples of two inputs show a cosine below `_UNRELATED`."""
+    count, square, product, _, last_square = products
+    is_far = product < _UNRELATED * np.sqrt(square * last_square)
+    return is_far and count >= fewest_samples
 
 
 def _is_same(a: np.ndarray, b: np.ndarray) -> bool:

@@ -12,7 +12,9 @@ from optax_ema_ext._checkpoints.stored._leaves import Spec
 from optax_ema_ext._checkpoints.stored._regions import Box
 from optax_ema_ext._util._keys import Key
 
-_SMALL_MEMORY, _LARGE_MEMORY = 2**28, 2**30
+# The default bytes for a pass. Remote inputs, or several results, get the larger limit.
+_SMALL_MEMORY = 2**28
+_LARGE_MEMORY = 2**30
 
 
 class Mix(NamedTuple):
@@ -59,9 +61,11 @@ class Plan(NamedTuple):
     def room(self) -> int:
         """The bytes for the tasks that are under way. A sink may hold as many again."""
         needs_more = self.is_remote or len(self.results) > 1
-        return (self.memory or (_LARGE_MEMORY if needs_more else _SMALL_MEMORY)) // 2
+        default = _LARGE_MEMORY if needs_more else _SMALL_MEMORY
+        return (self.memory or default) // 2
 
 
 def copying(view: View, specs: Mapping[Key, Spec]) -> Plan:
     """The plan that copies the arrays of one input."""
-    return Plan([view], specs, [dict.fromkeys(specs, Mix(0, {}))], {})
+    copies = dict.fromkeys(specs, Mix(base=0, weights={}))
+    return Plan(inputs=[view], specs=specs, results=[copies], compared={})

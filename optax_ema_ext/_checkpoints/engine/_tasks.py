@@ -20,6 +20,12 @@ Shards = Mapping[Box, bool]
 
 _GROUP = 16  # The most inputs that are read and added in one step.
 _WINDOW = 2**21  # The bytes that a decompressor holds.
+_SUM_ITEMSIZE = 8  # The running sums are float64.
+# The bytes that a stream fetches at once: the least, and the most.
+_SMALLEST_REQUEST = 2**17
+_LARGEST_REQUEST = 2**23
+_REQUESTS_IN_ROOM = 16  # How many requests of every input should fit in a plan's room.
+_REQUESTS_PER_STREAM = 3  # How many requests' bytes a stream may hold.
 
 
 class Task(NamedTuple):
@@ -46,23 +52,50 @@ class Task(NamedTuple):
     is_counted: bool
 
 
+class _Leaf(NamedTuple):
+    """What one process reads of a leaf. `key` and `arrays` are as in `Task`."""
+
+    key: Key | None
+    arrays: Mapping[int, Array]
+    shards: Shards
+
+
+class _Grid(NamedTuple):
+    """The shapes by which a leaf is cut.
+
+    Attributes:
+      chunk: The largest stored chunk.
+      piece: A part that is streamed.
+      region: The part that one task covers.
+    """
+
+    chunk: Shape
+    piece: Shape
+    region: Shape
+
+
 def bytes_read(arrays: Mapping[int, Array], box: Box) -> int:
+    """The bytes in this part of all the arrays together."""
     return _regions.size(box) * sum(x.spec.dtype.itemsize for x in arrays.values())
 
 
 def _inputs(plan: Plan, key: Key) -> dict[int, Array]:
-    """The arrays that a leaf needs."""
-    needed = {n for x in plan.results for n in (x[key].base, *x[key].weights)}
+    """The arrays that a leaf needs, by the index of the input."""
+    needed = set()
+    for result in plan.results:
+        needed.add(result[key].base)
+        needed.update(result[key].weights)
     if key in plan.constants:
-        needed |= {n for n in plan.compared if key in plan.inputs[n].arrays}
-    return {n: plan.inputs[n].arrays[key] for n in sorted(needed)}
+        needed |= {index for index in plan.compared if key in plan.inputs[index].arrays}
+    return {index: plan.inputs[index].arrays[key] for index in sorted(needed)}
 
 
-def _grid(arrays: Collection[Array], results: int) -> tuple[Shape, Shape, Shape]:
-    """The shapes of the largest stored chunk, of a piece, and of a task's region."""
-    chunk = tuple(map(max, zip(*(x.chunk for x in arrays), strict=True)))
-    piece = _regions.piece_shape(next(iter(arrays)).spec.shape, chunk, results)
-    return chunk, piece, tuple(map(max, chunk, piece))
+def _grid(arrays: Collection[Array], results: int) -> _Grid:
+    chunks = [array.chunk for array in arrays]
+    chunk = tuple(max(lengths) for lengths in zip(*chunks, strict=True))
+    shape = next(iter(arrays)).spec.shape
+    piece = _regions.piece_shape(shape, chunk, results)
+    return _Grid(chunk, piece, region=tuple(map(max, chunk, piece)))
 
 
 def share(plan: Plan, chunks: Mapping[Key, Shape], team: Team) -> dict[Key, Shards]:
@@ -71,11 +104,14 @@ def share(plan: Plan, chunks: Mapping[Key, Shape], team: Team) -> dict[Key, Shar
     A part is made of whole chunks, so that no two processes write to one. It is made of
     whole regions too, so the tasks and their rounding are those of a single process.
     """
+    if team.count == 1:
+        return {}
     sizes = {}
-    for key, written in chunks.items() if team.count > 1 else ():
+    for key, written_chunk in chunks.items():
         arrays = _inputs(plan, key)
-        cell = map(math.lcm, _grid(arrays.values(), len(plan.results))[2], written)
-        for box in _regions.tiles(_regions.whole(plan.specs[key].shape), tuple(cell)):
+        grid = _grid(arrays.values(), len(plan.results))
+        part = tuple(map(math.lcm, grid.region, written_chunk))
+        for box in _regions.tiles(_regions.whole(plan.specs[key].shape), part):
             sizes[key, box] = bytes_read(arrays, box)
     shards: dict[Key, dict[Box, bool]] = {key: {} for key, _ in sizes}
     for key, box in team.share(sizes):
@@ -90,57 +126,128 @@ def cut(
 
     `is_first` says that this process counts the unsharded leaves.
     """
-    leaves: list[tuple[Key | None, Mapping[int, Array], Shards]] = []
+    leaves = []
     for key in keys:
         whole = {_regions.whole(plan.specs[key].shape): is_first}
-        leaves.append((key, _inputs(plan, key), shards.get(key, whole)))
-    # A checksum covers all of its checkpoint, and so the other arrays are read too.
-    read = {array for _, arrays, _ in leaves for array in arrays.values()}
+        leaves.append(_Leaf(key, _inputs(plan, key), shards.get(key, whole)))
+    if is_first:
+        leaves += _only_for_checksums(plan, leaves)
+    total_bytes = 0
+    for leaf in leaves:
+        total_bytes += sum(bytes_read(leaf.arrays, box) for box in leaf.shards)
+    return total_bytes, _tasks_of(plan, leaves)
+
+
+def _only_for_checksums(plan: Plan, summed: Sequence[_Leaf]) -> list[_Leaf]:
+    """The arrays that no sum reads, in the inputs whose checksum covers every array."""
+    already_read = set()
+    for leaf in summed:
+        already_read.update(leaf.arrays.values())
+    leaves = []
     for index, view in enumerate(plan.inputs):
-        if view.checkpoint.checksum is not None and is_first:
-            for array in view.checkpoint.view(view.checkpoint.leaves).arrays.values():
-                if array not in read:
-                    whole = {_regions.whole(array.spec.shape): True}
-                    leaves.append((None, {index: array}, whole))
-    total = sum(bytes_read(arrays, box) for _, arrays, own in leaves for box in own)
-    return total, (task for leaf in leaves for task in _of_leaf(plan, *leaf))
+        checkpoint = view.checkpoint
+        if checkpoint.checksum is None:
+            continue
+        for array in checkpoint.view(checkpoint.leaves).arrays.values():
+            if array not in already_read:
+                whole = {_regions.whole(array.spec.shape): True}
+                leaves.append(_Leaf(None, {index: array}, whole))
+    return leaves
 
 
-def _of_leaf(
-    plan: Plan, key: Key | None, arrays: Mapping[int, Array], shards: Shards
-) -> Iterator[Task]:
-    inputs, room = list(arrays.values()), plan.room
-    bases = 0 if key is None else len({result[key].base for result in plan.results})
-    results = [] if key is None else [plan.specs[key].dtype] * len(plan.results)
-    itemsize = max(x.spec.dtype.itemsize for x in inputs)
-    chunk, piece, cell = _grid(inputs, max(len(results), 1))
-    per_element = sum(8 + dtype.itemsize for dtype in results)  # With float64 sums.
-    chunked = sum(math.prod(x.chunk) > 1 for x in inputs)
-    request_size = min(max(room // (16 * len(inputs)), 2**17), 2**23)
+def _tasks_of(plan: Plan, leaves: Sequence[_Leaf]) -> Iterator[Task]:
+    for leaf in leaves:
+        cutter = _Cutter(plan, leaf)
+        for shard, is_counted in leaf.shards.items():
+            for region in _regions.tiles(shard, cutter.grid.region):
+                yield cutter.task(region, is_counted)
 
-    def estimate(elements: int, fixed: int, decoding: int) -> tuple[int, int]:
-        """How many inputs to add in one step, and the memory that this needs.
 
-        A large group is several times faster. It leaves room for a second task if it
-        can, but may always add a quarter to what the task needs anyway.
+class _Cost(NamedTuple):
+    """How many inputs to add in one step, and the bytes that a task then holds."""
+
+    group: int
+    memory: int
+
+
+class _Cutter:
+    """Makes the tasks of one leaf, each with an estimate of its memory."""
+
+    def __init__(self, plan: Plan, leaf: _Leaf) -> None:
+        self._leaf = leaf
+        self._room = plan.room
+        arrays = list(leaf.arrays.values())
+        self._itemsize = max(array.spec.dtype.itemsize for array in arrays)
+        self._chunked_inputs = sum(1 for array in arrays if math.prod(array.chunk) > 1)
+        request_size = self._room // (_REQUESTS_IN_ROOM * len(arrays))
+        self._request_size = min(max(request_size, _SMALLEST_REQUEST), _LARGEST_REQUEST)
+
+        # A task holds its bases, sums and results throughout. It reads the other inputs
+        # in groups.
+        if leaf.key is None:
+            self.grid = _grid(arrays, results=1)
+            self._held_per_element = 0
+            self._other_inputs = len(arrays)
+        else:
+            results = len(plan.results)
+            bases = len({result[leaf.key].base for result in plan.results})
+            per_result = _SUM_ITEMSIZE + plan.specs[leaf.key].dtype.itemsize
+            self.grid = _grid(arrays, results)
+            self._held_per_element = results * per_result + bases * self._itemsize
+            self._other_inputs = max(len(arrays) - bases, 1)
+
+    def task(self, region: Box, is_counted: bool) -> Task:
+        """The task for a region. It streams if that saves memory or fits well."""
+        piece = None
+        cost = self._cost_at_once(region)
+        if self._can_stream(region):
+            streamed = self._cost_of_streaming()
+            if streamed.memory < cost.memory or streamed.memory <= self._room // 2:
+                piece = self.grid.piece
+                cost = streamed
+        return Task(
+            key=self._leaf.key,
+            arrays=self._leaf.arrays,
+            region=region,
+            piece=piece,
+            group=cost.group,
+            request_size=self._request_size,
+            memory=cost.memory,
+            is_counted=is_counted,
+        )
+
+    def _can_stream(self, region: Box) -> bool:
+        if _regions.size(region) <= math.prod(self.grid.piece):
+            return False
+        return all(array.can_stream(region) for array in self._leaf.arrays.values())
+
+    def _cost_at_once(self, region: Box) -> _Cost:
+        elements = _regions.size(region)
+        decoding = 0
+        if self._chunked_inputs:
+            decoding = 2 * self._itemsize * max(math.prod(self.grid.chunk), elements)
+        return self._cost(elements, streams=0, decoding=decoding)
+
+    def _cost_of_streaming(self) -> _Cost:
+        per_stream = _REQUESTS_PER_STREAM * self._request_size + _WINDOW
+        streams = self._chunked_inputs * per_stream
+        return self._cost(math.prod(self.grid.piece), streams=streams, decoding=0)
+
+    def _cost(self, elements: int, streams: int, decoding: int) -> _Cost:
+        """Chooses how many inputs to add in one step.
+
+        A large group is several times faster. The group leaves room for a second task
+        if it can, but may always add a quarter to what the task needs anyway.
+
+        Args:
+          elements: The size of the part that is summed at once.
+          streams: The bytes that all the task's streams hold.
+          decoding: The extra bytes that each input needs while it is read.
         """
-        fixed += elements * (per_element + bases * itemsize)
-        each, others = elements * itemsize + decoding, max(len(inputs) - bases, 1)
-        spare = max(room // 2 - fixed, fixed // 4)
-        most = min(max(spare // each, 1), _GROUP)
-        group = math.ceil(others / math.ceil(others / most))  # Groups of equal size.
-        return group, fixed + group * each
-
-    for shard, is_counted in shards.items():
-        for region in _regions.tiles(shard, cell):
-            size, streamed = _regions.size(region), None
-            decoding = 2 * itemsize * max(math.prod(chunk), size) if chunked else 0
-            group, memory = estimate(size, 0, decoding)
-            if size > math.prod(piece) and all(x.can_stream(region) for x in inputs):
-                streams = chunked * (3 * request_size + _WINDOW)
-                other = estimate(math.prod(piece), streams, 0)
-                if other[1] < memory or other[1] <= room // 2:
-                    (group, memory), streamed = other, piece
-            yield Task(
-                key, arrays, region, streamed, group, request_size, memory, is_counted
-            )
+        fixed = streams + elements * self._held_per_element
+        per_input = elements * self._itemsize + decoding
+        spare = max(self._room // 2 - fixed, fixed // 4)
+        largest_group = min(max(spare // per_input, 1), _GROUP)
+        steps = math.ceil(self._other_inputs / largest_group)
+        group = math.ceil(self._other_inputs / steps)  # The groups are of equal size.
+        return _Cost(group, memory=fixed + group * per_input)
