@@ -12,81 +12,111 @@ from optax_ema_ext._checkpoints.stored._checkpoint import Checkpoint, Unreadable
 from optax_ema_ext._checkpoints.stored._contents import Contents, Fate, FileKind
 from optax_ema_ext._util import _messages
 
+_ZIP_START = b"PK"  # torch.save writes zip files.
+_ZIP_END = b"PK\x05\x06"
+_TAIL_SIZE = 2**10  # The last bytes of a file, in which a zip file's end is sought.
+_LARGEST_JSON = 2**26  # Bytes. A file this large is not parsed.
+_THREADS = 8
+_MOST_NAMED = 6  # The most missing files that a message names.
+
 
 def _needs(checkpoint: Checkpoint, contents: Contents) -> dict[str, str]:
     """The files and items that an output would take, by their names without numbers."""
     names = []
     for name, file in checkpoint.files.items():
         if file.kind is not FileKind.STORE:
-            names += [name] * (contents.fate(name, file.kind) is Fate.COPIED)
+            if contents.fate(name, file.kind) is Fate.COPIED:
+                names.append(name)
         elif ".index" in name:
             names.append(name)
         elif contents.drop_in and name.endswith("/_METADATA"):
-            is_wanted = contents.optimizer or not _kinds.is_optimizers(
-                name.split("/")[0]
-            )
-            names += [name.removesuffix("_METADATA")] * is_wanted
+            item = name.split("/")[0]
+            if contents.optimizer or not _kinds.is_optimizers(item):
+                names.append(name.removesuffix("_METADATA"))
     return {re.sub(r"\d+", "", name): name for name in names}
 
 
 def _is_whole(file: Entry) -> bool:
     """Whether a file ends as JSON or a zip file must, if it starts as one does."""
-    if file.is_dir or not file.size:
-        return file.is_dir
-    head, size = file.head(2), min(file.size, 2**10)
-    tail = file.read(file.size - size, size)().tobytes()
-    if head == b"PK":  # As torch.save writes.
-        return b"PK\x05\x06" in tail
-    try:
-        if head[:1] in b"{[" and file.size < 2**26:
-            json.loads(file.read_bytes())
-    except ValueError:
+    if file.is_dir:
+        return True
+    if not file.size:
         return False
+    head = file.head(2)
+    tail_size = min(file.size, _TAIL_SIZE)
+    tail = file.read(file.size - tail_size, tail_size)().tobytes()
+    if head == _ZIP_START:
+        return _ZIP_END in tail
+    if head[:1] in b"{[" and file.size < _LARGEST_JSON:
+        try:
+            json.loads(file.read_bytes())
+        except ValueError:
+            return False
     return True
 
 
 def _cut_short(last: Checkpoint, previous: Checkpoint, contents: Contents) -> list[str]:
     """The files to copy that are not whole, although those of the step before are."""
-    names = [
-        name
-        for name, fate in last.fates(contents).items()
-        if fate is Fate.COPIED and name in previous.files
-        if last.files[name].kind is not FileKind.STORE or name.endswith("_sharding")
-    ]
+    names = []
+    for name, fate in last.fates(contents).items():
+        if fate is not Fate.COPIED or name not in previous.files:
+            continue
+        if last.files[name].kind is not FileKind.STORE or name.endswith("_sharding"):
+            names.append(name)
+    entries = [last.files[name].entry for name in names]
     with last.reading("a file to copy"):
-        are_whole = _concurrency.each(
-            lambda x: _is_whole(last.files[x].entry), names, 8
-        )
-    broken = [name for name, x in zip(names, are_whole, strict=True) if not x]
-    return [f"the end of {x}" for x in broken if _is_whole(previous.files[x].entry)]
+        are_whole = _concurrency.each(_is_whole, entries, _THREADS)
+    cut_short = []
+    for name, is_whole in zip(names, are_whole, strict=True):
+        if not is_whole and _is_whole(previous.files[name].entry):
+            cut_short.append(f"the end of {name}")
+    return cut_short
+
+
+def _are_of_one_run(last: Checkpoint, previous: Checkpoint) -> bool:
+    """Whether two checkpoints are numbered steps of one format, in one folder."""
+    if last.path.parent != previous.path.parent:
+        return False
+    steps = _discovery.steps_of([previous.path, last.path])
+    return bool(steps) and type(last) is type(previous)
+
+
+def _missing(last: Checkpoint, previous: Checkpoint, contents: Contents) -> list[str]:
+    """Names what an output would take from `previous`, and `last` lacks."""
+    _ = last.files  # A fault in the last step's own list of files is an error.
+    try:  # The average may not use the previous step, so that need not be readable.
+        wanted = _needs(previous, contents)
+        missing = _cut_short(last, previous, contents)
+    except (Unreadable, FileNotFoundError):
+        return []
+    present = _needs(last, contents)
+    has_shards = any(_hugging_face.SHARD.search(name) for name in last.files)
+    for pattern, name in wanted.items():
+        is_needed = has_shards or ".index" not in name
+        if is_needed and pattern not in present:
+            missing.append(name)
+    return missing
 
 
 def check(
     last: Checkpoint, previous: Checkpoint, contents: Contents, strict: bool
 ) -> None:
-    is_one_run = last.path.parent == previous.path.parent and _discovery.steps_of(
-        [previous.path, last.path]
-    )
+    """Raises, or warns unless `strict`, if `last` lacks files that `previous` has."""
+    if contents.is_file or not _are_of_one_run(last, previous):
+        return
     # A revision on the Hub is always complete, and opening one downloads it.
-    is_one_run = is_one_run and type(last) is type(previous)
-    if contents.is_file or not is_one_run or _storage.is_on_hub(last.path):
+    if _storage.is_on_hub(last.path):
         return
-    _ = last.files  # Its own faults are errors.
-    try:  # The average may not use that step, so it need not be readable.
-        wanted, cut = _needs(previous, contents), _cut_short(last, previous, contents)
-    except (Unreadable, FileNotFoundError):
+    missing = _missing(last, previous, contents)
+    if not missing:
         return
-    present = _needs(last, contents)
-    if not any(_hugging_face.SHARD.search(name) for name in last.files):
-        wanted = {k: x for k, x in wanted.items() if ".index" not in x}
-    if missing := cut + [x for k, x in wanted.items() if k not in present]:
-        problem = (
-            f"{last.path} lacks {', '.join(missing[:6])}, which {previous.path.name} "
-            "has, as if its save were unfinished."
+    problem = (
+        f"{last.path} lacks {', '.join(missing[:_MOST_NAMED])}, which "
+        f"{previous.path.name} has, as if its save were unfinished."
+    )
+    if strict:
+        raise ValueError(
+            f"{problem} Wait for it, end at an earlier --step, or pass --nostrict "
+            "(strict=False) to write an output without that."
         )
-        if strict:
-            raise ValueError(
-                f"{problem} Wait for it, end at an earlier --step, or pass --nostrict "
-                "(strict=False) to write an output without that."
-            )
-        _messages.warn(f"{problem} So the output lacks that too.")
+    _messages.warn(f"{problem} So the output lacks that too.")

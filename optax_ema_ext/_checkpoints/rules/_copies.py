@@ -10,25 +10,30 @@ from optax_ema_ext._util._keys import Key
 
 
 def roots(selection: Selection) -> list[str]:
-    """The subtrees that are named as weights, and those that repeat one.
+    """The subtrees that are named as weights, and the subtrees that repeat them.
 
-    Those that are named as an average come first.
+    The subtrees that are named as an average come first.
     """
-    weights = {
-        _names.parts(key): spec
-        for key, spec in selection.specs.items()
-        if selection.found_roles[key].kind in (Kind.WEIGHT, Kind.UNCLEAR)
-    }
+    weights = {}
+    for key, spec in selection.specs.items():
+        if selection.found_roles[key].kind in (Kind.WEIGHT, Kind.UNCLEAR):
+            weights[_names.parts(key)] = spec
     tree = Structure(weights, empty=())
-    named = _outermost_named(tree, ())
-    repeats = [other for node in named for other in tree.repeats(node, node)]
-    paths = {_keys.spell(node) for node in (*named, *repeats)} - {""}
+    nodes = set()
+    for node in _outermost_named(tree, ()):
+        nodes.add(node)
+        nodes.update(tree.repeats(node, node))
+    paths = {_keys.spell(node) for node in nodes} - {""}
     return sorted(paths, key=lambda path: (not COPY_OF_WEIGHTS.search(path), path))
 
 
 def _outermost_named(tree: Structure, node: Key) -> list[Key]:
+    """The highest nodes, at or below `node`, with a name like "params" or "ema"."""
     if tree.is_scalars(node) or node[-1:] == ("batch_stats",):
         return []
     if node and (HOLDER.fullmatch(node[-1]) or COPY_OF_WEIGHTS.search(node[-1])):
         return [node]
-    return [x for child in tree.children(node) for x in _outermost_named(tree, child)]
+    named = []
+    for child in tree.children(node):
+        named += _outermost_named(tree, child)
+    return named

@@ -1,7 +1,7 @@
 """Finds the checkpoints in a folder, and their steps. It reads no weights."""
 
 import collections
-import contextlib
+import enum
 from collections.abc import Mapping, Sequence
 
 from etils import epath
@@ -19,8 +19,20 @@ from optax_ema_ext._util import _messages
 
 UNFINISHED = ".unfinished"  # This file is in a remote output until that is complete.
 
+_Family = list[Checkpoint]  # Checkpoints whose names differ only in their numbers.
+
+
+class _Rank(enum.IntEnum):
+    """How likely a family is to be a run's steps. The most likely comes first."""
+
+    CHECKPOINTS = 0
+    ALIASES = 1  # Checkpoints with names such as "best_2".
+    WEAK_MATCHES = 2  # Their format often holds other things than weights.
+    UNSUPPORTED = 3  # Their format is recognised, but cannot be read.
+
 
 def _stem(path: epath.Path) -> str:
+    """The name without a format's suffix. Any other dot may be part of a number."""
     has_suffix = formats.by_suffix(path) or path.suffix.lower() in _unsupported.SUFFIXES
     return path.stem if has_suffix else path.name
 
@@ -31,8 +43,9 @@ def steps_of(paths: Sequence[epath.Path]) -> list[int] | None:
 
 
 def require(path: epath.Path) -> Entry:
-    """What is at `path`. It raises if that is missing or is an unfinished output."""
-    if not (entry := _storage.look_up(path)):
+    """The file or folder at `path`, which must exist and be no unfinished output."""
+    entry = _storage.look_up(path)
+    if not entry:
         raise FileNotFoundError(f"There is no folder or file {path}. Check the path.")
     if UNFINISHED in entry.children:
         raise Unreadable(
@@ -43,52 +56,67 @@ def require(path: epath.Path) -> Entry:
     return entry
 
 
-def _unclear(a: Checkpoint, b: Checkpoint, cause: str) -> ValueError:
+def _unclear(first: Checkpoint, second: Checkpoint, cause: str) -> ValueError:
     return ValueError(
-        f"The steps of {a.path.name!r} and {b.path.name!r} in {a.path.parent} are "
-        f"unclear: {cause}. Name the checkpoints that you want, in order; in Python, "
-        "load({step: checkpoint, ...}) gives each its step."
+        f"The steps of {first.path.name!r} and {second.path.name!r} in "
+        f"{first.path.parent} are unclear: {cause}. Name the checkpoints that you "
+        "want, in order; in Python, load({step: checkpoint, ...}) gives each its step."
     )
 
 
-def _families(folder: Entry) -> list[list[Checkpoint]]:
-    """What has a number in its name, in groups that are named alike."""
-    # A model's own subfolders may be numbered too, as "2_Dense" is.
-    markers = {
+def _numbered_entries(folder: Entry) -> list[Entry]:
+    """The entries of a folder whose names may hold a step."""
+    model_markers = {
         *_hugging_face.PIPELINES,
         _orbax.INDEX,
         _orbax.STEP_METADATA,
         "manifest.ocdbt",
     }
-    is_model = not markers.isdisjoint(folder.children)
-    entries = [
-        entry
-        for name, entry in folder.children.items()
-        if _steps.pattern(_stem(entry.path))
-        and not (_vocabulary.TEMPORARY.search(name) or _hugging_face.SHARD.search(name))
-        and (not is_model or name.startswith("checkpoint-"))
-    ]
+    is_model = not model_markers.isdisjoint(folder.children)
+    entries = []
+    for name, entry in folder.children.items():
+        if _vocabulary.TEMPORARY.search(name) or _hugging_face.SHARD.search(name):
+            continue
+        # A model's own subfolders may be numbered too, as "2_Dense" is.
+        if is_model and not name.startswith("checkpoint-"):
+            continue
+        if _steps.pattern(_stem(entry.path)):
+            entries.append(entry)
+    return entries
+
+
+def _without_leftovers(folder: Entry, entries: list[Entry]) -> list[Entry]:
+    """Drops names like "checkpoint-300-tmp" with a warning, unless all are such."""
     leftovers = [x for x in entries if _vocabulary.LEFTOVER.search(_stem(x.path))]
-    if 0 < len(leftovers) < len(entries):
-        names = ", ".join(x.path.name for x in leftovers)
-        _messages.warn(f"Ignored in {folder.path}, as leftovers or copies: {names}.")
-        entries = [x for x in entries if x not in leftovers]
+    if not leftovers or len(leftovers) == len(entries):
+        return entries
+    names = ", ".join(entry.path.name for entry in leftovers)
+    _messages.warn(f"Ignored in {folder.path}, as leftovers or copies: {names}.")
+    return [entry for entry in entries if entry not in leftovers]
+
+
+def _families(folder: Entry) -> list[_Family]:
+    """The entries with a number in their name, in groups that are named alike."""
+    entries = _without_leftovers(folder, _numbered_entries(folder))
     families = collections.defaultdict(list)
-    for found in _concurrency.each(formats.identify, entries):
-        stem = _stem(found.path)
-        suffix = found.path.name.removeprefix(stem).lower()
-        families[_steps.pattern(stem), suffix].append(found)
+    for checkpoint in _concurrency.each(formats.identify, entries):
+        stem = _stem(checkpoint.path)
+        suffix = checkpoint.path.name.removeprefix(stem).lower()
+        families[_steps.pattern(stem), suffix].append(checkpoint)
     return list(families.values())
 
 
-def _rank(family: Sequence[Checkpoint]) -> int | None:
-    """How likely these are a run's steps: 0 is the most, and None is not at all."""
-    known = [x for x in family if not isinstance(x, Unsupported)]
-    if not all(x.is_weak_match for x in known):
-        return 1 if _vocabulary.ALIAS.match(family[0].path.name) else 0
-    if known:
-        return 2
-    return 3 if any(Unsupported.recognises(x.entry) for x in family) else None
+def _rank(family: _Family) -> _Rank | None:
+    """How likely a family is to be a run's steps, or None if it cannot be."""
+    supported = [x for x in family if not isinstance(x, Unsupported)]
+    if not all(checkpoint.is_weak_match for checkpoint in supported):
+        is_alias = _vocabulary.ALIAS.match(family[0].path.name)
+        return _Rank.ALIASES if is_alias else _Rank.CHECKPOINTS
+    if supported:
+        return _Rank.WEAK_MATCHES
+    if any(Unsupported.recognises(checkpoint.entry) for checkpoint in family):
+        return _Rank.UNSUPPORTED
+    return None
 
 
 def _is_named_as_weights(checkpoint: Checkpoint) -> bool:
@@ -96,39 +124,52 @@ def _is_named_as_weights(checkpoint: Checkpoint) -> bool:
     return checkpoint.entry.is_dir or bool(is_named)
 
 
-def _is_one_checkpoint(folder: Entry, family: Sequence[Checkpoint], rank: int) -> bool:
+def _is_a_named_model(checkpoint: Checkpoint) -> bool:
+    """Whether a checkpoint is a Hugging Face folder that is named as a model."""
+    is_folder = isinstance(checkpoint, _hugging_face.Folder)
+    return is_folder and checkpoint.is_named_as_a_model()
+
+
+def _is_one_checkpoint(folder: Entry, family: _Family, rank: _Rank) -> bool:
     """Whether a folder is a checkpoint itself, despite this numbered family in it."""
-    if rank == 0 or isinstance(own := formats.identify(folder), Unsupported):
+    if rank is _Rank.CHECKPOINTS:
         return False
-    is_folder = isinstance(own, _hugging_face.Folder)
-    is_named = is_folder and own.is_named_as_a_model()
-    if rank == 1:  # Such as "best_2" beside a final model.
+    itself = formats.identify(folder)
+    if isinstance(itself, Unsupported):
+        return False
+    is_named = _is_a_named_model(itself)
+    if rank is _Rank.ALIASES:  # Such as "best_2" beside a final model.
         return is_named and len(family) == 1
-    if rank == 2 and is_folder and not is_named and len(family) > 1:
+    is_unnamed_folder = isinstance(itself, _hugging_face.Folder) and not is_named
+    if rank is _Rank.WEAK_MATCHES and is_unnamed_folder and len(family) > 1:
         return False  # Such as "checkpoint_1" and "checkpoint_2" beside an export.
-    return not own.is_weak_match or (rank == 3 and is_named)
+    return not itself.is_weak_match or (rank is _Rank.UNSUPPORTED and is_named)
 
 
 def unfinished(by_step: Mapping[int, Checkpoint]) -> dict[int, str]:
     """The steps whose saves have not ended, and how each shows that."""
+    supported = [x for x in by_step.values() if not isinstance(x, Unsupported)]
+    run_format = type(supported[0]) if supported else Unsupported
+    causes = _concurrency.each(
+        lambda checkpoint: _why_unfinished(checkpoint, run_format), by_step.values()
+    )
+    return {step: cause for step, cause in zip(by_step, causes, strict=True) if cause}
+
+
+def _why_unfinished(checkpoint: Checkpoint, run_format: type[Checkpoint]) -> str | None:
+    """The sign that a checkpoint's save has not ended, or None if there is none."""
+    entry = checkpoint.entry
+    if UNFINISHED in entry.children:
+        return "an export is writing it"
+    if entry.is_dir and not entry.children:
+        return "it is empty"
     # A save that has just begun has no format yet, so its run's format judges it.
-    kinds = (type(x) for x in by_step.values() if not isinstance(x, Unsupported))
-    kind = next(kinds, Unsupported)
-
-    def cause(checkpoint: Checkpoint) -> str | None:
-        entry = checkpoint.entry
-        if UNFINISHED in entry.children:
-            return "an export is writing it"
-        if entry.is_dir and not entry.children:
-            return "it is empty"
-        if isinstance(checkpoint, Unsupported) and entry.is_dir:
-            checkpoint = kind(entry)
-        # It fails if it is used.
-        with contextlib.suppress(Unreadable, FileNotFoundError):
-            return checkpoint.unfinished()
-
-    causes = _concurrency.each(cause, by_step.values())
-    return {step: x for step, x in zip(by_step, causes, strict=True) if x}
+    if isinstance(checkpoint, Unsupported) and entry.is_dir:
+        checkpoint = run_format(entry)
+    try:
+        return checkpoint.unfinished()
+    except (Unreadable, FileNotFoundError):
+        return None  # Such a checkpoint fails later, if it is used.
 
 
 def numbered(folder: Entry) -> dict[int, Checkpoint]:
@@ -152,29 +193,50 @@ def numbered(folder: Entry) -> dict[int, Checkpoint]:
 
 def all_numbered(folder: Entry) -> dict[int, Checkpoint]:
     """Like `numbered`, with the checkpoints that are unfinished."""
-    ranked = [(rank, x) for x in _families(folder) if (rank := _rank(x)) is not None]
-    if not ranked:
+    by_rank: dict[_Rank, list[_Family]] = {}
+    for family in _families(folder):
+        rank = _rank(family)
+        if rank is not None:
+            by_rank.setdefault(rank, []).append(family)
+    if not by_rank:
         return {}
-    best = min(rank for rank, _ in ranked)
-    family, *others = (x for rank, x in ranked if rank == best)
-    if _is_one_checkpoint(folder, family, best):
+    best_rank = min(by_rank)
+    family = by_rank[best_rank][0]
+    if _is_one_checkpoint(folder, family, best_rank):
         return {}
-    if others and best < 3:
-        raise _unclear(family[0], others[0][0], "they are named differently")
-    for rival in (x[0] for rank, x in ranked if rank == 3 and best < 3):
-        if best == 2 or (
-            _is_named_as_weights(rival) and not _is_named_as_weights(family[0])
-        ):
-            raise _unclear(rival, family[0], "either could be the run's checkpoints")
-    steps = steps_of([x.path for x in family])
+    if best_rank is not _Rank.UNSUPPORTED:
+        _check_no_rival(by_rank, best_rank)
+    return _by_step(family)
+
+
+def _check_no_rival(by_rank: Mapping[_Rank, list[_Family]], best_rank: _Rank) -> None:
+    """Raises if a second family could be the run's steps as well as the best one."""
+    family, *equals = by_rank[best_rank]
+    chosen = family[0]
+    if equals:
+        raise _unclear(chosen, equals[0][0], "they are named differently")
+    for unsupported in by_rank.get(_Rank.UNSUPPORTED, []):
+        rival = unsupported[0]
+        is_better_named = _is_named_as_weights(rival) and not _is_named_as_weights(
+            chosen
+        )
+        if best_rank is _Rank.WEAK_MATCHES or is_better_named:
+            raise _unclear(rival, chosen, "either could be the run's checkpoints")
+
+
+def _by_step(family: _Family) -> dict[int, Checkpoint]:
+    """A family in order of step. It raises unless each has a clear step of its own."""
+    steps = steps_of([checkpoint.path for checkpoint in family])
     if steps is None:
         raise _unclear(
             family[0], family[-1], "no whole number in their names is plainly the step"
         )
     by_step: dict[int, Checkpoint] = {}
-    for step, found in sorted(zip(steps, family, strict=True), key=lambda x: x[0]):
-        if by_step.setdefault(step, found) is not found:
-            raise _unclear(by_step[step], found, f"both are {step}")
+    pairs = zip(steps, family, strict=True)
+    for step, checkpoint in sorted(pairs, key=lambda pair: pair[0]):
+        if step in by_step:
+            raise _unclear(by_step[step], checkpoint, f"both are {step}")
+        by_step[step] = checkpoint
     return by_step
 
 
@@ -185,18 +247,26 @@ def checkpoints_in(
     if _storage.is_on_hub(path):
         return {1: _hub.Hub(path)}
     entry = entry or require(path)
-    return numbered(entry) or {(steps_of([path]) or [1])[0]: formats.identify(entry)}
+    by_step = numbered(entry)
+    if by_step:
+        return by_step
+    named_steps = steps_of([path])
+    step = named_steps[0] if named_steps else 1
+    return {step: formats.identify(entry)}
 
 
 def single(path: epath.Path, entry: Entry | None = None) -> Checkpoint:
     """The one checkpoint at `path`. It is an error if that is a whole run."""
     if _storage.is_on_hub(path):
         return _hub.Hub(path)
-    found = formats.identify(entry := entry or require(path))
-    is_model = isinstance(found, _hugging_face.Folder) and found.is_named_as_a_model()
-    if not is_model and (steps := numbered(entry)):
+    entry = entry or require(path)
+    checkpoint = formats.identify(entry)
+    if _is_a_named_model(checkpoint):
+        return checkpoint
+    by_step = numbered(entry)
+    if by_step:
         raise ValueError(
             f"{path} is a whole run. Pass it alone, or name one of its checkpoints, "
-            f"such as {steps[max(steps)].path}."
+            f"such as {by_step[max(by_step)].path}."
         )
-    return found
+    return checkpoint

@@ -27,7 +27,7 @@ def assign(
 
     Args:
       specs: The leaves, with None for a string.
-      numbers: Those that were saved from Python floats.
+      numbers: The leaves that were saved from Python floats.
       empty: The tree's empty nodes.
     """
     paths = _plain_paths(specs)
@@ -60,19 +60,23 @@ def _unreplicated(arrays: Mapping[Key, Spec]) -> Mapping[Key, Spec]:
     """Drops a first axis that every array and a counter have, as pmap leaves it."""
     first_axes = {spec.shape[:1] for spec in arrays.values()}
     has_a_counter = any(
-        spec.ndim == 1 and not spec.is_float and _vocabulary.COUNTER.fullmatch(path[-1])
-        for path, spec in arrays.items()
-        if path
+        _is_a_replicated_counter(path, spec) for path, spec in arrays.items()
     )
     if len(first_axes) > 1 or not has_a_counter:
         return arrays
     return {path: Spec(spec.shape[1:], spec.dtype) for path, spec in arrays.items()}
 
 
+def _is_a_replicated_counter(path: Key, spec: Spec) -> bool:
+    if not path or spec.ndim != 1 or spec.is_float:
+        return False
+    return bool(_vocabulary.COUNTER.fullmatch(path[-1]))
+
+
 def _exception(
     tree: Structure, path: Key, role: Role, is_a_number: bool
 ) -> Role | None:
-    """The role of a leaf that does not have `role`, which is that of its subtree."""
+    """A leaf's own role, or None if it keeps `role`, which is that of its subtree."""
     spec = tree.specs.get(path)
     if spec is None:
         return _NOT_FLOAT
@@ -100,7 +104,7 @@ def _is_a_lora_scale(tree: Structure, path: Key) -> bool:
 def _may_be_codes(path: Key, spec: Spec) -> bool:
     """Whether integers have the form of codes, which may be packed in wider ones."""
     is_a_prng_key = spec.dtype == "uint32" and spec.shape[-1:] in ((2,), (4,))
-    is_bookkeeping = any(map(_vocabulary.BOOKKEEPING.search, path[-1:]))
+    is_bookkeeping = path and _vocabulary.BOOKKEEPING.search(path[-1])
     if is_a_prng_key or is_bookkeeping or "count" in _keys.spell(path):
         return False
     fewest_axes = 1 if spec.dtype.itemsize == 1 else 2
@@ -110,5 +114,6 @@ def _may_be_codes(path: Key, spec: Spec) -> bool:
 def _is_fp8_state(tree: Structure, path: Key) -> bool:
     if _vocabulary.FP8_COLLECTION in path:
         return True
-    is_named = any(map(_vocabulary.FP8_STATE.fullmatch, path[-1:]))
-    return is_named and (*path[:-1], _vocabulary.FP8_HISTORY) in tree.specs
+    if not path or not _vocabulary.FP8_STATE.fullmatch(path[-1]):
+        return False
+    return (*path[:-1], _vocabulary.FP8_HISTORY) in tree.specs

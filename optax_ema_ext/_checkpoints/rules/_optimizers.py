@@ -26,7 +26,7 @@ class Findings:
       states: The nodes that are an optimizer's state.
       doubtful: The nodes that may be one.
       trained: The nodes that such a state repeats.
-      repeated_leaves: The arrays that it repeats, with the same shape.
+      repeated_leaves: The arrays that such a state repeats, with the same shape.
       trains_a_scalar: Whether a state is of one bare scalar, which no path identifies.
     """
 
@@ -58,15 +58,20 @@ class _Repeat(NamedTuple):
 
     @property
     def way_to_part(self) -> Key:
+        """The path from `parent` to the part."""
         return self.part[len(self.parent) :]
 
     @property
     def way_to_weights(self) -> Key:
+        """The path from `parent` to the weights."""
         return self.weights[len(self.parent) :]
 
 
 def find(tree: Structure) -> Findings:
-    """Goes up the tree, so that a wrapper is judged after the state that it holds."""
+    """Finds the optimizer's states in a tree, and the weights that they repeat.
+
+    The search goes up the tree, so a wrapper is judged after the state that it holds.
+    """
     findings = Findings()
     for node in sorted(tree.nodes, key=lambda node: (-len(node), node)):
         answer = _judge(tree, node, findings)
@@ -74,12 +79,18 @@ def find(tree: Structure) -> Findings:
             findings.states.add(node)
         elif answer is _Answer.MAYBE:
             findings.doubtful.add(node)
-    for nodes in (findings.trained, findings.repeated_leaves):
-        nodes -= {x for x in nodes if _keys.covering(findings.states, x) is not None}
+    findings.trained = _outside(findings.states, findings.trained)
+    findings.repeated_leaves = _outside(findings.states, findings.repeated_leaves)
     return findings
 
 
+def _outside(states: set[Key], nodes: set[Key]) -> set[Key]:
+    """The nodes that are neither one of `states` nor below one."""
+    return {node for node in nodes if _keys.covering(states, node) is None}
+
+
 def _judge(tree: Structure, node: Key, findings: Findings) -> _Answer:
+    """Whether a node is an optimizer's state. It adds the repeats to `findings`."""
     if _has_known_fields(tree, node):
         _note_what_its_slots_repeat(tree, node, findings)
         return _Answer.YES
@@ -91,9 +102,10 @@ def _judge(tree: Structure, node: Key, findings: Findings) -> _Answer:
     for repeat, answer in answers.items():
         if answer is _Answer.YES:
             _note_repeat(tree, repeat, findings)
-    for answer in (_Answer.YES, _Answer.MAYBE):
-        if answer in answers.values():
-            return answer
+    if _Answer.YES in answers.values():
+        return _Answer.YES
+    if _Answer.MAYBE in answers.values():
+        return _Answer.MAYBE
     return _judge_without_a_repeat(tree, node)
 
 
@@ -101,28 +113,35 @@ def _is_named_opt_state(name: str) -> bool:
     return bool(OPTIMIZER.fullmatch(name)) and "state" in name.lower()
 
 
+def _is_a_scalar(tree: Structure, node: Key) -> bool:
+    """Whether a node is a leaf, and is no floating-point array with an axis."""
+    return tree.is_leaf(node) and tree.is_scalars(node)
+
+
 def _slots(tree: Structure, node: Key) -> list[Key]:
     """The children that hold floats, apart from scalars like a learning rate."""
     slots = []
     for child in tree.children(node):
-        is_a_scalar = tree.is_leaf(child) and tree.is_scalars(child)
-        if tree.floats(child) and (SLOT.fullmatch(child[-1]) or not is_a_scalar):
+        if not tree.floats(child):
+            continue
+        if SLOT.fullmatch(child[-1]) or not _is_a_scalar(tree, child):
             slots.append(child)
     return slots
 
 
 def _has_only_slots(tree: Structure, node: Key) -> bool:
-    """Whether all its arrays are under names like "mu" and "trace"."""
+    """Whether all of a node's arrays are under names like "mu" and "trace"."""
     slots = _slots(tree, node)
     return bool(slots) and all(SLOT.fullmatch(x[-1]) for x in slots)
 
 
 def _is_a_chain(tree: Structure, node: Key) -> bool:
-    """Whether it is a list with an empty item, which a stateless transform leaves."""
+    """Whether a node is a list with an empty item, as a stateless transform leaves."""
     return tree.is_list(node) and not tree.empty.isdisjoint(tree.children(node))
 
 
 def _has_known_fields(tree: Structure, node: Key) -> bool:
+    """Whether a node has the fields of a known state, or a counter and only slots."""
     names = tree.names(node)
     if any(fields <= names for fields in _vocabulary.SIGNATURES):
         return True
@@ -133,7 +152,7 @@ def _has_known_fields(tree: Structure, node: Key) -> bool:
 def _note_what_its_slots_repeat(tree: Structure, node: Key, findings: Findings) -> None:
     slots = _slots(tree, node)
     slots = [x for x in slots if x[-1] not in _vocabulary.SLOTS_OF_SETTINGS]
-    shaped = [x for x in slots if not (tree.is_leaf(x) and tree.is_scalars(x))]
+    shaped = [slot for slot in slots if not _is_a_scalar(tree, slot)]
     if slots and not shaped:
         findings.trains_a_scalar = True
     for slot in shaped:
@@ -142,6 +161,7 @@ def _note_what_its_slots_repeat(tree: Structure, node: Key, findings: Findings) 
 
 
 def _note_repeat(tree: Structure, repeat: _Repeat, findings: Findings) -> None:
+    """Notes the weights of a repeat as trained, and the arrays that match in shape."""
     findings.trained.add(repeat.weights)
     holds_the_state = repeat.weights == repeat.parent
     for moment in tree.floats(repeat.part):
@@ -153,7 +173,7 @@ def _note_repeat(tree: Structure, repeat: _Repeat, findings: Findings) -> None:
 
 
 def _wraps_a_state(tree: Structure, node: Key, findings: Findings) -> bool:
-    """Whether it holds a state, and nothing but more of the optimizer."""
+    """Whether a node holds a state, and nothing but more of the optimizer."""
     children = tree.children(node)
     if findings.states.isdisjoint(children) or tree.holders(node):
         return False
@@ -173,23 +193,31 @@ def _could_be_a_transforms_state(tree: Structure, node: Key) -> bool:
     return tree.is_list(node[:-1]) and not tree.is_leaf(node) and tree.is_scalars(node)
 
 
-def _repeats_in(tree: Structure, node: Key) -> list[_Repeat]:
-    """It looks into a node that has the name or the counter of a state."""
-    parts: set[Key] = set()
+def _parts_to_compare(tree: Structure, node: Key) -> set[Key]:
+    """The nodes, at or below `node`, that could be moments if `node` is a state.
+
+    There are none unless the node has the name or the counter of a state.
+    """
     if OPTIMIZER.fullmatch(node[-1]):
+        parts = set()
         for leaf in tree.floats(node):
             parts.update(ancestors(leaf)[len(node) : len(node) + _DEEPEST_PART + 1])
-    elif SLOT.fullmatch(node[-1]):
-        if not (tree.is_leaf(node) and tree.is_scalars(node)):
-            parts.add(node)
-    elif tree.has_counter(node):
-        parts.update(x for x in _slots(tree, node) if not tree.is_leaf(x))
+        return parts
+    if SLOT.fullmatch(node[-1]):
+        return set() if _is_a_scalar(tree, node) else {node}
+    if tree.has_counter(node):
+        return {slot for slot in _slots(tree, node) if not tree.is_leaf(slot)}
+    return set()
+
+
+def _repeats_in(tree: Structure, node: Key) -> list[_Repeat]:
+    """Each part of a node that repeats a subtree outside the node."""
     exact = not _is_named_opt_state(node[-1])  # Adafactor's moments have other shapes.
-    return [
-        _Repeat(node, part, weights)
-        for part in sorted(parts)
-        for weights in tree.repeats(part, node, exact=exact)
-    ]
+    repeats = []
+    for part in sorted(_parts_to_compare(tree, node)):
+        for weights in tree.repeats(part, node, exact=exact):
+            repeats.append(_Repeat(node, part, weights))
+    return repeats
 
 
 def _judge_repeat(tree: Structure, repeat: _Repeat) -> _Answer:
@@ -203,7 +231,7 @@ def _judge_repeat(tree: Structure, repeat: _Repeat) -> _Answer:
     if any(_is_a_chain(tree, node) for node in between):
         return _Answer.YES
     if not all(map(HOLDER.fullmatch, repeat.way_to_weights[1:])):
-        return _Answer.NO  # It repeats a layer, and not a model.
+        return _Answer.NO  # The part repeats a layer, and not a model.
     if any(map(_is_named_opt_state, repeat.way_to_part)):
         return _Answer.YES
     if not _could_be_a_training_state(tree, repeat.parent):
@@ -217,7 +245,7 @@ def _judge_repeat(tree: Structure, repeat: _Repeat) -> _Answer:
 
 
 def _weak_signs(tree: Structure, repeat: _Repeat) -> list[str]:
-    """Each of these occurs in models too, but no two of them."""
+    """The weak signs of a state in a repeat. A model may show one, but never two."""
     parent = repeat.parent
     is_a_saved_tuple = parent == tree.top and tree.is_list(parent)
     signs = {
@@ -266,9 +294,9 @@ def _judge_without_a_repeat(tree: Structure, node: Key) -> _Answer:
         return _Answer.YES if is_in_a_state else _judge_a_lone_opt_state(tree, node)
     if is_in_a_state and not tree.floats(node):
         return _Answer.YES
-    if is_named and (
-        is_beside_a_counter or (is_in_a_state and not tree.is_layers(node))
-    ):
+    if not (is_named and is_in_a_state):
+        return _Answer.NO
+    if is_beside_a_counter or not tree.is_layers(node):
         return _Answer.MAYBE
     return _Answer.NO
 
@@ -281,7 +309,10 @@ def _is_a_flattened_moment(tree: Structure, leaf: Key) -> bool:
 
 
 def _judge_a_lone_opt_state(tree: Structure, node: Key) -> _Answer:
-    """Nothing beside it shows training, so its name needs a counter or a chain."""
+    """Judges an "opt_state" with no sign of training beside it.
+
+    The name then counts only with a counter, a chain, or nothing but scalars.
+    """
     is_one_layer = tree.is_layers(node) and all(map(tree.is_leaf, tree.children(node)))
     if is_one_layer or "params" in node[:-1]:
         return _Answer.NO

@@ -15,6 +15,7 @@ from optax_ema_ext._util import _globs, _keys, _messages
 from optax_ema_ext._util._keys import Key
 
 _FLAGS = "--include or --exclude (in Python, include= or exclude=)"
+_MOST_NAMED = 6  # The most unclear subtrees that an error names.
 
 
 class RoleError(ValueError):
@@ -29,7 +30,8 @@ class Selection:
     """One checkpoint under some options. All its leaves go by their stored paths."""
 
     def __init__(self, checkpoint: Checkpoint, options: Options) -> None:
-        self.checkpoint, self.options = checkpoint, options
+        self.checkpoint = checkpoint
+        self.options = options
 
     @once
     def specs(self) -> Mapping[Key, Spec]:
@@ -39,8 +41,13 @@ class Selection:
     @once
     def paths(self) -> dict[Key, Key]:
         """Maps the leaves under the root to their paths as seen from there."""
-        leaves, root = self.checkpoint.leaves, self.options.root
-        paths = {k: x for k in leaves if (x := _names.below(k, root)) is not None}
+        leaves = self.checkpoint.leaves
+        root = self.options.root
+        paths = {}
+        for key in leaves:
+            path = _names.below(key, root)
+            if path is not None:
+                paths[key] = path
         if all(isinstance(leaves[key].value, str) for key in paths):
             raise ValueError(
                 f"{self.checkpoint.path} {_names.no_such_root(leaves, root)}"
@@ -51,24 +58,25 @@ class Selection:
     def found_roles(self) -> dict[Key, Role]:
         """The role of every leaf, before any option is applied."""
         leaves = self.checkpoint.leaves
-        nodes = _keys.walk(self.checkpoint.tree)
-        return _leaf_rules.assign(
-            {key: self.specs.get(key) for key in leaves},
-            {
-                k
-                for k, x in self.specs.items()
-                if leaves[k].is_number and x.dtype == float
-            },
-            [tuple(map(str, path)) for path, x in nodes if not isinstance(x, Stored)],
-        )
+        specs = {key: self.specs.get(key) for key in leaves}
+        python_floats = set()
+        for key, spec in self.specs.items():
+            if leaves[key].is_number and spec.dtype == float:
+                python_floats.add(key)
+        empty_nodes = []
+        for path, node in _keys.walk(self.checkpoint.tree):
+            if not isinstance(node, Stored):
+                empty_nodes.append(tuple(map(str, path)))
+        return _leaf_rules.assign(specs, python_floats, empty_nodes)
 
     @once
     def roles(self) -> dict[Key, Role]:
-        """The role of every leaf."""
+        """The role of every leaf, after the root and the globs have overruled some."""
         roles = dict(self.found_roles)
-        floats = {key for key, spec in self.specs.items() if spec.is_float}
-        inside = {roles[key] for key in self.paths} - {_roles.SCHEDULE_FREE}
-        if self.options.root and all(x.kind is Kind.OPTIMIZER for x in inside):
+        floats = self._floats()
+        under_root = {roles[key] for key in self.paths} - {_roles.SCHEDULE_FREE}
+        is_all_optimizer = all(role.kind is Kind.OPTIMIZER for role in under_root)
+        if self.options.root and is_all_optimizer:
             for key in floats & self.paths.keys():
                 roles[key] = Role(Kind.WEIGHT, "the root points at it")
         for glob in self.options.include:
@@ -83,7 +91,11 @@ class Selection:
 
     @once
     def excluded(self) -> set[Key]:
-        return {x for glob in self.options.exclude for x in self._leaves_matching(glob)}
+        """The leaves that a glob of `exclude` matches."""
+        excluded = set()
+        for glob in self.options.exclude:
+            excluded.update(self._leaves_matching(glob))
+        return excluded
 
     def _leaves_matching(self, glob: str) -> list[Key]:
         pattern = _globs.Glob(glob.replace(".", "/"))
@@ -92,21 +104,36 @@ class Selection:
     @once
     def file_fates(self) -> dict[str, Fate]:
         """The files that globs overrule. A glob that has no effect is an error."""
-        fates, options = {}, self.options
-        for flag, globs, fate in (
-            ("include", options.include, Fate.COPIED),
-            ("exclude", options.exclude, Fate.LEFT_OUT),
-        ):
-            for glob in globs:
-                specs = [self.specs.get(key) for key in self._leaves_matching(glob)]
-                if any(flag == "exclude" or (x and x.is_float) for x in specs):
-                    continue
-                pattern = _globs.Glob(glob)
-                names = [k for k in self._side_files() if pattern.matches(k.split("/"))]
-                if not names:
-                    raise self._no_match(f"--{flag}={glob}", glob, bool(specs))
-                fates |= dict.fromkeys(names, fate)
+        fates = {}
+        for glob in self.options.include:
+            specs = self._specs_matching(glob)
+            if not any(spec and spec.is_float for spec in specs):
+                names = self._files_matching(
+                    "--include", glob, has_integers=bool(specs)
+                )
+                fates |= dict.fromkeys(names, Fate.COPIED)
+        for glob in self.options.exclude:
+            if not self._specs_matching(glob):
+                names = self._files_matching("--exclude", glob, has_integers=False)
+                fates |= dict.fromkeys(names, Fate.LEFT_OUT)
         return fates
+
+    def _specs_matching(self, glob: str) -> list[Spec | None]:
+        """The spec of each leaf that a glob matches, with None for a string."""
+        return [self.specs.get(key) for key in self._leaves_matching(glob)]
+
+    def _floats(self) -> set[Key]:
+        return {key for key, spec in self.specs.items() if spec.is_float}
+
+    def _files_matching(self, flag: str, glob: str, has_integers: bool) -> list[str]:
+        """The side files that a glob matches. It is an error if there are none."""
+        pattern = _globs.Glob(glob)
+        names = [
+            name for name in self._side_files() if pattern.matches(name.split("/"))
+        ]
+        if not names:
+            raise self._no_match(f"{flag}={glob}", glob, has_integers)
+        return names
 
     def _side_files(self) -> list[str]:
         files = self.checkpoint.files
@@ -118,10 +145,12 @@ class Selection:
                 f"{flag} matches no floating-point leaf, and nothing else can be "
                 "averaged. Leave it out."
             )
-        paths = list(map(_names.parts, self.checkpoint.leaves))
-        known = {_keys.spell(x[: n + 1]) for x in paths for n in range(len(x))}
-        known |= {f"**/{name}" for path in paths for name in path[1:]}
-        nearest = _messages.nearest(glob, [*known, *self._side_files()])
+        valid_globs = set()
+        for path in map(_names.parts, self.checkpoint.leaves):
+            for depth in range(1, len(path) + 1):
+                valid_globs.add(_keys.spell(path[:depth]))
+            valid_globs.update(f"**/{name}" for name in path[1:])
+        nearest = _messages.nearest(glob, [*valid_globs, *self._side_files()])
         return ValueError(
             f"{flag} matches no leaf and no file of {self.checkpoint.path}. Did you "
             f"mean {nearest!r}? A glob starts at the top, as the paths in `info` do."
@@ -130,43 +159,51 @@ class Selection:
     @once
     def weights(self) -> dict[Key, Spec]:
         """The leaves to average. It raises if there are none, or a role is unclear."""
-        _, roles = self.file_fates, {key: self.roles[key] for key in self.paths}
-        if unclear := {k: x for k, x in roles.items() if x.kind is Kind.UNCLEAR}:
-            floats = (
-                k for k, x in self.specs.items() if x.is_float and k not in unclear
-            )
-            names = _names.subtrees(
-                map(_names.parts, unclear), map(_names.parts, floats)
-            )
-            raise RoleError(
-                f"It is unclear whether {', '.join(map(repr, names[:6]))} in "
-                f"{self.checkpoint.path} should be averaged: "
-                f"{unclear[min(unclear)].reason}. Pass --include={names[0]} to average "
-                f"it, or --exclude={names[0]} to copy it from the last input (in "
-                "Python, include= or exclude=).",
-                subtrees=names,
-            )
-        found = {k: self.specs[k] for k, x in roles.items() if x.kind is Kind.WEIGHT}
-        if not found:
-            floats = [k for k, x in self.specs.items() if x.is_float and k in roles]
+        _ = self.file_fates  # A glob that has no effect is reported first.
+        roles = {key: self.roles[key] for key in self.paths}
+        unclear = {
+            key: role for key, role in roles.items() if role.kind is Kind.UNCLEAR
+        }
+        if unclear:
+            raise self._unclear_error(unclear)
+        keys = [key for key, role in roles.items() if role.kind is Kind.WEIGHT]
+        if not keys:
             raise RoleError(
                 f"{self.checkpoint.path} has no weights to average; it holds "
                 f"{_messages.listing(roles)}. `info` shows the role of each; check "
                 f"the root, and {_FLAGS}.",
-                subtrees=self.subtrees(floats),
+                subtrees=self.subtrees(self._floats() & roles.keys()),
             )
-        return found
+        return {key: self.specs[key] for key in keys}
+
+    def _unclear_error(self, unclear: Mapping[Key, Role]) -> RoleError:
+        clear = self._floats() - unclear.keys()
+        names = _names.subtrees(map(_names.parts, unclear), map(_names.parts, clear))
+        return RoleError(
+            f"It is unclear whether {', '.join(map(repr, names[:_MOST_NAMED]))} in "
+            f"{self.checkpoint.path} should be averaged: "
+            f"{unclear[min(unclear)].reason}. Pass --include={names[0]} to average "
+            f"it, or --exclude={names[0]} to copy it from the last input (in "
+            "Python, include= or exclude=).",
+            subtrees=names,
+        )
 
     @once
     def constants(self) -> dict[Key, str]:
-        """The leaves that must be equal in all inputs, and what each one holds."""
-        fixed = _roles.CODES, _roles.LORA_SCALE, _roles.NORMALIZATION
-        found = {k: self.roles[k].reason for k in self.paths if self.roles[k] in fixed}
-        narrow = [key for key, x in self.weights.items() if x.dtype.itemsize == 1]
-        return found | dict.fromkeys(narrow, _roles.CODES.reason)
+        """The leaves that must be equal in all inputs, and what each leaf holds."""
+        constants = {}
+        for key in self.paths:
+            role = self.roles[key]
+            if role in (_roles.CODES, _roles.LORA_SCALE, _roles.NORMALIZATION):
+                constants[key] = role.reason
+        for key, spec in self.weights.items():
+            if spec.dtype.itemsize == 1:
+                constants[key] = _roles.CODES.reason
+        return constants
 
     @property
     def codes(self) -> set[Key]:
+        """The leaves that hold quantized codes."""
         return {key for key, x in self.constants.items() if x == _roles.CODES.reason}
 
     @once
@@ -175,11 +212,11 @@ class Selection:
 
     def kept(self, *, whole: bool = False, optimizer: bool = True) -> list[Key]:
         """The leaves of a plain result; with `whole`, those of a drop-in output."""
-        optimizer = optimizer and (whole or self.options.root is not None)
         keys = self.checkpoint.leaves if whole else self.paths
-        return [
-            k for k in keys if optimizer or self.roles[k].kind is not Kind.OPTIMIZER
-        ]
+        may_keep_optimizer = whole or self.options.root is not None
+        if optimizer and may_keep_optimizer:
+            return list(keys)
+        return [key for key in keys if self.roles[key].kind is not Kind.OPTIMIZER]
 
     def subtrees(self, keys: Collection[Key]) -> list[str]:
         """Names these leaves briefly, by paths that serve as globs."""

@@ -8,6 +8,7 @@ may fall while it rises. Anything else is unclear, and is never guessed.
 import itertools
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from optax_ema_ext._checkpoints import _vocabulary
 
@@ -20,10 +21,21 @@ _NUMBER = re.compile(
 )
 
 
+class _Column(NamedTuple):
+    """The numbers at one position in all the names, and the text before them."""
+
+    label: str
+    numbers: tuple[str, ...]
+
+    @property
+    def is_whole(self) -> bool:
+        return all(number.isdigit() for number in self.numbers)
+
+
 def pattern(name: str) -> str | None:
     """The name with "#" for each number, or None if it has no number."""
-    found, count = _NUMBER.subn("#", name)
-    return found if count else None
+    masked, count = _NUMBER.subn("#", name)
+    return masked if count else None
 
 
 def of(names: Sequence[str]) -> list[int] | None:
@@ -31,27 +43,46 @@ def of(names: Sequence[str]) -> list[int] | None:
     patterns = set(map(pattern, names))
     if len(patterns) != 1 or None in patterns:
         return None
-    columns = list(zip(*map(_NUMBER.findall, names), strict=False))
-    texts = _NUMBER.split(names[0])  # Each column comes after the text of its index.
-    chosen = [
-        x
-        for x, text in zip(columns, texts, strict=False)
-        if _vocabulary.STEP_LABEL.search(text)
-    ]
-    if len(chosen) != 1:
-        chosen = [x for x in columns if len(set(x)) > 1 or len(columns) == 1]
-    if len(chosen) != 1 or not all(map(str.isdigit, chosen[0])):
+    columns = _columns(names)
+    step_column = _step_column(columns)
+    if step_column is None or not step_column.is_whole:
         return None
-    steps = list(map(int, chosen[0]))
-    for n, (column, text) in enumerate(zip(columns, texts, strict=False)):
-        is_thousands = text == "_" and {len(x) for x in column} == {3}  # As in 1_250.
-        counts = (
-            n < columns.index(chosen[0])
-            or _vocabulary.EPOCH_LABEL.search(text)
-            or is_thousands
-        )
-        if counts and all(map(str.isdigit, column)):
-            by_step = sorted(zip(steps, map(int, column), strict=True))
-            if any(a > b for (_, a), (_, b) in itertools.pairwise(by_step)):
-                return None  # As in "epoch0-step800" and "epoch1-step200".
+    steps = list(map(int, step_column.numbers))
+    step_position = [column.numbers for column in columns].index(step_column.numbers)
+    for position, column in enumerate(columns):
+        must_not_fall = position < step_position or _is_epochs_or_thousands(column)
+        if must_not_fall and column.is_whole and _falls(column, steps):
+            return None  # As in "epoch0-step800" and "epoch1-step200".
     return steps
+
+
+def _columns(names: Sequence[str]) -> list[_Column]:
+    labels = _NUMBER.split(names[0])
+    rows = [_NUMBER.findall(name) for name in names]
+    by_position = zip(*rows, strict=False)
+    return [_Column(*pair) for pair in zip(labels, by_position, strict=False)]
+
+
+def _step_column(columns: Sequence[_Column]) -> _Column | None:
+    """The only column, the only one labelled as a step, or the only one that varies."""
+    if len(columns) == 1:
+        return columns[0]
+    labelled = [x for x in columns if _vocabulary.STEP_LABEL.search(x.label)]
+    if len(labelled) == 1:
+        return labelled[0]
+    varying = [column for column in columns if len(set(column.numbers)) > 1]
+    return varying[0] if len(varying) == 1 else None
+
+
+def _is_epochs_or_thousands(column: _Column) -> bool:
+    """Whether a column holds epochs, or the last digits of numbers such as 1_250."""
+    if _vocabulary.EPOCH_LABEL.search(column.label):
+        return True
+    return column.label == "_" and all(len(number) == 3 for number in column.numbers)
+
+
+def _falls(column: _Column, steps: Sequence[int]) -> bool:
+    """Whether a column of whole numbers falls anywhere as the step rises."""
+    by_step = sorted(zip(steps, map(int, column.numbers), strict=True))
+    numbers = [number for _, number in by_step]
+    return any(earlier > later for earlier, later in itertools.pairwise(numbers))

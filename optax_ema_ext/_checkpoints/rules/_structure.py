@@ -35,6 +35,7 @@ class Structure:
         self.nodes = {*self._names, *specs, *self.empty}
 
         self._floats: dict[Key, list[Key]] = collections.defaultdict(list)
+        # For each ending of a float's path, the nodes that have such a path below them.
         self._by_ending: dict[Key, list[Key]] = collections.defaultdict(list)
         for path, spec in specs.items():
             if spec.is_float:
@@ -43,8 +44,8 @@ class Structure:
                     self._by_ending[path[depth:]].append(path[:depth])
 
         self._holders: dict[Key, list[Key]] = collections.defaultdict(list)
-        for node in filter(None, self._floats):
-            if HOLDER.fullmatch(node[-1]) and not SLOT.fullmatch(node[-1]):
+        for node in self._floats:
+            if node and HOLDER.fullmatch(node[-1]) and not SLOT.fullmatch(node[-1]):
                 self._holders[node[:-1]].append(node)
 
         self.top: Key = ()
@@ -52,6 +53,7 @@ class Structure:
             (self.top,) = self.children(self.top)
 
     def names(self, node: Key) -> Set[str]:
+        """The names of a node's children."""
         return self._names.get(node, {}).keys()
 
     def children(self, node: Key) -> list[Key]:
@@ -80,7 +82,7 @@ class Structure:
         return not any(self.specs[path].shape for path in self.floats(node))
 
     def is_layers(self, node: Key) -> bool:
-        """Whether it has arrays with the names that layers give them."""
+        """Whether a node has arrays with the names that layers give them."""
         arrays = (path for path in self.floats(node) if self.specs[path].shape)
         return any(LAYER_ARRAY.fullmatch(path[-1]) for path in arrays)
 
@@ -89,6 +91,7 @@ class Structure:
         return self._holders.get(node, [])
 
     def _integer_scalars(self, node: Key) -> Iterator[str]:
+        """The names of the integer scalars directly below a node."""
         for name in self._names.get(node, ()):
             spec = self.specs.get((*node, name))
             most_axes = 1 if name == "count" else 0  # A vmap gives optax's an axis.
@@ -100,18 +103,19 @@ class Structure:
         return any(self._integer_scalars(node))
 
     def has_counter(self, node: Key) -> bool:
-        """Whether an integer scalar with a name like "step" is directly below it."""
+        """Whether a node has an integer scalar named like "step" directly below it."""
         return any(map(COUNTER.fullmatch, self._integer_scalars(node)))
 
     def repeats(self, node: Key, outside: Key, *, exact: bool = True) -> Iterator[Key]:
         """The nodes that have all the paths below `node`, and if `exact` the shapes.
 
-        It leaves out those at or below `outside`.
+        The nodes at or below `outside` are left out.
         """
         shapes = {x[len(node) :]: self.specs[x].shape for x in self.floats(node)}
         if not shapes:
             return
-        for other in self._by_ending[max(shapes, key=len)]:
+        longest_ending = max(shapes, key=len)
+        for other in self._by_ending[longest_ending]:
             is_outside = other[: len(outside)] != outside
             if is_outside and self._has_all(other, shapes, exact):
                 yield other
@@ -119,6 +123,7 @@ class Structure:
     def _has_all(
         self, node: Key, shapes: Mapping[Key, tuple[int, ...]], exact: bool
     ) -> bool:
+        """Whether a node has all these paths below it, and if `exact` their shapes."""
         for ending, shape in shapes.items():
             spec = self.specs.get(node + ending)
             if spec is None or (exact and spec.shape != shape):

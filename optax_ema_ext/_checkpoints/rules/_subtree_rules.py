@@ -38,11 +38,11 @@ class _Subtree:
     """What a rule is asked about.
 
     Attributes:
-      node: Its path.
+      node: The subtree's path.
       tree: The whole checkpoint.
       optimizers: What is known of the optimizer's state there.
-      holders: The subtrees with a name like "params" beside it, or beside a node above.
-      is_in_a_state: Whether a training state is above it.
+      holders: The nodes with a name like "params" beside `node`, or beside an ancestor.
+      is_in_a_state: Whether a training state is above `node`.
     """
 
     node: Key
@@ -60,6 +60,7 @@ class _Subtree:
         return any(holder[-1] == "params" for holder in self.holders)
 
     def holds_any(self, nodes: set[Key]) -> bool:
+        """Whether any of `nodes` lies strictly below this subtree's node."""
         depth = len(self.node)
         return any(len(x) > depth and x[:depth] == self.node for x in nodes)
 
@@ -71,15 +72,18 @@ class _Subtree:
 
 
 def roles_of_subtrees(tree: Structure, optimizers: Findings) -> dict[Key, Role]:
-    """The roles of some nodes. A leaf has that of the nearest one above it."""
+    """The roles of some nodes. A leaf has the role of the nearest such node above."""
     roles: dict[Key, Role] = {(): MODEL}
-    above_a_state = {x for state in optimizers.states for x in ancestors(state)}
+    above_an_optimizer = set()
+    for state in optimizers.states:
+        above_an_optimizer.update(ancestors(state))
     waiting = [_Subtree((), tree, optimizers)]
     while waiting:
         subtree = waiting.pop()
         node = subtree.node
-        is_a_state = node in above_a_state or _shows_training(subtree)
-        role = _role_of(subtree, is_a_state, holds_an_optimizer=node in above_a_state)
+        holds_an_optimizer = node in above_an_optimizer
+        is_a_state = holds_an_optimizer or _shows_training(subtree)
+        role = _role_of(subtree, is_a_state, holds_an_optimizer)
         if role:
             roles[node] = role
             continue
@@ -96,16 +100,22 @@ def roles_of_subtrees(tree: Structure, optimizers: Findings) -> dict[Key, Role]:
 def _role_of(
     subtree: _Subtree, is_a_state: bool, holds_an_optimizer: bool
 ) -> Role | None:
+    """The role of a whole subtree, or None if its children are judged one by one."""
     if subtree.node in subtree.optimizers.states:
         return Role(Kind.OPTIMIZER, "it has the form of one")
     if holds_an_optimizer:
         return None
-    rules = _ANYWHERE
-    if not is_a_state and (subtree.is_in_a_state or subtree.name == "params"):
-        rules += _IN_A_STATE
-    elif not is_a_state:
-        rules += _IN_A_MODEL
-    return next(filter(None, (rule(subtree) for rule in rules)), None)
+    if is_a_state:
+        rules = _ANYWHERE
+    elif subtree.is_in_a_state or subtree.name == "params":
+        rules = _ANYWHERE + _IN_A_STATE
+    else:
+        rules = _ANYWHERE + _IN_A_MODEL
+    for rule in rules:
+        role = rule(subtree)
+        if role is not None:
+            return role
+    return None
 
 
 # The signs of a training state.
@@ -113,17 +123,23 @@ def _role_of(
 
 def _shows_training(subtree: _Subtree) -> bool:
     """Whether a counter, a metric or a second copy stands beside the weights."""
-    tree, node = subtree.tree, subtree.node
+    tree = subtree.tree
+    node = subtree.node
     is_top = node == tree.top
     if not (is_top or tree.holders(node)):
         return False
-    if tree.has_integer(node) if is_top else tree.has_counter(node):
+    # At the top, an integer of any name counts as a counter.
+    has_a_counter = tree.has_integer(node) if is_top else tree.has_counter(node)
+    if has_a_counter:
         return True
-    return any(
-        _is_a_metric_beside_weights(tree, child)
-        or _is_a_copy_beside_weights(tree, child)
+    return any(_is_a_sign_of_training(subtree, child) for child in tree.children(node))
+
+
+def _is_a_sign_of_training(subtree: _Subtree, child: Key) -> bool:
+    return (
+        _is_a_metric_beside_weights(subtree.tree, child)
+        or _is_a_copy_beside_weights(subtree.tree, child)
         or _is_a_doubtful_opt_state(subtree.optimizers, child)
-        for child in tree.children(node)
     )
 
 
@@ -132,22 +148,30 @@ def _is_a_metric_beside_weights(tree: Structure, node: Key) -> bool:
         return False
     if "params" in tree.names(node[:-1]):
         return tree.is_leaf(node) or not tree.is_layers(node)
-    return tree.is_scalars(node) and (
-        tree.is_leaf(node) or bool(tree.holders(node[:-1]))
-    )
+    if not tree.is_scalars(node):
+        return False
+    return tree.is_leaf(node) or bool(tree.holders(node[:-1]))
 
 
 def _is_a_copy_beside_weights(tree: Structure, holder: Key) -> bool:
-    """A model may have twin networks, but has no twin of its `params`."""
+    """Whether a node that holds weights has a twin that only training would keep.
+
+    A model may have twin networks, but has no twin of its `params`, and no gradients.
+    """
     if not HOLDER.fullmatch(holder[-1]) or tree.is_leaf(holder):
         return False
     parent = holder[:-1]
-    twins = [x for x in tree.repeats(holder, holder) if x[:-1][: len(parent)] == parent]
-    if holder[-1] == "params":
-        return any(
-            not HOLDER.fullmatch(x[-1]) or GRADIENTS.search(x[-1]) for x in twins if x
-        )
-    return any(x[:-1] == parent and GRADIENTS.search(x[-1]) for x in twins if x)
+    for twin in tree.repeats(holder, holder):
+        is_below_parent = len(twin) > len(parent) and twin[: len(parent)] == parent
+        if not is_below_parent:
+            continue
+        is_named_as_gradients = GRADIENTS.search(twin[-1])
+        if holder[-1] == "params":
+            if is_named_as_gradients or not HOLDER.fullmatch(twin[-1]):
+                return True
+        elif is_named_as_gradients and twin[:-1] == parent:
+            return True
+    return False
 
 
 def _is_a_doubtful_opt_state(optimizers: Findings, node: Key) -> bool:
@@ -155,10 +179,11 @@ def _is_a_doubtful_opt_state(optimizers: Findings, node: Key) -> bool:
 
 
 def _has_a_bookkeeping_name(tree: Structure, node: Key) -> bool:
-    """Whether it has floats under a name like "loss", and no loss's own weights."""
+    """Whether a node has floats under a name like "loss", and no loss's own weights."""
     floats = tree.floats(node)
-    is_named = floats and BOOKKEEPING.search(node[-1])
-    return bool(is_named) and not any(LOSS_WEIGHT.fullmatch(x[-1]) for x in floats)
+    if not floats or not BOOKKEEPING.search(node[-1]):
+        return False
+    return not any(LOSS_WEIGHT.fullmatch(leaf[-1]) for leaf in floats)
 
 
 # The rules. Each gives a role, or None if it does not apply.
@@ -170,15 +195,16 @@ def _trained_weights(subtree: _Subtree) -> Role | None:
     if subtree.node not in trained:
         return None
     is_named_as_gradients = subtree.is_in_a_state and GRADIENTS.search(subtree.name)
-    has_a_node = subtree.node[:-1] not in trained
-    if is_named_as_gradients and has_a_node and trained.intersection(subtree.twins()):
+    is_outermost = subtree.node[:-1] not in trained
+    if is_named_as_gradients and is_outermost and trained.intersection(subtree.twins()):
         return None
     return TRAINED
 
 
 def _running_sums(subtree: _Subtree) -> Role | None:
     """A sum means something only with its count, so both come from one input."""
-    tree, node = subtree.tree, subtree.node
+    tree = subtree.tree
+    node = subtree.node
     has_count = "count" in tree.names(node) and tree.is_scalars((*node, "count"))
     has_sum = any(map(_vocabulary.RUNNING_SUM.search, tree.names(node)))
     if has_count and has_sum and node != tree.top and not tree.holders(node):
@@ -198,7 +224,7 @@ def _flattened_state(subtree: _Subtree) -> Role | None:
     if subtree.node in holders:
         return None
     has_the_weights_shapes = any(
-        _shapes(tree, x).keys() == shapes.keys() for x in holders
+        _shapes(tree, holder).keys() == shapes.keys() for holder in holders
     )
     has_recurring_shapes = tree.has_integer(subtree.node) and min(shapes.values()) > 1
     if has_the_weights_shapes or has_recurring_shapes:
@@ -209,7 +235,7 @@ def _flattened_state(subtree: _Subtree) -> Role | None:
 def _shapes(tree: Structure, node: Key) -> collections.Counter[tuple[int, ...]]:
     """How many floating-point arrays have each shape. Scalars do not count."""
     shapes = (tree.specs[leaf].shape for leaf in tree.floats(node))
-    return collections.Counter(filter(None, shapes))
+    return collections.Counter(shape for shape in shapes if shape)
 
 
 def _named_weights(subtree: _Subtree) -> Role | None:
@@ -251,7 +277,8 @@ def _second_copy(subtree: _Subtree) -> Role | None:
 
 def _bookkeeping(subtree: _Subtree) -> Role | None:
     """A name like "loss" settles a scalar, or an array that is plainly untrained."""
-    tree, node = subtree.tree, subtree.node
+    tree = subtree.tree
+    node = subtree.node
     trained = subtree.optimizers.trained
     if not _has_a_bookkeeping_name(tree, node):
         return None
@@ -280,6 +307,7 @@ def _loose_scalars(subtree: _Subtree) -> Role | None:
 
 
 def _lacks_its_trained_scalar(tree: Structure, optimizers: Findings) -> bool:
+    """Whether the optimizer trains a scalar, and no scalar is named as a weight."""
     if not optimizers.trains_a_scalar:
         return False
     names = (path[-1] for path, spec in tree.specs.items() if path and not spec.shape)
@@ -288,14 +316,16 @@ def _lacks_its_trained_scalar(tree: Structure, optimizers: Findings) -> bool:
 
 def _table_of_data(subtree: _Subtree) -> Role | None:
     """Arrays with a position, or with one row for each example, may be a buffer."""
-    tree, node = subtree.tree, subtree.node
+    tree = subtree.tree
+    node = subtree.node
     parent = node[:-1]
     is_beside_weights = bool(tree.holders(parent))
     if not node or not (parent == tree.top or is_beside_weights):
         return None
     arrays = [x for x in tree.leaves(node) if tree.specs[x].shape]
     named_as_layers = [x for x in arrays if LAYER_ARRAY.fullmatch(x[-1])]
-    if tree.is_scalars(node) or 2 * len(named_as_layers) >= len(arrays):
+    is_mostly_layers = 2 * len(named_as_layers) >= len(arrays)
+    if tree.is_scalars(node) or is_mostly_layers:
         return None
     if node in subtree.holders or subtree.holds_any(subtree.optimizers.trained):
         return None
@@ -312,7 +342,8 @@ def _table_of_data(subtree: _Subtree) -> Role | None:
 
 def _model_without_an_optimizer(subtree: _Subtree) -> Role | None:
     """If no optimizer shows the weights, they are the layers, or else all the rest."""
-    tree, optimizers = subtree.tree, subtree.optimizers
+    tree = subtree.tree
+    optimizers = subtree.optimizers
     if optimizers.trained or subtree.holds_any(optimizers.doubtful):
         return None
     if tree.is_scalars(subtree.node) or _may_be_a_replicated_metric(subtree):
@@ -324,12 +355,18 @@ def _model_without_an_optimizer(subtree: _Subtree) -> Role | None:
 
 def _holds_a_twin_of_the_weights(subtree: _Subtree) -> bool:
     tree = subtree.tree
-    holders = (x for x in subtree.holders if not tree.is_leaf(x))
-    return subtree.holds_any({twin for x in holders for twin in tree.repeats(x, x)})
+    twins = set()
+    for holder in subtree.holders:
+        if not tree.is_leaf(holder):
+            twins.update(tree.repeats(holder, holder))
+    return subtree.holds_any(twins)
 
 
 def _may_be_a_replicated_metric(subtree: _Subtree) -> bool:
-    """As "loss_scale" is, which also has the name of a layer's array."""
+    """Whether a subtree is a vector beside the weights, with a name like "loss".
+
+    "loss_scale" is such a metric, although it also has the name of a layer's array.
+    """
     spec = subtree.tree.specs.get(subtree.node)
     is_a_vector = spec is not None and spec.ndim == 1
     return is_a_vector and bool(subtree.holders and BOOKKEEPING.search(subtree.name))
