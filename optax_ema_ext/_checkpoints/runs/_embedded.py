@@ -1,9 +1,12 @@
-"""The averagers inside ordinary checkpoints. A tracker's serve as a snapshot's do."""
+"""The averagers inside ordinary checkpoints.
+
+A tracker's averages in a checkpoint serve as the averages in a snapshot do.
+"""
 
 import itertools
 import shlex
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -20,11 +23,25 @@ from optax_ema_ext._util import _messages
 from optax_ema_ext._util._keys import Tree
 
 
+class _Tracker(NamedTuple):
+    """The tracker in one checkpoint: its counters and settings, and its averages."""
+
+    state: _tracking.Reading
+    tracked: Tracked
+
+    def settings(self) -> tuple[Any, ...]:
+        """All that must be equal in the checkpoints of one tracked run."""
+        paths = set()
+        for _, leaves in self.tracked.averages.values():
+            paths.update(leaves or ())
+        widths = tuple(self.state.averages)
+        return self.state.origin, self.state.every, widths, frozenset(paths)
+
+
 def stored_average(checkpoint: Checkpoint, name: str | None) -> tuple[str, Tree]:
     """The name and the tree of the average that `get_ema` would read."""
-    if isinstance(checkpoint, _hugging_face.Folder) or not _view.averagers(
-        checkpoint.tree
-    ):
+    is_hugging_face = isinstance(checkpoint, _hugging_face.Folder)
+    if is_hugging_face or not _view.averagers(checkpoint.tree):
         raise _no_averager(checkpoint)
     average = _view.Average(checkpoint.tree, name)
     _placement.warn(average)
@@ -54,58 +71,68 @@ def with_tracker(points: Sequence[Point], newest: Point) -> Sequence[Point]:
 
     It raises a `ValueError` that says why, if the tracker cannot be used.
     """
+    if _read(newest) is None:
+        return points
+    trackers = _read_all(points)
+    if len({tracker.settings() for tracker in trackers.values()}) > 1:
+        raise ValueError("Its settings or its starting weights differ between them.")
+    steps = [tracker.state.step for tracker in trackers.values()]
+    if any(earlier >= later for earlier, later in itertools.pairwise(steps)):
+        raise ValueError("Its step does not rise from each to the next.")
+    return [
+        TrackedPoint(state.step, point.checkpoint, point.options, tracked)
+        for point, (state, tracked) in trackers.items()
+    ]
 
-    def read(point: Point) -> Any:
+
+def _read_all(points: Sequence[Point]) -> dict[Point, _Tracker]:
+    """The tracker of each point that can be read. A point without one is an error."""
+
+    def attempt(point: Point) -> _Tracker | Exception | None:
         try:
             return _read(point)
         except (Unreadable, FileNotFoundError) as error:
             return error
 
-    if not _read(newest):
-        return points
-    usable, settings = {}, set()
-    for point, found in zip(points, _concurrency.each(read, points), strict=True):
-        if isinstance(found, Exception):  # Without its tracker's step, it has no order.
-            _messages.warn(f"A checkpoint is left out of this tracked run. {found}")
-            continue
-        if found is None:
+    trackers = {}
+    for point, outcome in zip(points, _concurrency.each(attempt, points), strict=True):
+        if isinstance(outcome, Exception):
+            # Without its tracker's step, a checkpoint has no place in the order.
+            _messages.warn(f"A checkpoint is left out of this tracked run. {outcome}")
+        elif outcome is None:
             raise ValueError(f"{point.checkpoint.path} has none.")
-        usable[point], (state, tracked) = found, found
-        paths = frozenset(k for _, leaves in tracked.averages.values() for k in leaves)
-        settings.add((state.origin, state.every, tuple(state.averages), paths))
-    if len(settings) > 1:
-        raise ValueError("Its settings or its starting weights differ between them.")
-    if any(a.step >= b.step for (a, _), (b, _) in itertools.pairwise(usable.values())):
-        raise ValueError("Its step does not rise from each to the next.")
-    return [
-        TrackedPoint(state.step, point.checkpoint, point.options, tracked)
-        for point, (state, tracked) in usable.items()
-    ]
+        else:
+            trackers[point] = outcome
+    return trackers
 
 
-def _read(point: Point) -> tuple[_tracking.Reading, Tracked] | None:
-    """The trackers that follow weights under the root, and their averages."""
+def _follows_weights_under_root(point: Point, tracker: Tree) -> bool:
+    leaves = jax.tree.leaves(tracker)
+    for name in _averages.names(leaves):
+        _, by_weight = _averages.follow(point, leaves, name)
+        if by_weight.keys() & point.paths.keys():
+            return True
+    return False
+
+
+def _read(point: Point) -> _Tracker | None:
+    """Reads the trackers that follow weights under the root, or gives None."""
     checkpoint = point.checkpoint
 
-    def with_counters(leaf: Stored) -> Any:
+    def read_if_counter(leaf: Stored) -> Any:
         if leaf.shape or not _tracking.COUNTERS & set(leaf.key[-2:]):
             return leaf
         with checkpoint.reading("the tracker's counters"):
             return leaf.array.read(())()
 
-    def is_under_root(node: Any) -> bool:
-        leaves = jax.tree.leaves(node)
-        tables = (
-            _averages.follow(point, leaves, x)[1] for x in _averages.names(leaves)
-        )
-        return any(table.keys() & point.paths.keys() for table in tables)
-
-    if not (nodes := list(filter(is_under_root, _view.trackers(checkpoint.tree)))):
+    all_nodes = _view.trackers(checkpoint.tree)
+    nodes = [node for node in all_nodes if _follows_weights_under_root(point, node)]
+    if not nodes:
         return None
-    state = _tracking.read(jax.tree.map(with_counters, nodes))
+    state = _tracking.read(jax.tree.map(read_if_counter, nodes))
     leaves = jax.tree.leaves(nodes)
-    averages = {
-        width: (checkpoint, _averages.follow(point, leaves, average.name)[1])
-        for width, average in state.averages.items()
-    }
-    return state, Tracked(averages, state.every)
+    averages = {}
+    for width, average in state.averages.items():
+        _, by_weight = _averages.follow(point, leaves, average.name)
+        averages[width] = (checkpoint, by_weight)
+    return _Tracker(state, Tracked(averages, state.every))

@@ -29,14 +29,16 @@ def mean(points: Sequence[Point], name: str) -> Fit:
     return _labelled(_solve(points, "last", len(points)), points, name)
 
 
-def _labelled(found: Fit, points: Sequence[Point], name: str) -> Fit:
-    found.name, found.steps = name, tuple(point.step for point in points)
-    found._sigma_rels = tuple(points[-1].tracked.averages)
-    return found
+def _labelled(result: Fit, points: Sequence[Point], name: str) -> Fit:
+    """Gives a fit its name, and the steps and the widths that it is for."""
+    result.name = name
+    result.steps = tuple(point.step for point in points)
+    result._sigma_rels = tuple(points[-1].tracked.averages)
+    return result
 
 
 def _warn_of_named_steps(points: Sequence[Point], target: str) -> None:
-    """A list's steps are 1, 2, ..., whatever the names of its checkpoints say."""
+    """Warns if it matters that a list's steps are 1, 2, ..., whatever its names say."""
     named = [point.named_step for point in points]
     if named != sorted(named) and target != "weights":
         _messages.warn(
@@ -52,36 +54,48 @@ def _warn_of_named_steps(points: Sequence[Point], target: str) -> None:
 
 
 def _solve(points: Sequence[Point], target: str, value: Any) -> Fit:
-    times, tracked = [point.step for point in points], points[-1].tracked
+    times = [point.step for point in points]
     if target == "last":
         return _of_live_weights(points, _last(value, times))
     if target == "ema":
-        found = _of_live_weights(points, _last(1, times))
-        found._ema = _checked_name(points[-1], value)
-        return found
+        result = _of_live_weights(points, _last(1, times))
+        result._ema = _checked_name(points[-1], value)
+        return result
     if target == "weights":
-        shares = _normalised(value)
-        # If the counts agree, a tracker goes by updates and checkpoints by themselves.
-        by_update = shares.shape == (times[-1],)
-        if shares.shape == (len(times),) and not (by_update and tracked.averages):
-            return _of_live_weights(points, shares)
-        if not by_update:
-            updates = f", or for each of the {times[-1]} updates"
-            raise ValueError(
-                f"`weights` needs one entry for each of the {len(times)} "
-                f"{points[-1].noun}s{updates * (times[-1] != len(times))}; got the "
-                f"shape {shares.shape}."
-            )
-        return _of_profile(points, np.append(0, np.cumsum(shares)).take)
+        return _of_given_weights(points, _normalised(value))
     from optax_ema_ext._checkpoints.runs import _targets  # Schedules need JAX.
 
+    every = points[-1].tracked.every
     if target == "anneal":
-        return _of_profile(points, _targets.annealed(value))
-    profile = _targets.power if target == "sigma_rel" else _targets.debiased
-    return _of_profile(points, profile(value, times[-1], tracked.every))
+        profile = _targets.annealed(value)
+    elif target == "sigma_rel":
+        profile = _targets.power(value, times[-1], every)
+    else:
+        profile = _targets.debiased(value, times[-1], every)
+    return _of_profile(points, profile)
+
+
+def _of_given_weights(points: Sequence[Point], shares: np.ndarray) -> Fit:
+    """The fit for shares that are given for each point, or for each update."""
+    last = points[-1]
+    is_by_point = shares.shape == (len(points),)
+    is_by_update = shares.shape == (last.step,)
+    # If both counts agree, a tracked run goes by updates, and any other run by points.
+    if is_by_point and not (is_by_update and last.tracked.averages):
+        return _of_live_weights(points, shares)
+    if is_by_update:
+        cumulative = np.append(0, np.cumsum(shares))
+        return _of_profile(points, cumulative.take)
+    wanted = f"each of the {len(points)} {last.noun}s"
+    if last.step != len(points):
+        wanted += f", or for each of the {last.step} updates"
+    raise ValueError(
+        f"`weights` needs one entry for {wanted}; got the shape {shares.shape}."
+    )
 
 
 def _last(count: int, times: Sequence[int]) -> np.ndarray:
+    """The share of each time in the plain mean of the last `count`."""
     if isinstance(count, bool) or not isinstance(count, numbers.Integral):
         raise TypeError(f"`last` must be a whole number of checkpoints; got {count!r}.")
     if not 1 <= count <= len(times):
@@ -89,40 +103,45 @@ def _last(count: int, times: Sequence[int]) -> np.ndarray:
             f"`last` must be from 1 to {len(times)}, as there are {len(times)} "
             f"checkpoints up to step {times[-1]}; got {count}."
         )
-    return (np.arange(len(times)) >= len(times) - count) / count
+    is_used = np.arange(len(times)) >= len(times) - count
+    return np.where(is_used, 1.0, 0.0) / count
 
 
 def _checked_name(point: Point, name: str) -> str:
+    """Returns `name` if the point holds a stored average of that name."""
     point.check_stored_averages()
-    if name not in (known := _averages.names(point.checkpoint.leaves.values())):
+    known = _averages.names(point.checkpoint.leaves.values())
+    if name not in known:
+        advice = f"Pass one of {known}." if known else "Its optimizer kept none."
         raise ValueError(
-            f"{point.checkpoint.path} holds no average named {name!r}. "
-            + (f"Pass one of {known}." if known else "Its optimizer kept none.")
+            f"{point.checkpoint.path} holds no average named {name!r}. {advice}"
         )
     return name
 
 
 def _normalised(weights: Any) -> np.ndarray:
-    found = np.asarray(weights, np.float64)
-    if not (np.isfinite(found).all() and found.sum() > 0):
+    array = np.asarray(weights, np.float64)
+    if not (np.isfinite(array).all() and array.sum() > 0):
         raise ValueError(
-            f"`weights` must be finite, with a sum above 0; the sum is {found.sum()}."
+            f"`weights` must be finite, with a sum above 0; the sum is {array.sum()}."
         )
-    return found / found.sum()
+    return array / array.sum()
 
 
 def _of_live_weights(points: Sequence[Point], shares: np.ndarray) -> Fit:
+    """The exact fit with these shares of the live weights, and no tracked average."""
     unused = np.zeros((len(shares), len(points[-1].tracked.averages)))
     return Fit(np.column_stack([unused, shares]), 0.0)
 
 
 def _of_profile(points: Sequence[Point], target: Profile) -> Fit:
+    """The fit that is nearest a profile, with the tracked averages if there are any."""
     times = [point.step for point in points]
     if points[-1].tracked.averages:
-        found = _with_averages(points, target)
+        result = _with_averages(points, target)
         if not points[-1].is_only_tracked:
-            found._untracked = _solver.interpolate(times, target).coefficients[:, 0]
-        return found
+            result._untracked = _solver.interpolate(times, target).coefficients[:, 0]
+        return result
     early = float(target(np.array([times[0] - 1]))[0]) if times[0] else 0
     if early > _TOO_EARLY:
         _messages.warn(
@@ -134,9 +153,11 @@ def _of_profile(points: Sequence[Point], target: Profile) -> Fit:
 
 
 def _with_averages(points: Sequence[Point], target: Profile) -> Fit:
+    """Solves for a tracked run, from estimates of its walk and its rounding errors."""
     from optax_ema_ext._checkpoints.runs import _targets
 
-    times, tracked = [point.step for point in points], points[-1].tracked
+    times = [point.step for point in points]
+    tracked = points[-1].tracked
     exponents = _targets.exponents(tracked.averages)
     if tracked.lag is not None:
         lags = [point.tracked.lag or 0 for point in points]

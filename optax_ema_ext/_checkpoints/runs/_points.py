@@ -16,6 +16,8 @@ from optax_ema_ext._checkpoints.stored._leaves import Stored
 from optax_ema_ext._util import _keys, _messages
 from optax_ema_ext._util._keys import Key
 
+_MOST_LISTED = 40  # The most steps that an error lists one by one.
+
 
 class Tracked(NamedTuple):
     """What a tracker kept at one step.
@@ -23,9 +25,9 @@ class Tracked(NamedTuple):
     Attributes:
       averages: By width, narrowest first: the checkpoint that holds that average, and
         its leaves by the paths of the weights, or None for all that it holds.
-      every: Their sampling interval.
-      lag: The squared distance from the narrowest to the live weights, if it is known.
-      rounding: The expected squared rounding error of each, if it is known.
+      every: The averages' sampling interval.
+      lag: The narrowest average's squared distance to the live weights, if known.
+      rounding: The expected squared rounding error of each average, if known.
     """
 
     averages: Mapping[float, tuple[Checkpoint, Mapping[Key, Stored] | None]]
@@ -47,7 +49,7 @@ class Saves(Protocol):
 
 
 class Point(Selection):
-    """A trainer's checkpoint at one step. A run is a list of these, in order of step.
+    """A trainer's checkpoint at one step. A run lists its points in order of step.
 
     Other kinds of step are subclasses, each in the folder of its feature. They differ
     only in the attributes and the methods below, so no other code asks for their type.
@@ -63,7 +65,7 @@ class Point(Selection):
       has_known_order: Whether it is already known to continue the step before it.
       is_gone: Whether its own files are deleted, and only `lasting` holds it.
       saves: If the run is remembered beyond its checkpoints, what knows its saves.
-      save_hash: The hash by which `saves` knows this one.
+      save_hash: The hash by which `saves` knows this save.
     """
 
     noun = "checkpoint"
@@ -89,7 +91,7 @@ class Point(Selection):
 
     @property
     def lasting(self) -> "Point":
-        """A copy of this step that the trainer cannot delete, or else this one."""
+        """A copy of this step that the trainer cannot delete, or else this point."""
         return self
 
     def check_drop_in(self) -> None:
@@ -120,27 +122,30 @@ class Point(Selection):
     def source(
         self, column: float | str | None
     ) -> tuple[Checkpoint, Mapping[Key, Stored]]:
-        """A tracked average by width, a stored one by name, or the live leaves."""
-        checkpoint = self.checkpoint
-        leaves = None
+        """A tracked average by width, a stored average by name, or the live leaves.
+
+        It gives the checkpoint to read, and the leaves by the paths of the weights.
+        """
+        if column is None:
+            return self.checkpoint, self.checkpoint.leaves
         if isinstance(column, str):
-            _, leaves = _averages.follow(self, checkpoint.leaves.values(), column)
-        elif column is not None:
-            checkpoint, leaves = self.tracked.averages[column]
-        return checkpoint, checkpoint.leaves if leaves is None else leaves
+            _, leaves = _averages.follow(self, self.checkpoint.leaves.values(), column)
+            return self.checkpoint, leaves
+        checkpoint, leaves = self.tracked.averages[column]
+        if leaves is None:
+            return checkpoint, checkpoint.leaves
+        return checkpoint, leaves
 
     @once
     def identity(self) -> str:
-        """Changes if the checkpoint is written again."""
+        """A text that changes if the checkpoint is written again."""
         checkpoint = self.checkpoint
-        files = {
-            k: x.entry
-            for k, x in checkpoint.files.items()
-            if x.kind is not FileKind.UNRELATED
-        }
-        versions = [
-            (k, x.version) for k, x in (files or {"": checkpoint.entry}).items()
-        ]
+        versions = []
+        for name, file in checkpoint.files.items():
+            if file.kind is not FileKind.UNRELATED:
+                versions.append((name, file.entry.version))
+        if not versions:
+            versions.append(("", checkpoint.entry.version))
         return repr((checkpoint.path.name, checkpoint.checksum, versions))
 
     @once
@@ -148,13 +153,16 @@ class Point(Selection):
         """The numbers among the trainer's metrics. Nested names are joined by "/"."""
         try:
             stored = self.checkpoint.metrics()
-        except FileNotFoundError:  # The trainer has deleted it.
+        except FileNotFoundError:  # The trainer has deleted the checkpoint.
             return {}
         except Unreadable as error:
             _messages.warn(f"The metrics of step {self.step} are left out. {error}")
             return {}
-        flat = _keys.walk(stored, lists=False)
-        return {_keys.spell(k): x for k, x in flat if k and type(x) in (int, float)}
+        by_name = {}
+        for path, value in _keys.walk(stored, lists=False):
+            if path and type(value) in (int, float):
+                by_name[_keys.spell(path)] = value
+        return by_name
 
 
 class TrackedPoint(Point):
@@ -168,11 +176,15 @@ class TrackedPoint(Point):
 
 
 def newest_readable(points: Sequence[Point]) -> Point:
-    """The last point that opens. Later ones may be half written."""
+    """The last point that opens. Later points may be half written."""
     errors = []
-    for point in (x.lasting if x.is_gone else x for x in reversed(points)):
+    for point in reversed(points):
+        if point.is_gone:
+            point = point.lasting
         try:
-            _ = point.paths, point.specs
+            # These properties open the checkpoint, and raise if they cannot.
+            _ = point.paths
+            _ = point.specs
             return point
         except (Unreadable, FileNotFoundError) as error:
             errors.append(error)
@@ -181,11 +193,12 @@ def newest_readable(points: Sequence[Point]) -> Point:
 
 def index(points: Sequence[Point], step: int) -> int:
     """The position of a step. It is an error if there is no such step."""
-    if step not in (steps := [point.step for point in points]):
+    steps = [point.step for point in points]
+    if step not in steps:
         span = f"the {len(steps)} from {steps[0]} to {steps[-1]}"
+        choices = steps if len(steps) <= _MOST_LISTED else span
         raise ValueError(
-            f"Step {step!r} has no {points[0].noun}. Pick one of "
-            f"{steps if len(steps) <= 40 else span}."
+            f"Step {step!r} has no {points[0].noun}. Pick one of {choices}."
         )
     return steps.index(step)
 
@@ -193,27 +206,47 @@ def index(points: Sequence[Point], step: int) -> int:
 def indices(points: Sequence[Point], steps: Iterable[int]) -> list[int]:
     """The positions of these steps, in order and each once."""
     positions = {point.step: n for n, point in enumerate(points)}
-    return sorted({positions[x] if x in positions else index(points, x) for x in steps})
+    chosen = set()
+    for step in steps:
+        if step in positions:
+            chosen.add(positions[step])
+        else:
+            chosen.add(index(points, step))  # This raises the error for such a step.
+    return sorted(chosen)
 
 
 def metrics(points: Sequence[Point]) -> dict[int, dict[str, float]]:
-    return dict(_concurrency.each(lambda x: (x.step, dict(x.metrics)), points))
+    """A copy of each point's metrics, by step."""
+    pairs = _concurrency.each(lambda point: (point.step, dict(point.metrics)), points)
+    return dict(pairs)
+
+
+def metric_names(by_step: Mapping[int, Mapping[str, float]]) -> set[str]:
+    """The names of the metrics that any step has."""
+    names = set()
+    for of_step in by_step.values():
+        names.update(of_step)
+    return names
+
+
+def _unknown_metric(metric: str, known: Sequence[str], noun: str) -> ValueError:
+    if known:
+        advice = f"The known ones are {', '.join(known)}."
+    else:
+        advice = (
+            "They store no metrics. Those come from Orbax's `metrics` item, "
+            "or from the Trainer's trainer_state.json."
+        )
+    return ValueError(f"No {noun} has the metric {metric!r}. {advice}")
 
 
 def best(points: Sequence[Point], k: int, metric: str, mode: str | None) -> list[int]:
-    """The steps that `Run.best` picks."""
-    stored, noun = metrics(points), points[0].noun
-    known = sorted({name for own in stored.values() for name in own})
+    """The `k` steps with the best `metric`, best first. The later step wins a tie."""
+    stored = metrics(points)
+    noun = points[0].noun
+    known = sorted(metric_names(stored))
     if metric not in known:
-        raise ValueError(
-            f"No {noun} has the metric {metric!r}. "
-            + (
-                f"The known ones are {', '.join(known)}."
-                if known
-                else "They store no metrics. Those come from Orbax's `metrics` item, "
-                "or from the Trainer's trainer_state.json."
-            )
-        )
+        raise _unknown_metric(metric, known, noun)
     is_loss = mode is None and "loss" in metric.lower()
     if mode not in ("min", "max") and not is_loss:
         raise ValueError(
@@ -228,4 +261,4 @@ def best(points: Sequence[Point], k: int, metric: str, mode: str | None) -> list
             f"{metric!r}. Ask for a whole number from 1 to that."
         )
     sign = -1 if mode == "max" else 1
-    return sorted(steps, key=lambda x: (sign * values[x], -x))[:k]
+    return sorted(steps, key=lambda step: (sign * values[step], -step))[:k]

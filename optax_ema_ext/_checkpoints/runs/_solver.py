@@ -20,6 +20,8 @@ import numpy as np
 _POINTS = 2**21  # The steps at which `interpolate` reads a profile, at most.
 Profile = Callable[[np.ndarray], np.ndarray]  # The total weight up to each step.
 _MOST_STEPS = 10**8  # For whatever needs a number for each step.
+_LEAST_VARIANCE = 1e-4  # The floor of a stretch's variance, over the mean variance.
+_LEAST_RIDGE = 1e-10  # The floor of a ridge, over the target's distance.
 
 
 def sampled(steps: Any, every: int) -> Any:
@@ -28,6 +30,7 @@ def sampled(steps: Any, every: int) -> Any:
 
 
 def all_steps(step: int) -> np.ndarray:
+    """The steps before `step`. It is an error if there are too many."""
     if step > _MOST_STEPS:
         raise ValueError(
             f"This target needs a number for each step, which is limited to "
@@ -67,7 +70,7 @@ class Fit(_Fields):
     _ema: str | None = None  # The stored average that takes the live weights' place.
 
     def _replace(self, **fields: Any) -> "Fit":  # pyright: ignore[reportIncompatibleMethodOverride]
-        """It keeps all that still describes the new coefficients."""
+        """A changed copy, with all that still describes the new coefficients."""
         changed = super()._replace(**fields)
         changed._ema = self._ema
         if np.array_equal(changed.coefficients, self.coefficients):
@@ -83,7 +86,10 @@ def interpolate(times: Sequence[int], target: Profile) -> Fit:
 
     The nearest constant is the target's mean there; before the first time it is 0.
     """
-    starts, stops = np.array([0, *times[:-1]]), np.array(times)
+    starts = np.array([0, *times[:-1]])
+    stops = np.array(times)
+    # Each stretch between two times is read at evenly spaced samples. `stretch` says
+    # which stretch a sample is in, and `within` is the sample's position there.
     counts = np.minimum(stops - starts, max(_POINTS // len(times), 1))
     stretch = np.repeat(np.arange(len(times)), counts)
     strides = ((stops - starts) / np.maximum(counts, 1))[stretch]
@@ -91,7 +97,8 @@ def interpolate(times: Sequence[int], target: Profile) -> Fit:
     profile = target(starts[stretch] + ((within + 0.5) * strides).astype(np.int64))
     means = np.bincount(stretch, profile, len(times)) / np.maximum(counts, 1)
     means[0] = 0
-    missed, distance = ((x**2) @ strides for x in (profile - means[stretch], profile))
+    missed = (profile - means[stretch]) ** 2 @ strides
+    distance = profile**2 @ strides
     error = float(np.sqrt(missed / distance)) if distance else 0.0
     return Fit(np.diff(means, append=1.0)[:, None], error)
 
@@ -114,7 +121,10 @@ def step_variances(
         variances.append(lag / spread if spread else 0)
     variances = np.nan_to_num(variances, posinf=0)
     # A stretch that looks still may not have been, and must keep some weight.
-    return np.maximum(variances, 1e-4 * variances.mean() or 1)
+    floor = _LEAST_VARIANCE * variances.mean()
+    if floor == 0:
+        floor = 1
+    return np.maximum(variances, floor)
 
 
 def _fading(
@@ -131,6 +141,42 @@ def _triangle(rows: np.ndarray) -> np.ndarray:
     return np.asarray(np.linalg.qr(rows, mode="r"))
 
 
+class _Problem(NamedTuple):
+    """The least-squares problem of `solve`, with one set of unknowns for each time.
+
+    Attributes:
+      spans: The first step and the end of the stretch before each time.
+      profile: The target's profile at every step.
+      exponents: As in `solve`.
+      every: As in `solve`.
+      variances: As in `solve`.
+      distance: The expected distance from the target to the live weights.
+      ridges: The size of the penalty on each time's coefficients.
+      basis: A time's coefficients are `basis @ (its unknowns - carry * the next's)`.
+      carries: The `carry` of each time, which fades the next time's unknowns to it.
+    """
+
+    spans: Sequence[tuple[int, int]]
+    profile: np.ndarray
+    exponents: np.ndarray
+    every: int
+    variances: np.ndarray
+    distance: float
+    ridges: np.ndarray
+    basis: np.ndarray
+    carries: Sequence[np.ndarray]
+
+    @property
+    def size(self) -> int:
+        """How many unknowns each time has."""
+        return len(self.basis)
+
+    @property
+    def columns(self) -> tuple[slice, slice, int]:
+        """The columns for a time's unknowns, for the next time's, and for the goal."""
+        return slice(self.size), slice(self.size, 2 * self.size), 2 * self.size
+
+
 def solve(
     times: Sequence[int],
     target: Profile,
@@ -143,62 +189,94 @@ def solve(
     """Fits with the power averages and the live weights at each of `times`.
 
     Args:
-      times: The steps at which they were stored.
+      times: The steps at which the averages and the live weights were stored.
       target: The profile of the average that is wanted, which ends at the last time.
       exponents: gamma + 1 of each power average.
-      every: Their sampling interval.
+      every: The averages' sampling interval.
       variances: The walk's squared step in the stretch before each time.
       roundings: The expected squared rounding error of each time's arrays.
     """
     size = len(exponents) + 1
     profile = target(all_steps(times[-1]))
     spans = list(zip([0, *times[:-1]], times, strict=True))
-    distance = np.sqrt(variances @ [profile[a:b] @ profile[a:b] for a, b in spans])
-    coefficients = np.zeros((len(times), size))
+    squares = [profile[start:stop] @ profile[start:stop] for start, stop in spans]
+    distance = float(np.sqrt(variances @ squares))
     if distance == 0:  # The target is the last live weights.
+        coefficients = np.zeros((len(times), size))
         coefficients[-1, -1] = 1
         return Fit(coefficients, 0.0)
 
-    # A time's coefficients are `own @ (its unknowns - carry * the next time's)`.
-    own = np.eye(size)
-    own[-1, :-1] = -1
-    carries = [
-        np.append(_fading(np.array([a]), b, exponents, every), 1) for a, b in spans[1:]
-    ]
+    basis = np.eye(size)
+    basis[-1, :-1] = -1
+    carries = []
+    for start, stop in spans[1:]:
+        faded = _fading(np.array([start]), stop, exponents, every)
+        carries.append(np.append(faded, 1))
     carries.append(np.zeros(size))
     # The floor picks the smallest coefficients where several fit alike.
-    ridges = np.maximum(np.sqrt(roundings), 1e-10 * distance)
+    ridges = np.maximum(np.sqrt(roundings), _LEAST_RIDGE * distance)
+    problem = _Problem(
+        spans, profile, exponents, every, variances, distance, ridges, basis, carries
+    )
+    triangles, misfit = _sweep_forwards(problem)
+    coefficients = _sweep_backwards(problem, triangles)
+    return Fit(coefficients, float(np.sqrt(misfit) / distance))
 
-    # Forwards. Each row is: factors of this time's unknowns, of the next's, and a goal.
-    this, following, goal = slice(size), slice(size, 2 * size), 2 * size
-    passed_on, triangles, misfit = np.zeros((0, size + 1)), [], 0.0
-    for n, (start, stop) in enumerate(spans):
-        powers = _fading(np.arange(start, stop), stop, exponents, every)
-        stretch = np.column_stack(
-            [powers, -np.ones(stop - start), profile[start:stop] - 1]
-        )
-        if stop > start:
-            stretch = np.sqrt(variances[n]) * _triangle(stretch)
-        known = np.vstack([passed_on, stretch])
+
+def _stretch_rows(problem: _Problem, index: int) -> np.ndarray:
+    """The rows that fit one stretch: the factors of its unknowns, then a goal."""
+    start, stop = problem.spans[index]
+    powers = _fading(np.arange(start, stop), stop, problem.exponents, problem.every)
+    target = problem.profile[start:stop]
+    rows = np.column_stack([powers, -np.ones(stop - start), target - 1])
+    if stop > start:
+        return np.sqrt(problem.variances[index]) * _triangle(rows)
+    return rows
+
+
+def _sweep_forwards(problem: _Problem) -> tuple[list[np.ndarray], float]:
+    """Eliminates each time's unknowns in turn.
+
+    Returns:
+      For each time, the triangular rows that give its unknowns from the next time's.
+      Then the squared error that remains.
+    """
+    size = problem.size
+    this, following, goal = problem.columns
+    passed_on = np.zeros((0, size + 1))
+    triangles = []
+    misfit = 0.0
+    for index, carry in enumerate(problem.carries):
+        known = np.vstack([passed_on, _stretch_rows(problem, index)])
         rows = np.zeros((len(known) + 3 * size, goal + 1))  # Zero rows keep R square.
         rows[: len(known), this] = known[:, :size]
         rows[: len(known), goal] = known[:, size]
         ridge = rows[len(known) : len(known) + size]
-        ridge[:, this] = ridges[n] * own
-        ridge[:, following] = -ridges[n] * own * carries[n]
-        if n == 0:  # Here S is the sum of all coefficients, and so is 1.
+        ridge[:, this] = problem.ridges[index] * problem.basis
+        ridge[:, following] = -problem.ridges[index] * problem.basis * carry
+        if index == 0:  # Here S is the sum of all coefficients, and so is 1.
             rows[:, goal] -= rows[:, size - 1]
             rows[:, size - 1] = 0
-            rows[-1, [size - 1, goal]] = distance
-        r = _triangle(rows)
-        triangles.append(r[this])
-        passed_on = r[following, size:]
-        misfit += r[goal, goal] ** 2
+            rows[-1, [size - 1, goal]] = problem.distance
+        triangle = _triangle(rows)
+        triangles.append(triangle[this])
+        passed_on = triangle[following, size:]
+        misfit += triangle[goal, goal] ** 2
     misfit += passed_on[:, size] @ passed_on[:, size]
+    return triangles, float(misfit)
 
-    # Backwards.
-    later = np.zeros(size)
-    for n, r in reversed(list(enumerate(triangles))):
-        unknowns = np.linalg.solve(r[:, this], r[:, goal] - r[:, following] @ later)
-        coefficients[n], later = own @ (unknowns - carries[n] * later), unknowns
-    return Fit(coefficients, float(np.sqrt(misfit) / distance))
+
+def _sweep_backwards(problem: _Problem, triangles: Sequence[np.ndarray]) -> np.ndarray:
+    """Solves for each time's unknowns, from the last, and gives the coefficients."""
+    this, following, goal = problem.columns
+    coefficients = np.zeros((len(triangles), problem.size))
+    later = np.zeros(problem.size)
+    for index in reversed(range(len(triangles))):
+        triangle = triangles[index]
+        goals = triangle[:, goal] - triangle[:, following] @ later
+        unknowns = np.linalg.solve(triangle[:, this], goals)
+        coefficients[index] = problem.basis @ (
+            unknowns - problem.carries[index] * later
+        )
+        later = unknowns
+    return coefficients
