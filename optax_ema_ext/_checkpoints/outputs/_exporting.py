@@ -2,7 +2,7 @@
 
 import dataclasses
 import zlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence, Set
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -43,7 +43,7 @@ class Export(NamedTuple):
       averaged: The subtrees that were averaged.
       copied: What was copied from the last input.
       left_out: What the last input has, and the output lacks.
-      unread: Those of the files that may hold weights, which were not averaged.
+      unread: The files that may hold weights, and were not averaged.
       drop_in_keeps_more: Whether a drop-in output would have some of `left_out`.
 
     Examples:
@@ -63,18 +63,21 @@ class Export(NamedTuple):
 
     def __repr__(self) -> str:
         rows = [(step, f"{x:.4g}", path) for step, (path, x) in self.inputs.items()]
-        lines = _report.shortened(
-            _messages.table([("step", "weight", "input"), *rows], ">><")
-        )
-        advice = " To keep all that the trainer needs, pass --drop_in."
+        table = _messages.table([("step", "weight", "input"), *rows], ">><")
+        lines = _report.shortened(table)
+        advice = ""
+        if self.drop_in_keeps_more:
+            advice = " To keep all that the trainer needs, pass --drop_in."
         for title, names, end in (
             ("Averaged", self.averaged, ""),
             ("Copied from the last input", self.copied, ""),
-            ("Left out", self.left_out, advice * self.drop_in_keeps_more),
+            ("Left out", self.left_out, advice),
             ("Not averaged, though they may hold weights", self.unread, ""),
         ):
-            lines += [f"{title}: {_report.listed(names)}.{end}"] if names else []
-        return "\n".join(map(_messages.printable, [*lines, f"Wrote {self.path}."]))
+            if names:
+                lines.append(f"{title}: {_report.listed(names)}.{end}")
+        lines.append(f"Wrote {self.path}.")
+        return "\n".join(map(_messages.printable, lines))
 
 
 class Form(NamedTuple):
@@ -103,8 +106,10 @@ class Job(NamedTuple):
     destination: Destination
 
     def write(self, progress: Progress | None, team: Team | None = None) -> Export:
+        """Writes the output. Every process of `team` must have the same job."""
         contents = dataclasses.replace(self.contents, team=team or Team())
-        if len(set(contents.team.gather(self._digest()))) > 1:
+        digests = contents.team.gather(self._digest())
+        if len(set(digests)) > 1:
             raise ValueError(
                 "The processes see different checkpoints, or were given different "
                 "arguments. If the run is still saving, name the last step with --step "
@@ -115,8 +120,9 @@ class Job(NamedTuple):
         return done
 
     def _digest(self) -> int:
-        """It differs between two jobs that would not write parts of one output."""
-        contents, (mixes,) = self.contents, self.plan.results
+        """A hash that differs between jobs that would not write parts of one output."""
+        contents = self.contents
+        (mixes,) = self.plan.results
         arrays = [
             (key, spec, mixes[key].base, sorted(mixes[key].weights.items()))
             for key, spec in sorted(contents.specs.items())
@@ -171,6 +177,7 @@ def job(
 
 
 def _plan_an_average(recipe: Recipe, request: Request) -> tuple[Plan, Tree]:
+    """The plan for an export of an average, and the structure of its output."""
     last = recipe.last
     form = request.form
     kept = last.kept(whole=form.drop_in, optimizer=form.optimizer)
@@ -186,6 +193,7 @@ def _plan_an_average(recipe: Recipe, request: Request) -> tuple[Plan, Tree]:
 
 
 def _plan_a_copy(last: Point, model: "Model", form: Form) -> tuple[Plan, Tree]:
+    """The plan that copies the leaves of `model`, and the structure of its output."""
     leaves = _leaves.leaves_of(model.tree).values()
     view = last.checkpoint.view({leaf.key: leaf for leaf in leaves})
     weights = {}
@@ -222,6 +230,7 @@ def _contents(recipe: Recipe, request: Request, plan: Plan, tree: Tree) -> Conte
 def _check_completeness(
     points: Sequence[Point], last: Point, contents: Contents
 ) -> None:
+    """Compares a trainer's last step with the step before it, if there is one."""
     earlier = [x for x in points if x.named_step < last.named_step and not x.is_gone]
     if earlier and last.is_the_trainers:
         previous = earlier[-1].checkpoint
@@ -229,13 +238,16 @@ def _check_completeness(
 
 
 def checked_dtype(dtype: Any) -> np.dtype | None:
+    """The dtype that the user asked for, which must be one that an output can have."""
+    if dtype is None:
+        return None
     try:
-        name = None if dtype is None else np.dtype(dtype).name
+        name = np.dtype(dtype).name
     except (TypeError, ValueError, SyntaxError):
         name = repr(dtype)
-    if name not in (None, *_DTYPES):
+    if name not in _DTYPES:
         raise ValueError(f"`dtype` must be one of {', '.join(_DTYPES)}; got {name}.")
-    return None if name is None else np.dtype(dtype)
+    return np.dtype(dtype)
 
 
 def cast(
@@ -244,34 +256,45 @@ def cast(
     """The weights that take `dtype`. Quantized codes and their scales do not."""
     if dtype is None:
         return {}
+    fixed = _quantized(weights, codes)
+    specs = {}
+    for key, spec in weights.items():
+        if key not in fixed and spec.dtype.kind != "c":
+            specs[key] = Spec(spec.shape, dtype)
+    return specs
+
+
+def _quantized(weights: Collection[Key], codes: Collection[Key]) -> set[Key]:
+    """The codes and their scales. Without any scale, nothing counts as quantized."""
+    if not codes:
+        return set()
     layers = {_keys.bare(_names.parts(key))[:-1] for key in codes}
+    scales = {key for key in weights if _is_a_scale(key, layers)}
+    return scales.union(codes) if scales else set()
 
-    def is_scale(key: Key) -> bool:
-        path = _keys.bare(_names.parts(key))
-        return any(
-            _vocabulary.QUANTIZATION_SCALE.search("/".join(path[n:]))
-            for n in (-1, -2)
-            if path[:n] in layers
-        )
 
-    scales = set(filter(is_scale, weights)) if codes else set()
-    fixed = scales.union(codes) if scales else ()
-    return {
-        key: Spec(spec.shape, dtype)
-        for key, spec in weights.items()
-        if key not in fixed and spec.dtype.kind != "c"
-    }
+def _is_a_scale(key: Key, layers: Collection[Key]) -> bool:
+    """Whether a leaf is named as a scale, one or two levels below one of `layers`."""
+    path = _keys.bare(_names.parts(key))
+    for levels in (1, 2):
+        layer = path[:-levels]
+        name = "/".join(path[-levels:])
+        if layer in layers and _vocabulary.QUANTIZATION_SCALE.search(name):
+            return True
+    return False
 
 
 def _tree(last: Point, kept: Sequence[Key], drop_in: bool, optimizer: bool) -> Tree:
     """The output's structure, with the lists and empty nodes that the input has."""
-    tree, leaves = last.checkpoint.tree, last.checkpoint.leaves
+    tree = last.checkpoint.tree
+    leaves = last.checkpoint.leaves
     if not drop_in:
-        above = kept[0][: len(kept[0]) - len(last.paths[kept[0]])]
-        if any(above + last.paths[key] != key for key in kept):
+        first = kept[0]
+        root = first[: len(first) - len(last.paths[first])]
+        if any(root + last.paths[key] != key for key in kept):
             # The root ends inside a name such as "a.b".
             return _keys.nest({last.paths[key]: leaves[key] for key in kept})
-        for name in above:
+        for name in root:
             tree = tree[name] if isinstance(tree, dict) else tree[int(name)]
         optimizer = optimizer and last.options.root is not None
     return _leaves.pruned(tree, set(kept), by_name=not optimizer)
@@ -281,38 +304,56 @@ def _account(
     recipe: Recipe, plan: Plan, contents: Contents, path: epath.Path
 ) -> Export:
     """Names what an output has of the last input, and what it lacks."""
-    last, (mixes,) = recipe.last, plan.results
-    template, kept = last.checkpoint, contents.leaves.keys()
-    averaged = {key for key, mix in mixes.items() if mix.weights}
-    if recipe.ema:  # Its leaves are named as the weights that they follow.
-        try:
-            by_weight = last.source(recipe.ema)[1]
-        except ValueError:
-            by_weight = {key: template.leaves[key] for key in kept}
-        moved = {leaf.key: weight for weight, leaf in by_weight.items()}
-        if not kept & by_weight.keys():
-            kept = {moved.get(key, key) for key in kept}
-        averaged = kept & by_weight.keys()
+    last = recipe.last
+    template = last.checkpoint
+    kept, averaged = _kept_and_averaged(recipe, plan, contents)
     lost = template.leaves.keys() - kept
+
     fates = template.fates(contents)
-    kinds = {
-        k: x.kind for k, x in template.files.items() if x.kind is not FileKind.STORE
-    }
+    copied_files = []
+    lost_files = []
+    unread_files = []
+    for name, file in template.files.items():
+        if file.kind is FileKind.STORE:
+            continue
+        if fates[name] is Fate.COPIED:
+            copied_files.append(name)
+        elif fates[name] is Fate.LEFT_OUT:
+            lost_files.append(name)
+        if file.kind in (FileKind.WEIGHTS, FileKind.SMALL_PICKLE):
+            unread_files.append(name)
+    lost_kinds = {template.files[name].kind for name in lost_files}
+    has_more = bool(lost or lost_kinds - {FileKind.WEIGHTS, FileKind.UNRELATED})
 
-    def files(fate: Fate) -> list[str]:
-        return _report.folders(template, [k for k in kinds if fates[k] is fate])
-
-    is_lost = [kinds[name] for name in kinds if fates[name] is Fate.LEFT_OUT]
-    has_more = bool(lost or set(is_lost) - {FileKind.WEIGHTS, FileKind.UNRELATED})
-    unread = [
-        k for k, x in kinds.items() if x in (FileKind.WEIGHTS, FileKind.SMALL_PICKLE)
-    ]
+    inputs = {}
+    for point, share in recipe.shares.items():
+        inputs[point.step] = (str(point.checkpoint.path), share)
     return Export(
-        str(path),
-        {x.step: (str(x.checkpoint.path), share) for x, share in recipe.shares.items()},
-        last.subtrees(averaged),
-        last.subtrees(kept - averaged) + files(Fate.COPIED),
-        last.subtrees(lost) + files(Fate.LEFT_OUT),
-        _report.folders(template, unread),
-        has_more and last.is_the_trainers and not contents.drop_in,
+        path=str(path),
+        inputs=inputs,
+        averaged=last.subtrees(averaged),
+        copied=last.subtrees(kept - averaged) + _report.folders(template, copied_files),
+        left_out=last.subtrees(lost) + _report.folders(template, lost_files),
+        unread=_report.folders(template, unread_files),
+        drop_in_keeps_more=has_more and last.is_the_trainers and not contents.drop_in,
     )
+
+
+def _kept_and_averaged(
+    recipe: Recipe, plan: Plan, contents: Contents
+) -> tuple[Set[Key], Set[Key]]:
+    """The last input's leaves that an output has, and which of them are averages."""
+    kept = contents.leaves.keys()
+    if not recipe.ema:
+        (mixes,) = plan.results
+        return kept, {key for key, mix in mixes.items() if mix.weights}
+    # The leaves of a stored average are named as the weights that they follow.
+    last = recipe.last
+    try:
+        _, by_weight = last.source(recipe.ema)
+    except ValueError:
+        by_weight = {key: last.checkpoint.leaves[key] for key in kept}
+    if not kept & by_weight.keys():
+        followed = {leaf.key: weight for weight, leaf in by_weight.items()}
+        kept = {followed.get(key, key) for key in kept}
+    return kept, kept & by_weight.keys()

@@ -1,6 +1,6 @@
 """The model that `extract` writes: a stored average, with the rest of its model."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from optax_ema_ext._checkpoints.rules import _averages, _copies
@@ -37,24 +37,35 @@ def whole_model(selection: Selection, name: str, average: Tree) -> Model:
         stored = selection.checkpoint.leaves.values()
         subtrees, by_weight = _averages.follow(selection, stored, name)
     except _averages.WithoutWeights:
-        subtrees, by_weight = set(), {leaf.key: leaf for leaf in leaves.values()}
+        subtrees = set()
+        by_weight = {leaf.key: leaf for leaf in leaves.values()}
     averaged = {leaf.key: weight for weight, leaf in by_weight.items()}
     for subtree in sorted(subtrees):
         for path, leaf in _live_leaves(selection, subtree):
-            if leaf.key not in by_weight and leaves.setdefault(path, leaf) is not leaf:
+            if leaf.key in by_weight:  # The average takes the place of this weight.
+                continue
+            if path in leaves and leaves[path] is not leaf:
                 raise ValueError(
                     f"Two parts of the model would be named {_keys.spell(path)!r}. "
                     "Pass --drop_in, which keeps the checkpoint's own names."
                 )
+            leaves[path] = leaf
     _ = selection.file_fates  # A glob that matches nothing is an error.
-    kept = {
-        path: leaf
-        for path, leaf in leaves.items()
-        if averaged.get(leaf.key, leaf.key) not in selection.excluded
-    }
+    kept = _without_excluded(selection, leaves, averaged)
+    return Model(_names.build_tree(kept), averaged)
+
+
+def _without_excluded(
+    selection: Selection, leaves: Mapping[Path, Stored], averaged: Mapping[Key, Key]
+) -> dict[Path, Stored]:
+    """Drops the excluded leaves. An average goes by the path of its weight."""
+    kept = {}
+    for path, leaf in leaves.items():
+        if averaged.get(leaf.key, leaf.key) not in selection.excluded:
+            kept[path] = leaf
     if not any(leaf.key in averaged for leaf in kept.values()):
         raise ValueError("--exclude leaves out every averaged weight. Narrow it.")
-    return Model(_names.build_tree(kept), averaged)
+    return kept
 
 
 def _live_leaves(selection: Selection, subtree: Key) -> Iterator[tuple[Path, Stored]]:
@@ -74,14 +85,21 @@ def _below(
     node: Key, depth: int, rows: Iterable[tuple[Path, Stored]]
 ) -> Iterator[tuple[Path, Stored]]:
     """The leaves below a node, without the first `depth` names or NNX's boxes."""
-    inside = [(path, leaf) for path, leaf in rows if leaf.key[: len(node)] == node]
-    are_boxed = all(path[depth:][-1:] == (_keys.BOX,) for path, _ in inside)
+    inside = []
+    for path, leaf in rows:
+        if leaf.key[: len(node)] == node:
+            inside.append((path[depth:], leaf))
+    are_boxed = all(path[-1:] == (_keys.BOX,) for path, _ in inside)
     for path, leaf in inside:
-        yield path[depth : -1 if are_boxed else None], leaf
+        new_path = path[:-1] if are_boxed else path
+        yield new_path, leaf
 
 
 def _collections_beside(selection: Selection, subtree: Key) -> list[Key]:
-    """linen keeps a model's other arrays beside `params`, as in `batch_stats`."""
+    """The subtrees beside `params` that hold more of its model, and no copy of it.
+
+    linen keeps a model's other arrays there, as in `batch_stats`.
+    """
     if subtree[-1:] != ("params",):
         return []
     parent = subtree[:-1]

@@ -28,13 +28,11 @@ class Memory(Sink):
 
     def __init__(self, specs: Mapping[Key, Spec], shards: Mapping[Key, Shards]) -> None:
         self.wanted = list(specs)
-        self.arrays = {
-            key: {
-                box: np.empty(_regions.extent(box), spec.dtype)
-                for box in shards.get(key, [_regions.whole(spec.shape)])
-            }
-            for key, spec in specs.items()
-        }
+        self.arrays: dict[Key, dict[Box, np.ndarray]] = {}
+        for key, spec in specs.items():
+            self.arrays[key] = {}
+            for box in shards.get(key, [_regions.whole(spec.shape)]):
+                self.arrays[key][box] = np.empty(_regions.extent(box), spec.dtype)
 
     def write(self, key: Key, box: Box, array: np.ndarray) -> None:
         for shard, target in self.arrays[key].items():
@@ -47,7 +45,7 @@ class Memory(Sink):
 
 
 def renamed(keys: Iterable[Key], rename: Rename) -> dict[Key, Key]:
-    """Maps stored paths to new ones, as `set_ema` does. It leaves out the dropped."""
+    """Maps stored paths to new ones, as `set_ema` does. Dropped paths are left out."""
     keys = list(keys)
     if rename is None:
         return {key: key for key in keys}
@@ -58,17 +56,25 @@ def renamed(keys: Iterable[Key], rename: Rename) -> dict[Key, Key]:
         names = {key: _names.parts(name) for key, name in names.items()}
         rename = {k.replace(".", "/"): x for k, x in rename.items()}
     move = _matching.renamer(rename, list(map(_keys.spell, names.values())))
-    found: dict[Key, Key] = {}
+    origins: dict[Key, Key] = {}  # The stored path for each new path.
     for key, name in names.items():
-        if (moved := move(_keys.spell(name))) is not None:
-            new = (*moved.split("/"), *key[-1:] * is_boxed)
-            new = key if moved == _keys.spell(name) else new
-            if found.setdefault(new, key) != key:
-                raise ValueError(
-                    f"Both {_messages.listing([found[new], key])} would go to "
-                    f"{moved!r}. Rename one, or drop it with None."
-                )
-    return {key: new for new, key in found.items()}
+        spelling = _keys.spell(name)
+        moved = move(spelling)
+        if moved is None:
+            continue
+        if moved == spelling:
+            new = key
+        elif is_boxed:
+            new = (*moved.split("/"), key[-1])
+        else:
+            new = tuple(moved.split("/"))
+        if new in origins:
+            raise ValueError(
+                f"Both {_messages.listing([origins[new], key])} would go to "
+                f"{moved!r}. Rename one, or drop it with None."
+            )
+        origins[new] = key
+    return {key: new for new, key in origins.items()}
 
 
 def _is_prng_key(leaf: Any) -> bool:
@@ -76,15 +82,16 @@ def _is_prng_key(leaf: Any) -> bool:
 
 
 def _needs_a_value(leaf: Any) -> bool:
-    """A counter or a key may keep its own value, unless it is abstract."""
+    """Whether a leaf should be filled. A concrete counter or key may keep its value."""
     is_abstract = isinstance(leaf, jax.ShapeDtypeStruct)
     return (is_abstract or _arrays.is_weight(leaf)) and leaf.size > 0
 
 
 def has_shape(leaf: Any, spec: Spec) -> bool:
     """Whether a leaf of a user's tree can take a stored array."""
-    shape = spec.shape[:-1] if _is_prng_key(leaf) else spec.shape
-    return shape == (leaf.shape if _arrays.is_array(leaf) else ())
+    stored_shape = spec.shape[:-1] if _is_prng_key(leaf) else spec.shape
+    live_shape = leaf.shape if _arrays.is_array(leaf) else ()
+    return stored_shape == live_shape
 
 
 def _spread(leaf: Any) -> jax.sharding.Sharding | None:
@@ -96,13 +103,17 @@ def _spread(leaf: Any) -> jax.sharding.Sharding | None:
 
 
 def _own_shards(sharding: jax.sharding.Sharding, shape: tuple[int, ...]) -> Shards:
-    owners: dict[Box, set[int]] = {}
+    """This process's parts of an array, and whether it is the first to hold each."""
+    holders: dict[Box, set[int]] = {}
     for device, index in sharding.devices_indices_map(shape).items():
-        owners.setdefault(_regions.of_slices(index, shape), set()).add(
-            device.process_index
-        )
-    me = jax.process_index()
-    return {box: me == min(x) for box, x in owners.items() if me in x}
+        box = _regions.of_slices(index, shape)
+        holders.setdefault(box, set()).add(device.process_index)
+    this_process = jax.process_index()
+    shards = {}
+    for box, processes in holders.items():
+        if this_process in processes:
+            shards[box] = this_process == min(processes)
+    return shards
 
 
 class Like:
@@ -116,7 +127,7 @@ class Like:
 
     Attributes:
       specs: What to compute for each stored path.
-      shards: This process's parts of the leaves that are spread over several.
+      shards: This process's parts of the leaves that several processes hold.
     """
 
     def __init__(
@@ -126,24 +137,29 @@ class Like:
         places: Mapping[Key, Key],
         argument: str = "like",
     ) -> None:
-        self._like, self._live, self._places = like, _overlay.values(like), places
+        self._like = like
+        self._live = _overlay.values(like)
+        self._places = places
         self._argument = argument
         self.specs: dict[Key, Spec] = {}
         self.shards: dict[Key, Shards] = {}
         for key in places.keys() & stored.keys():
             self._check(places[key], stored[key])
         for key, spec in stored.items():
-            if key in places:
-                leaf = self._live[places[key]]
-                is_plain = _arrays.is_array(leaf) and not _is_prng_key(leaf)
-                self.specs[key] = (
-                    Spec(spec.shape, np.dtype(leaf.dtype)) if is_plain else spec
-                )
-                if sharding := _spread(leaf):
-                    self.shards[key] = _own_shards(sharding, spec.shape)
+            if key not in places:
+                continue
+            leaf = self._live[places[key]]
+            if _arrays.is_array(leaf) and not _is_prng_key(leaf):
+                self.specs[key] = Spec(spec.shape, np.dtype(leaf.dtype))
+            else:
+                self.specs[key] = spec
+            sharding = _spread(leaf)
+            if sharding:
+                self.shards[key] = _own_shards(sharding, spec.shape)
         self._warn_of_unfilled()
 
     def _check(self, place: Key, spec: Spec) -> None:
+        """Raises unless the user's leaf at `place` can take an array with this spec."""
         leaf = self._live[place]
         is_array = _arrays.is_array(leaf)
         if not has_shape(leaf, spec):
@@ -180,14 +196,17 @@ class Like:
         heap = _heap.Heap()
         values = {self._places[k]: x for k, x in texts.items() if k in self._places}
         for key in self.specs:
-            value = self._value(result.arrays.pop(key), self._live[self._places[key]])
-            # Each is copied to its devices now, so that its host memory can go.
-            values[self._places[key]] = jax.block_until_ready(value)
+            place = self._places[key]
+            value = self._value(result.arrays.pop(key), self._live[place])
+            # Each array is copied to its devices now, so that its host memory can go.
+            values[place] = jax.block_until_ready(value)
             heap.trim()
         return _overlay.overlay(values, self._like, after_each=heap.trim)
 
     def _value(self, shards: dict[Box, np.ndarray], leaf: Any) -> Any:
-        if sharding := _spread(leaf):
+        """The computed shards as a value of the same kind as the user's `leaf`."""
+        sharding = _spread(leaf)
+        if sharding:
             return jax.make_array_from_callback(
                 leaf.shape,
                 sharding,

@@ -37,15 +37,15 @@ def record(
     }
 
 
-def describe(found: Any) -> list[str]:
-    """A record as lines of text."""
+def describe(stored: Any) -> list[str]:
+    """A stored record as lines of text. The record may be damaged, or too new."""
     try:
-        if found["format"] > FORMAT:
+        if stored["format"] > FORMAT:
             return ["A later release made this. Upgrade optax_ema_ext to see how."]
-        root = "" if found["root"] is None else f", under the root {found['root']!r}"
-        rows = [(x["step"], f"{x['weight']:.4g}", x["name"]) for x in found["inputs"]]
+        root = "" if stored["root"] is None else f", under the root {stored['root']!r}"
+        rows = [(x["step"], f"{x['weight']:.4g}", x["name"]) for x in stored["inputs"]]
         return [
-            f"Made by optax_ema_ext {found['version']} as {found['target']}{root}, "
+            f"Made by optax_ema_ext {stored['version']} as {stored['target']}{root}, "
             "from:",
             *_messages.table([("step", "weight", "input"), *rows], ">><"),
         ]

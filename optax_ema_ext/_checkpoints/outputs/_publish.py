@@ -25,7 +25,10 @@ _LAST_FILES = re.compile(r"commit_success\.txt|metadata\.json|.*\.index.*\.json"
 
 
 def _is_among(path: epath.Path, others: Iterable[epath.Path]) -> bool:
-    """Names count too, since a mounted bucket has no lasting inode numbers."""
+    """Whether a path is one of the others, by name or as the same file.
+
+    Names count too, since a mounted bucket has no lasting inode numbers.
+    """
     for other in others:
         with contextlib.suppress(OSError):
             if path == other or os.path.samefile(path, other):
@@ -34,10 +37,27 @@ def _is_among(path: epath.Path, others: Iterable[epath.Path]) -> bool:
 
 
 def _holds_anything(folder: Entry) -> bool:
-    """In some buckets, folders outlive their objects. Those count as absent."""
+    """Whether a folder has any content.
+
+    In some buckets, folders outlive their objects. Such folders count as absent.
+    """
     if _storage.is_remote(folder.path):
         return bool(_storage.files_below(folder.path))
     return bool(folder.children)
+
+
+def _overlaps(target: epath.Path, path: epath.Path) -> bool:
+    """Whether the real path `target` is the input `path`, lies in it, or holds it."""
+    # A link counts both where it leads and where it stands.
+    real = _storage.real(path)
+    folder = _storage.real(path.parent)
+    at_or_above = (real, *real.parents, folder, *folder.parents)
+    return _is_among(real, target.parents) or _is_among(target, at_or_above)
+
+
+def _beside(target: epath.Path, label: str) -> epath.Path:
+    """A fresh path beside `target`, such as "out.unfinished-1a2b3c4d"."""
+    return target.with_name(f"{target.name}.{label}-{uuid.uuid4().hex[:8]}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +69,7 @@ class Destination:
       is_file: Whether it is to be one file.
       inputs: Paths that the output must not overlap.
       files: The new checkpoint's files. Each has its source, or None if it is written.
-        In a drop-in output, those beside the checkpoint start with "../".
+        In a drop-in output, the files beside the checkpoint start with "../".
       overwrite: Whether it may replace a checkpoint.
     """
 
@@ -61,7 +81,8 @@ class Destination:
 
     def check(self) -> None:
         """Raises unless it is safe to write here now."""
-        if _team.Team(is_shared=_team.is_joined()).index:
+        team = _team.Team(is_shared=_team.is_joined())
+        if team.index != 0:
             raise ValueError(
                 "One process writes an output: call this under `if jax.process_index() "
                 "== 0`. To share an export, call it in all with distributed=True."
@@ -94,13 +115,13 @@ class Destination:
             )
 
     def _check_movable(self, folder: epath.Path) -> None:
-        """An output replaces its folder, and a mount or a shell would not follow."""
+        """Raises if a folder is a mount point or the working folder.
+
+        An output replaces its folder, and a mount or a shell would not follow.
+        """
         mounts = {x.mountpoint for x in psutil.disk_partitions(all=True)}
-        if (
-            str(folder) in mounts
-            or os.path.ismount(folder)
-            or os.path.samefile(folder, ".")
-        ):
+        is_mounted = str(folder) in mounts or os.path.ismount(folder)
+        if is_mounted or os.path.samefile(folder, "."):
             raise ValueError(
                 f"{self.path} is a mount point or the working folder, which cannot be "
                 f"replaced. Name a new folder in it, such as {self.path / 'average'}."
@@ -110,22 +131,14 @@ class Destination:
         """Raises if the output is an input, lies inside one, or holds one."""
         target = _storage.real(self.path)
         for path in self.inputs:
-            # A link counts both where it leads and where it stands.
-            above = (
-                _storage.real(path),
-                *_storage.real(path).parents,
-                _storage.real(path.parent),
-                *_storage.real(path.parent).parents,
-            )
-            if _is_among(_storage.real(path), target.parents) or _is_among(
-                target, above
-            ):
+            if _overlaps(target, path):
                 raise ValueError(
                     f"The output {self.path} overlaps the input {path}, and inputs are "
                     "only ever read. Choose another output."
                 )
 
     def _check_replaceable(self, old: Entry) -> None:
+        """Raises unless `old` is a local output with only what an export wrote."""
         if _storage.is_remote(old.path):
             raise FileExistsError(
                 f"{self.path} exists, and a bucket cannot replace an output in one "
@@ -148,12 +161,15 @@ class Destination:
     def publishing(self) -> Iterator[epath.Path]:
         """Gives a path to write to, which is the output if the block succeeds."""
         self.check()
-        publish = self._in_place if _storage.is_remote(self.path) else self._by_renaming
-        yield from publish()
+        if _storage.is_remote(self.path):
+            yield from self._in_place()
+        else:
+            yield from self._by_renaming()
 
     def _by_renaming(self) -> Iterator[epath.Path]:
+        """Publishes a local output, which is written beside its place and moved in."""
         target = _storage.real(self.path)
-        work = target.with_name(f"{target.name}.unfinished-{uuid.uuid4().hex[:8]}")
+        work = _beside(target, "unfinished")
         with making_parents(work):
             try:
                 work.mkdir()
@@ -163,12 +179,12 @@ class Destination:
                 self.check()  # Much may have happened there since the first check.
                 if self.is_file and not self.overwrite:
                     _storage.write(target, b"", exclusive=True)
-                aside = f"{target.name}.replaced-{uuid.uuid4().hex[:8]}"
-                move_in(work / self.path.name, target, target.with_name(aside))
+                move_in(work / self.path.name, target, _beside(target, "replaced"))
             finally:  # After a process is lost, the others may still be writing.
                 shutil.rmtree(work, ignore_errors=True)
 
     def _try_renaming(self, work: epath.Path) -> None:
+        """Raises now, before any work is done, if folders here cannot be renamed."""
         _storage.write(work / ".probe/file", b"")
         try:
             os.rename(work / ".probe", work / ".renamed")
@@ -179,22 +195,15 @@ class Destination:
             ) from error
 
     def _in_place(self) -> Iterator[epath.Path]:
-        """A bucket cannot rename, so a folder holds a marker until it is complete."""
+        """Publishes to a bucket, which cannot rename.
+
+        A folder holds a marker until it is complete.
+        """
         if self.is_file:
             yield self.path
             return
         marker = self.path / _discovery.UNFINISHED
-        token = uuid.uuid4().hex.encode()
-        # If a reply is lost, the client tries again and finds the marker that it wrote.
-        with contextlib.suppress(FileExistsError):
-            _storage.write(marker, token, exclusive=True)
-        if not (found := _storage.look_up(marker)) or found.read_bytes() != token:
-            raise FileExistsError(
-                f"Another export is writing {self.path}. Choose another output."
-            )
-        if _storage.files_below(self.path).keys() != {marker.name}:
-            _storage.remove(marker)
-            raise FileExistsError(f"{self.path} exists. Choose another output.")
+        self._claim(marker)
         try:
             yield self.path
         except BaseException:
@@ -204,22 +213,44 @@ class Destination:
             raise
         _storage.remove(marker)
 
+    def _claim(self, marker: epath.Path) -> None:
+        """Writes the marker. It raises if the folder has another marker or any file."""
+        token = uuid.uuid4().hex.encode()
+        # If a reply is lost, the client tries again and finds the marker that it wrote.
+        with contextlib.suppress(FileExistsError):
+            _storage.write(marker, token, exclusive=True)
+        written = _storage.look_up(marker)
+        if not written or written.read_bytes() != token:
+            raise FileExistsError(
+                f"Another export is writing {self.path}. Choose another output."
+            )
+        if _storage.files_below(self.path).keys() != {marker.name}:
+            _storage.remove(marker)
+            raise FileExistsError(f"{self.path} exists. Choose another output.")
+
     def _remove_own_files(self) -> None:
         """Clears a failed output in a bucket, and spares what others have put there."""
         files = Entry(self.path, is_dir=True).files()
-        names = {name.removeprefix("../") for name in self.files}
-        own = formats.storage_files(files)
-        own |= {x for x in files if {x, x.partition("/")[2]} & names}
-        _concurrency.each(_storage.remove, [files[name].path for name in own])
+        planned = {name.removeprefix("../") for name in self.files}
+        written = formats.storage_files(files)
+        for name in files:
+            # A drop-in output has its checkpoint one level down.
+            _, _, inner_name = name.partition("/")
+            if name in planned or inner_name in planned:
+                written.add(name)
+        _concurrency.each(_storage.remove, [files[name].path for name in written])
 
 
 def copy(source: epath.Path, target: epath.Path) -> None:
     """Copies an output. It ends with the files that show a checkpoint as complete."""
-    entry = _storage.look_up(source) or Entry(source, False)
-    files = {target / k: x for k, x in entry.files().items()} or {target: entry}
-    for is_last in (False, True):
-        paths = [x for x in files if bool(_LAST_FILES.fullmatch(x.name)) == is_last]
-        _concurrency.each(lambda x: files[x].copy_to(x), paths)
+    entry = _storage.look_up(source) or Entry(source, is_dir=False)
+    files = {target / name: file for name, file in entry.files().items()}
+    if not files:  # The output is one file.
+        files = {target: entry}
+    early = [path for path in files if not _LAST_FILES.fullmatch(path.name)]
+    late = [path for path in files if _LAST_FILES.fullmatch(path.name)]
+    for paths in (early, late):
+        _concurrency.each(lambda path: files[path].copy_to(path), paths)
 
 
 def move_in(new: epath.Path, target: epath.Path, old: epath.Path) -> None:
@@ -246,9 +277,9 @@ def move_in(new: epath.Path, target: epath.Path, old: epath.Path) -> None:
 @contextlib.contextmanager
 def making_parents(path: epath.Path) -> Iterator[None]:
     """Makes the local folders above `path`, and removes those that end up empty."""
-    missing = (
-        [] if _storage.is_remote(path) else [x for x in path.parents if not x.exists()]
-    )
+    missing = []
+    if not _storage.is_remote(path):
+        missing = [folder for folder in path.parents if not folder.exists()]
     try:
         if missing:
             os.makedirs(path.parent, exist_ok=True)

@@ -21,6 +21,9 @@ from optax_ema_ext._tree._matching import Rename
 from optax_ema_ext._util import _keys, _messages
 from optax_ema_ext._util._keys import Key, Tree
 
+_MOST_NAMED = 6  # The most stored weights that an error names.
+_SUM_BYTES = 16  # What a result's running sum may need for each element of a piece.
+
 
 class Builder:
     """Builds averages in the form that the user asked for.
@@ -28,7 +31,7 @@ class Builder:
     Args:
       model: The point that decides which leaves there are.
       like: As in `Run.reconstruct`.
-      rename: Likewise.
+      rename: As in `Run.reconstruct`.
       at_once: As in `Run.reconstruct_all`.
 
     Attributes:
@@ -39,67 +42,81 @@ class Builder:
     def __init__(
         self, model: Point, like: Tree, rename: Rename, at_once: int | None
     ) -> None:
-        if at_once is not None and not (
-            isinstance(at_once, numbers.Integral) and at_once > 0
-        ):
+        is_a_count = isinstance(at_once, numbers.Integral) and at_once > 0
+        if at_once is not None and not is_a_count:
             raise ValueError(f"`at_once` must be None or at least 1; got {at_once!r}.")
-        self._model, self._at_once, _ = model, at_once, model.weights
-        below = {key: model.paths[key] for key in model.kept()}
-        moved = _like.renamed(below.values(), rename)
-        self._paths = {key: moved[path] for key, path in below.items() if path in moved}
-        self._specs = {
-            key: model.specs[key] for key in self._paths if key in model.specs
-        }
-        self._form, self._shards = None, {}
+        self._model = model
+        self._at_once = at_once
+        _ = model.weights  # This raises if there are no weights, or a role is unclear.
+        self._paths = _result_paths(model, rename)
+        self._specs = {k: model.specs[k] for k in self._paths if k in model.specs}
+        self._layout = None
+        self._shards = {}
         if like is not None:
-            self._form = _like.Like(like, self._specs, self._places(like))
-            self._specs, self._shards = self._form.specs, self._form.shards
+            self._layout = _like.Like(like, self._specs, self._places(like))
+            self._specs = self._layout.specs
+            self._shards = self._layout.shards
         self.is_shared = bool(self._shards)
         self.form = sorted(
-            (self._paths[k], x.dtype.name) for k, x in self._specs.items()
+            (self._paths[key], spec.dtype.name) for key, spec in self._specs.items()
         )
 
     def _places(self, like: Tree) -> dict[Key, Key]:
         """Matches the stored paths to those of `like`, or says why it cannot."""
         live = _paths.present(_overlay.state(like))
         matched = _names.match(self._paths.values(), live)
-        places = {
-            key: matched[new] for key, new in self._paths.items() if new in matched
-        }
+        places = {}
+        for key, path in self._paths.items():
+            if path in matched:
+                places[key] = matched[path]
         wanted = {key for key, value in live.items() if _arrays.is_weight(value)}
         weights = [key for key in self._specs if key in self._model.weights]
         unplaced = [key for key in weights if key not in places]
         unfilled = wanted.difference(places.values())
         # One side may have extra leaves. If both do, the trees do not match.
         # A tracker holds only weights that were trained, so all must have a place.
-        is_other = unplaced and (unfilled or self._model.is_only_tracked)
-        if len(unplaced) < len(weights) and not is_other:
+        is_another_tree = unplaced and (unfilled or self._model.is_only_tracked)
+        if len(unplaced) < len(weights) and not is_another_tree:
             return places
-        stored = self._model.checkpoint.leaves
-        root, count = _names.best_root(stored, wanted)
-        is_better = count > len(wanted - unfilled) or (count and not unfilled and root)
-        if is_better and self._holds_the_chosen_weights(root, wanted):
-            others = [x for x in _copies.roots(self._model) if x != root]
+        self._raise_if_a_root_would_match(wanted, unfilled)
+        raise self._mismatch(unplaced, unfilled)
+
+    def _raise_if_a_root_would_match(
+        self, wanted: set[Key], unfilled: set[Key]
+    ) -> None:
+        """Advises a root, if one would match more of the `wanted` weights of `like`."""
+        root, count = _names.best_root(self._model.checkpoint.leaves, wanted)
+        fills_more = count > len(wanted - unfilled)
+        is_an_inner_match = count > 0 and root != "" and not unfilled
+        if not (fills_more or is_an_inner_match):
+            return
+        if self._holds_the_chosen_weights(root, wanted):
+            others = [other for other in _copies.roots(self._model) if other != root]
             also = f" There are also weights under {others}." if others else ""
             raise ValueError(
                 f"`like` matches what is stored under {root!r}. Pass root={root!r} to "
                 f"load.{also}"
             )
+
+    def _mismatch(self, unplaced: Sequence[Key], unfilled: set[Key]) -> ValueError:
+        """The error that names the weights which only one of the two trees has."""
         shown = [
-            f"{_keys.spell(self._paths[k])!r} with shape {self._specs[k].shape}"
-            for k in unplaced
+            f"{_keys.spell(self._paths[key])!r} with shape {self._specs[key].shape}"
+            for key in unplaced[:_MOST_NAMED]
         ]
-        raise ValueError(
-            f"The {self._model.noun} has {', '.join(shown[:6]) or 'no weights'}, and "
-            f"`like` has {_messages.listing(sorted(unfilled)) or 'nothing'} instead. "
+        stored = ", ".join(shown) or "no weights"
+        expected = _messages.listing(sorted(unfilled)) or "nothing"
+        return ValueError(
+            f"The {self._model.noun} has {stored}, and `like` has {expected} instead. "
             "Pass a tree like the one that was saved, the root that holds it, or "
             "`rename`."
         )
 
     def _holds_the_chosen_weights(self, root: str, wanted: Collection[Key]) -> bool:
-        """Whether `like` would get the user's weights from there, not another copy."""
-        below = (_names.below(key, root) for key in self._model.paths)
-        return bool(_names.match(filter(None, below), wanted))
+        """Whether `like` would get the user's weights from `root`, not another copy."""
+        below = [_names.below(key, root) for key in self._model.paths]
+        inside = [path for path in below if path]
+        return bool(_names.match(inside, wanted))
 
     def build(
         self, recipes: Sequence[Recipe], is_scored: bool = False
@@ -113,40 +130,51 @@ class Builder:
         return itertools.chain.from_iterable(map(self._run, plans, batches))
 
     def _run(self, plan: Plan, recipes: Sequence[Recipe]) -> Iterator[Tree | NotFinite]:
+        """Computes one batch in one pass, and yields each of its results."""
         sinks = [_like.Memory(self._specs, self._shards) for _ in recipes]
         failed = _executor.execute(plan, sinks, shards=self._shards)
-        for n, recipe in enumerate(recipes):
+        # Each sink leaves the list at its turn, so that its memory can be freed.
+        for index, recipe in enumerate(recipes):
             leaves = recipe.last.checkpoint.leaves
             texts = {k: x.value for k, x in leaves.items() if isinstance(x.value, str)}
-            if n in failed:
+            if index in failed:
                 del sinks[0]
-                yield failed[n]
+                yield failed[index]
             else:
                 yield self._tree(sinks.pop(0), texts)
 
     def _tree(self, result: _like.Memory, texts: Mapping[Key, str]) -> Tree:
-        if self._form:
-            return self._form.build(result, texts)
+        """A result with its string leaves, in the form of `like` or as nested dicts."""
+        if self._layout:
+            return self._layout.build(result, texts)
         leaves = result.whole() | dict(texts)
-        return _keys.nest(
-            {self._paths[k]: x for k, x in leaves.items() if k in self._paths}
-        )
+        by_path = {self._paths[k]: x for k, x in leaves.items() if k in self._paths}
+        return _keys.nest(by_path)
 
     def _affordable(self) -> int:
         """How many results fit in half the free memory."""
-        size = sum(
-            _regions.size(box) * spec.dtype.itemsize
-            for key, spec in self._specs.items()
-            for box in self._shards.get(key, [_regions.whole(spec.shape)])
-        )
-        sums = 16 * _regions.PIECE
-        return max(psutil.virtual_memory().available // 2 // (size + sums), 1)
+        bytes_per_result = _SUM_BYTES * _regions.PIECE
+        for key, spec in self._specs.items():
+            for box in self._shards.get(key, [_regions.whole(spec.shape)]):
+                bytes_per_result += _regions.size(box) * spec.dtype.itemsize
+        room = psutil.virtual_memory().available // 2
+        return max(room // bytes_per_result, 1)
+
+
+def _result_paths(model: Point, rename: Rename) -> dict[Key, Key]:
+    """Maps each stored leaf that a result keeps to its path in that result."""
+    below_root = {key: model.paths[key] for key in model.kept()}
+    moved = _like.renamed(below_root.values(), rename)
+    return {key: moved[path] for key, path in below_root.items() if path in moved}
 
 
 def _agree(recipes: Sequence[Recipe], at_once: int) -> int:
     """The smallest `at_once` of any process, if all of them see the same run."""
-    seen = [[(x.step, x.checkpoint.path.name) for x in own.shares] for own in recipes]
-    sizes, views = zip(*Team(is_shared=True).gather([int(at_once), seen]), strict=True)
+    seen = []
+    for recipe in recipes:
+        seen.append([(x.step, x.checkpoint.path.name) for x in recipe.shares])
+    answers = Team(is_shared=True).gather([int(at_once), seen])
+    sizes, views = zip(*answers, strict=True)
     if any(view != views[0] for view in views):
         raise ValueError(
             "The processes see different checkpoints, or ask for different averages. "

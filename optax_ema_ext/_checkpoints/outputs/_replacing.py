@@ -24,7 +24,7 @@ def _without_dtype(config: Any) -> Any:
 
 
 def fingerprint(file: Entry) -> str:
-    """Changes with the file, apart from the dtype that an export sets in a config."""
+    """A short hash of a file. It ignores the dtype that an export sets in a config."""
     if file.size > _LARGEST:
         return str(file.size)
     data = file.read_bytes()
@@ -35,6 +35,7 @@ def fingerprint(file: Entry) -> str:
 
 
 def _provenance_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    """A checkpoint's provenance, which is empty if it is missing or damaged."""
     try:
         provenance = checkpoint.provenance()
     except ValueError:
@@ -43,15 +44,21 @@ def _provenance_of(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _checkpoint_in(old: Entry) -> Checkpoint:
-    # A drop-in output has its checkpoint one level down. A run that keeps only one step
-    # looks the same and must not be replaced, so provenance tells the two apart.
-    inner = map(formats.identify, old.children.values())
-    inner = [x for x in inner if _provenance_of(x).get("drop_in") == x.path.name]
-    return inner[0] if len(inner) == 1 else formats.identify(old)
+    """The checkpoint of an old output, which a drop-in output has one level down.
+
+    A run that keeps only one step looks the same and must not be replaced, so the
+    provenance tells the two apart.
+    """
+    drop_ins = []
+    for child in old.children.values():
+        checkpoint = formats.identify(child)
+        if _provenance_of(checkpoint).get("drop_in") == checkpoint.path.name:
+            drop_ins.append(checkpoint)
+    return drop_ins[0] if len(drop_ins) == 1 else formats.identify(old)
 
 
 def is_an_output(old: Entry) -> bool:
-    """Whether it has our provenance. A .msgpack file has no room for that."""
+    """Whether `old` has our provenance, or is a .msgpack file, which can hold none."""
     checkpoint = _checkpoint_in(old)
     if isinstance(checkpoint, Msgpack):
         return old.path.suffix.lower() == Msgpack.SUFFIX
@@ -61,18 +68,18 @@ def is_an_output(old: Entry) -> bool:
 def foreign_files(old: Entry) -> list[str]:
     """The files in an old output's folder that its export did not leave as they are."""
     checkpoint = _checkpoint_in(old)
-    own = {".", *checkpoint.own_files(), *_OF_A_MANAGER}
+    unrecorded = {".", *checkpoint.own_files(), *_OF_A_MANAGER}
     recorded = _provenance_of(checkpoint).get("files") or {}
 
     def is_ours(file: Entry) -> bool:
         name = os.path.relpath(file.path, checkpoint.path)
-        if name in own or name.endswith(".DS_Store"):
+        if name in unrecorded or name.endswith(".DS_Store"):
             return True
         if name not in recorded:
             return False
         if recorded[name] is not None:
             return recorded[name] == fingerprint(file)
-        # It was written, and not copied. If it holds weights, it has provenance too.
+        # The file was written, not copied. If it holds weights, it has provenance too.
         return formats.by_suffix(file.path) is None or is_an_output(file)
 
     return [name for name, file in old.files().items() if not is_ours(file)]

@@ -3,7 +3,7 @@
 import collections
 import math
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from optax_ema_ext._checkpoints.outputs import _provenance
 from optax_ema_ext._checkpoints.rules._roles import Kind
@@ -13,9 +13,12 @@ from optax_ema_ext._checkpoints.stored import _names
 from optax_ema_ext._checkpoints.stored._checkpoint import Checkpoint
 from optax_ema_ext._checkpoints.stored._contents import Fate, FileKind
 from optax_ema_ext._util import _keys, _messages
+from optax_ema_ext._util._keys import Key
 
 _WIDTHS = (0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.2, 0.25)
 _ROWS = 24  # The most rows in a table.
+_FIRST_ROWS = 4  # The rows that a shortened table keeps of its start.
+_NAMES = 12  # The most names that are listed without joining those that are alike.
 _METRICS = 4  # The most metrics that are shown beside the steps.
 _FILES = {
     "Every folder output copies": [FileKind.COMPANION],
@@ -24,6 +27,10 @@ _FILES = {
     "Weights that are neither averaged nor copied": [FileKind.WEIGHTS],
     "No output copies": [FileKind.UNRELATED],
 }
+_OVERRULED_FILES = {
+    "--include copies": Fate.COPIED,
+    "--exclude leaves out": Fate.LEFT_OUT,
+}
 
 
 def describe(
@@ -31,30 +38,59 @@ def describe(
 ) -> str:
     """Describes the steps of a run, and its newest readable checkpoint."""
     last = _points.newest_readable(points)
-    weights = [k for k in last.paths if last.roles[k].kind is Kind.WEIGHT]
-    count = sum(math.prod(last.specs[key].shape) for key in weights)
-    head = [f"{last.checkpoint.path}: {count:,} weights in {len(weights):,} arrays"]
-    sections = [head, _steps(points, is_whole_run), _leaves(last), _files(last)]
-    if provenance := last.checkpoint.provenance():
-        made = shortened(_provenance.describe(provenance))
-        if last.metrics:
-            made.append("The metrics below are the original run's, not this average's.")
-        sections.insert(1, made)
-    head += notes
-    if widths := list(last.tracked.averages):
+    head = [_headline(last), *notes]
+    leaves = _leaves(last)
+    origin = _origin(last)
+    errors = []
+    widths = list(last.tracked.averages)
+    if widths:
         head.append(f"tracked sigma_rels {widths}, every {last.tracked.every}")
         used = points if step is None else points[: _points.index(points, step) + 1]
-        rows = [(x, f"{_fitting.fit(used, 'sigma_rel', x).error:.2g}") for x in _WIDTHS]
-        title = "sigma_rel", "expected error, over the distance to live weights"
-        sections.append(_messages.table([title, *rows], "><"))
-    paragraphs = ("\n".join(map(_messages.printable, lines)) for lines in sections)
-    return "\n\n".join(filter(None, paragraphs))
+        errors = _expected_errors(used)
+    steps = _steps(points, is_whole_run)
+    paragraphs = []
+    for lines in (head, origin, steps, leaves, _files(last), errors):
+        paragraph = "\n".join(map(_messages.printable, lines))
+        if paragraph:
+            paragraphs.append(paragraph)
+    return "\n\n".join(paragraphs)
+
+
+def _headline(point: Point) -> str:
+    weights = [key for key in point.paths if point.roles[key].kind is Kind.WEIGHT]
+    count = sum(math.prod(point.specs[key].shape) for key in weights)
+    return f"{point.checkpoint.path}: {count:,} weights in {len(weights):,} arrays"
+
+
+def _origin(point: Point) -> list[str]:
+    """The lines that say what made a checkpoint, if it is one of our outputs."""
+    provenance = point.checkpoint.provenance()
+    if not provenance:
+        return []
+    lines = shortened(_provenance.describe(provenance))
+    if point.metrics:
+        lines.append("The metrics below are the original run's, not this average's.")
+    return lines
+
+
+def _expected_errors(points: Sequence[Point]) -> list[str]:
+    """A table of how well a tracked run can rebuild averages of some usual widths."""
+    rows: list[Sequence[object]] = [
+        ("sigma_rel", "expected error, over the distance to live weights")
+    ]
+    for width in _WIDTHS:
+        error = _fitting.fit(points, "sigma_rel", width).error
+        rows.append((width, f"{error:.2g}"))
+    return _messages.table(rows, "><")
 
 
 def shortened(rows: Sequence[str]) -> list[str]:
+    """The rows of a table. If there are too many, a count replaces the middle ones."""
     if len(rows) <= _ROWS:
         return list(rows)
-    return [*rows[:4], f" ...  {len(rows) - _ROWS + 1:,} more", *rows[5 - _ROWS :]]
+    last_rows = _ROWS - _FIRST_ROWS - 1
+    hidden = len(rows) - _FIRST_ROWS - last_rows
+    return [*rows[:_FIRST_ROWS], f" ...  {hidden:,} more", *rows[-last_rows:]]
 
 
 def _starred(name: str) -> str:
@@ -63,33 +99,38 @@ def _starred(name: str) -> str:
 
 
 def listed(names: Sequence[str]) -> str:
-    """All the names. In a long list, those that differ in a number are joined."""
-    return ", ".join(dict.fromkeys(map(_starred, names)) if len(names) > 12 else names)
+    """All the names. In a long list, the names that differ in a number are joined."""
+    if len(names) <= _NAMES:
+        return ", ".join(names)
+    distinct = dict.fromkeys(map(_starred, names))
+    return ", ".join(distinct)
 
 
 def folders(checkpoint: Checkpoint, names: Collection[str]) -> list[str]:
     """Names these files briefly. A folder stands for all that it holds."""
     paths = {name: tuple(name.split("/")) for name in checkpoint.files}
     chosen = [paths.pop(name) for name in names]
-    tops = _names.subtrees(chosen, paths.values())
-    return [
-        x + "/" * (x not in names or checkpoint.files[x].entry.is_dir) for x in tops
-    ]
+    labels = []
+    for top in _names.subtrees(chosen, paths.values()):
+        is_folder = top not in names or checkpoint.files[top].entry.is_dir
+        labels.append(f"{top}/" if is_folder else top)
+    return labels
 
 
 def _steps(points: Sequence[Point], is_whole_run: bool) -> Iterator[str]:
+    """A table of the steps with their main metrics, and the other metrics' names."""
     rows = points[-1].rows(points, is_whole_run)
     metrics = _points.metrics(points)
-    names = sorted({name for own in metrics.values() for name in own}, key=_interest)
-    shown, table = names[:_METRICS], []
+    names = sorted(_points.metric_names(metrics), key=_interest)
+    shown = names[:_METRICS]
+    table: list[Sequence[object]] = [("step", *shown, points[-1].noun)]
     for step, name in rows:
-        own = metrics.get(step, {})
-        table.append(
-            (step, *(f"{own[k]:.6g}" if k in own else "" for k in shown), name)
-        )
-    title = "step", *shown, points[-1].noun
-    yield from shortened(_messages.table([title, *table], ">" * len(shown) + "><"))
-    if others := names[_METRICS:]:
+        values = metrics.get(step, {})
+        cells = [f"{values[x]:.6g}" if x in values else "" for x in shown]
+        table.append((step, *cells, name))
+    yield from shortened(_messages.table(table, ">" * len(shown) + "><"))
+    others = names[_METRICS:]
+    if others:
         yield f"Other metrics: {', '.join(others)}"
 
 
@@ -100,37 +141,50 @@ def _interest(name: str) -> tuple[bool, bool, str]:
 
 def _leaves(point: Point) -> list[str]:
     """Each subtree's size and role, in as much detail as a table has room for."""
-    short = _starred if len(point.paths) >= _ROWS else str
-    leaves = [
-        (short(_keys.spell(_names.parts(key))).split("/"), point.roles[key], key)
-        for key in point.paths
-    ]
+    paths = {}
+    for key in point.paths:
+        path = _keys.spell(_names.parts(key))
+        if len(point.paths) >= _ROWS:
+            path = _starred(path)
+        paths[key] = path.split("/")
     shallowest = len(_names.parts([point.options.root or ""])) + 1
+    depth = max(shallowest, *map(len, paths.values()))
+    groups = _grouped(point, paths, depth, shallowest)
+    while len(groups) >= _ROWS and depth > shallowest:
+        depth -= 1
+        groups = _grouped(point, paths, depth, shallowest)
+    rows: list[Sequence[object]] = [("MB", "arrays", "path", "role", "why")]
+    for (path, kind, reason), sizes in sorted(groups.items()):
+        rows.append((f"{sum(sizes) / 1e6:,.1f}", len(sizes), path, kind, reason))
+    return _messages.table(rows, ">><<<")
 
-    def grouped(depth: int) -> dict[tuple[str, ...], list[int]]:
-        groups = collections.defaultdict(list)
-        for path, (kind, reason), key in leaves:
-            end = min(depth, shallowest + 1) if kind is Kind.OPTIMIZER else depth
-            size = point.specs[key].nbytes if key in point.specs else 0
-            groups[_keys.spell(path[:end]), kind.value, reason].append(size)
-        return groups
 
-    tables = map(grouped, range(max(len(x[0]) for x in leaves), shallowest, -1))
-    groups = next((x for x in tables if len(x) < _ROWS), grouped(shallowest))
-    rows = [(f"{sum(x) / 1e6:,.1f}", len(x), *k) for k, x in sorted(groups.items())]
-    return _messages.table([("MB", "arrays", "path", "role", "why"), *rows], ">><<<")
+def _grouped(
+    point: Point, paths: Mapping[Key, list[str]], depth: int, shallowest: int
+) -> dict[tuple[str, str, str], list[int]]:
+    """The leaves' sizes in bytes, by the first `depth` names of their path, and role.
+
+    An optimizer's state is shown at most one level below `shallowest`.
+    """
+    groups = collections.defaultdict(list)
+    for key, path in paths.items():
+        kind, reason = point.roles[key]
+        end = min(depth, shallowest + 1) if kind is Kind.OPTIMIZER else depth
+        size = point.specs[key].nbytes if key in point.specs else 0
+        groups[_keys.spell(path[:end]), kind.value, reason].append(size)
+    return groups
 
 
 def _files(point: Point) -> Iterator[str]:
-    files, chosen = point.checkpoint.files, point.file_fates
-    groups = {
-        title: [k for k, x in files.items() if x.kind in kinds and k not in chosen]
-        for title, kinds in _FILES.items()
-    }
-    groups["--include copies"] = [k for k, x in chosen.items() if x is Fate.COPIED]
-    groups["--exclude leaves out"] = [
-        k for k, x in chosen.items() if x is Fate.LEFT_OUT
-    ]
+    """A line for each group of side files, which says what outputs do with them."""
+    files = point.checkpoint.files
+    overruled = point.file_fates
+    others = [name for name in files if name not in overruled]
+    groups = {}
+    for title, kinds in _FILES.items():
+        groups[title] = [name for name in others if files[name].kind in kinds]
+    for title, fate in _OVERRULED_FILES.items():
+        groups[title] = [name for name in overruled if overruled[name] is fate]
     for title, names in groups.items():
         if names:
             yield f"{title}: {listed(folders(point.checkpoint, names))}."

@@ -20,6 +20,8 @@ from optax_ema_ext._checkpoints.storage._storage import Entry
 from optax_ema_ext._checkpoints.stored._checkpoint import Checkpoint, Unreadable
 from optax_ema_ext._checkpoints.stored._contents import Contents, Fate, FileKind, Sink
 
+_FILE_THREADS = 4  # How many side files are copied or hashed at once.
+
 
 def destination(
     plan: Plan,
@@ -33,34 +35,54 @@ def destination(
     `inputs` are the paths that the user gave, which the output must not overlap.
     """
     _installation.check_writing()
-    template, used = plan.inputs[-1].checkpoint, {x.checkpoint for x in plan.inputs}
-    component, files = template.component(contents), {}
-    start = len(component)
+    template = plan.inputs[-1].checkpoint
+    files = _checkpoint_files(template, contents)
+    if contents.drop_in:
+        run = template.path.parent
+        named_run = Entry(run, is_dir=True) if run in inputs else None
+        for name, file in template.run_files(named_run).items():
+            files[f"../{name}"] = file
+    protected = [*inputs, *_paths_read(plan)]
+    return Destination(path, contents.is_file, protected, files, overwrite)
+
+
+def _checkpoint_files(
+    template: Checkpoint, contents: Contents
+) -> dict[str, Entry | None]:
+    """The new checkpoint's files, each with its source, or None if it is written."""
+    component = template.component(contents)
+    files = {}
     for name, fate in template.fates(contents).items():
+        new_name = name[len(component) :]
         if fate is Fate.WRITTEN:
-            files[name[start:]] = None
+            files[new_name] = None
         elif fate is Fate.COPIED:
             entry = template.files[name].entry
-            inner = {f"/{k}": x for k, x in entry.files().items()}
-            for ending, file in (inner if entry.is_dir else {"": entry}).items():
-                files[name[start:] + ending] = file
-    run = template.path.parent
-    if contents.drop_in:
-        notes = template.run_files(Entry(run, True) if run in inputs else None)
-        files |= {f"../{name}": file for name, file in notes.items()}
-    # An input's files may be links that lead anywhere.
-    entries = [x for checkpoint in used for x in checkpoint.entry.listed()]
-    linked = [x.path for x in entries if os.path.islink(x.path)]
-    inputs = [*inputs, *(x.entry.path for x in used), *linked]
-    return Destination(path, contents.is_file, inputs, files, overwrite)
+            if entry.is_dir:
+                for inner_name, file in entry.files().items():
+                    files[f"{new_name}/{inner_name}"] = file
+            else:
+                files[new_name] = entry
+    return files
+
+
+def _paths_read(plan: Plan) -> list[epath.Path]:
+    """A plan's checkpoints, and the links in them, which may lead anywhere."""
+    checkpoints = {view.checkpoint for view in plan.inputs}
+    paths = [checkpoint.entry.path for checkpoint in checkpoints]
+    for checkpoint in checkpoints:
+        paths += [x.path for x in checkpoint.entry.listed() if os.path.islink(x.path)]
+    return paths
 
 
 def write(
     plan: Plan, contents: Contents, output: Destination, progress: Progress | None
 ) -> None:
     """Every process of the team writes its part, and process 0 publishes the whole."""
-    team, template = contents.team, plan.inputs[-1].checkpoint
-    if team.count > 1 and (output.is_file or isinstance(template, SingleFile)):
+    team = contents.team
+    template = plan.inputs[-1].checkpoint
+    has_one_writer = output.is_file or isinstance(template, SingleFile)
+    if team.count > 1 and has_one_writer:
         alone = dataclasses.replace(contents, team=team.alone())
         team.first(lambda: write(plan, alone, output, progress))
         return
@@ -89,28 +111,27 @@ def _fill(
     output: Destination,
     progress: Progress | None,
 ) -> None:
-    team, template = contents.team, plan.inputs[-1].checkpoint
+    """Writes the arrays and the side files of an output into `work`, and commits."""
+    team = contents.team
+    template = plan.inputs[-1].checkpoint
     place = work / contents.provenance.get("drop_in", "")
-    copies = {
-        name: file for name, file in output.files.items() if file or name[:3] == "../"
-    }
 
     def open_sink() -> Sink:
-        if team.index:
+        if team.index != 0:
             output.check_shared(work)
-        if kind := formats.by_suffix(output.path):
-            return kind.create(place, contents, template)
+        file_format = formats.by_suffix(output.path)
+        if file_format:
+            return file_format.create(place, contents, template)
         return template.sink(place, contents)
 
     def copy(name: str) -> None:
         team.check()
-        path = work / name[3:] if name.startswith("../") else place / name
-        file.copy_to(path) if (file := copies[name]) else _storage.write(path, b"")
+        _copy(name, output.files[name], work, place)
 
     def finish() -> None:
-        sizes = {name: file.size if file else 0 for name, file in copies.items()}
+        sizes = _sizes_to_copy(output)
         with template.reading("a file to copy"):
-            _concurrency.each(copy, team.share(sizes), 4)
+            _concurrency.each(copy, team.share(sizes), _FILE_THREADS)
             sink.finish()
         template.verify()  # The copies were read after the engine's own check.
 
@@ -130,6 +151,27 @@ def _fill(
     team.first(commit)
 
 
+def _sizes_to_copy(output: Destination) -> dict[str, int]:
+    """The bytes of each file that the sink does not write itself."""
+    sizes = {}
+    for name, source in output.files.items():
+        if source:
+            sizes[name] = source.size
+        elif name.startswith("../"):  # This is an empty file beside the checkpoint.
+            sizes[name] = 0
+    return sizes
+
+
+def _copy(name: str, source: Entry | None, work: epath.Path, place: epath.Path) -> None:
+    """Copies a file into the checkpoint at `place`, or for "../name" into `work`."""
+    is_beside = name.startswith("../")
+    path = work / name.removeprefix("../") if is_beside else place / name
+    if source:
+        source.copy_to(path)
+    else:
+        _storage.write(path, b"")
+
+
 def _recorded(
     output: Destination, template: Checkpoint, contents: Contents
 ) -> dict[str, str | None]:
@@ -143,21 +185,23 @@ def _recorded(
             sources[name] = original.entry  # A config may get another dtype.
             of_the_store.discard(name)
 
-    def mark(name: str) -> str | None:
+    def fingerprint(name: str) -> str | None:
         file = sources[name]
-        return file and _replacing.fingerprint(file)
+        return _replacing.fingerprint(file) if file else None
 
     names = sorted(sources.keys() - of_the_store)
-    return dict(zip(names, _concurrency.each(mark, names, 4), strict=True))
+    fingerprints = _concurrency.each(fingerprint, names, _FILE_THREADS)
+    return dict(zip(names, fingerprints, strict=True))
 
 
 def _reopen(place: epath.Path, contents: Contents, path: epath.Path) -> None:
     """Checks that what was written opens, before it replaces anything."""
     cause = "it holds other arrays than were written."
     try:
-        written = formats.identify(_storage.look_up(place) or Entry(place, False))
-        found = written.view(written.leaves).specs.values()
-        if sorted(map(repr, found)) == sorted(map(repr, contents.specs.values())):
+        entry = _storage.look_up(place) or Entry(place, is_dir=False)
+        written = formats.identify(entry)
+        specs = written.view(written.leaves).specs.values()
+        if sorted(map(repr, specs)) == sorted(map(repr, contents.specs.values())):
             return
     except Unreadable as error:
         cause = f"it {error.problem}"
