@@ -1,1 +1,1 @@
-"""The one search. A strategy proposes candidates, and `Trials` has them scored."""
+"""The search. A strategy proposes candidates, and `Trials` has them scored."""

@@ -30,7 +30,7 @@ class Task(NamedTuple):
     """A written candidate to score.
 
     Attributes:
-      path: Where it is.
+      path: Where the candidate is.
       name: Its name, such as "last=4".
       step: Its last step.
       job: A number that no other running evaluation has.
@@ -46,10 +46,11 @@ class Command:
     """A command with `{}` for a path. Threads may share it.
 
     Args:
-      text: The command. It is an error if that could never work.
+      text: The command. It is an error if the command could never work.
       score: The name of the number to read from its output, if there is one.
       pattern: A regular expression that reads the number instead.
-      is_parallel: Whether several run at once. Then each line of theirs gets a label.
+      is_parallel: Whether several evaluations run at once. Then each line that they
+        print gets a label.
       is_logged: Whether each line gets the time and the step too.
     """
 
@@ -82,17 +83,12 @@ class Command:
         self._is_parallel = is_parallel
         self._is_logged = is_logged
         self._running: set[int] = set()
-        self._lock, self._is_stopped = threading.Lock(), False
+        self._lock = threading.Lock()
+        self._is_stopped = False
 
     def __call__(self, task: Task) -> Score:
         """Scores one candidate. What the command prints goes to our standard error."""
-        values = {
-            None: task.path,
-            "name": task.name,
-            "job": task.job,
-            "step": task.step,
-        }
-        words = [_PLACEHOLDER.sub(lambda x: str(values[x[1]]), x) for x in self._words]
+        words = [_filled_in(word, task) for word in self._words]
         child = self._start(words)
         output: list[bytes] = []
         errors = collections.deque[bytes](maxlen=_ERROR_READS)
@@ -106,7 +102,7 @@ class Command:
         status = child.wait()
         self._running.discard(child.pid)
         for reader in readers:
-            reader.join(1)  # A process that it left behind may hold the pipe for long.
+            reader.join(1)  # A process that the child left behind may hold the pipe.
         if self._is_stopped:  # It may have printed the score of a part of its data.
             raise InterruptedError("The search was stopped.")
         if status:
@@ -131,11 +127,15 @@ class Command:
             return child
 
     def _labeller(self, task: Task) -> Callable[[], str] | None:
+        """What gives the label for a line of the task's output, if lines get one."""
         if self._is_logged:
             return lambda: f"{time.strftime(TIME)} [step {task.step}, {task.name}] "
-        return (lambda: f"[{task.name}] ") if self._is_parallel else None
+        if self._is_parallel:
+            return lambda: f"[{task.name}] "
+        return None
 
     def _read(self, output: str, errors: str) -> Score:
+        """The score in `output`. `errors` only serves to explain a missing score."""
         try:
             return _scores.from_text(output, self._score, self._pattern)
         except _scores.NotPrinted:
@@ -150,26 +150,44 @@ class Command:
     def stop(self) -> None:
         """Ends the evaluations and all that they started, to free their GPUs."""
         with self._lock:
-            self._is_stopped, groups = True, list(self._running)
+            self._is_stopped = True
+            groups = list(self._running)
         family = []
         for pid in groups:
             with contextlib.suppress(psutil.Error):
-                family += [psutil.Process(pid), *psutil.Process(pid).children(True)]
+                child = psutil.Process(pid)
+                family += [child, *child.children(recursive=True)]
         for number in (signal.SIGTERM, signal.SIGKILL):
-            for pid in groups:
-                with contextlib.suppress(OSError):
-                    os.killpg(pid, number)
-            for process in family:  # A second signal could cut its cleaning up short.
-                with contextlib.suppress(OSError, psutil.Error):
-                    if os.getpgid(process.pid) not in groups:
-                        process.send_signal(number)
+            _signal_each_once(number, groups, family)
             deadline = time.monotonic() + _GRACE
             while any(map(_is_alive, family)) and time.monotonic() < deadline:
                 time.sleep(0.02)
 
 
+def _filled_in(word: str, task: Task) -> str:
+    """A word of the command, with the task's values in place of its placeholders."""
+    values = {None: task.path, "name": task.name, "job": task.job, "step": task.step}
+    return _PLACEHOLDER.sub(lambda match: str(values[match[1]]), word)
+
+
+def _signal_each_once(
+    number: int, groups: list[int], family: list[psutil.Process]
+) -> None:
+    """Signals the process groups, and the members of `family` that have left them.
+
+    A second signal could cut a process's cleaning up short.
+    """
+    for pid in groups:
+        with contextlib.suppress(OSError):
+            os.killpg(pid, number)
+    for process in family:
+        with contextlib.suppress(OSError, psutil.Error):
+            if os.getpgid(process.pid) not in groups:
+                process.send_signal(number)
+
+
 def _is_alive(process: psutil.Process) -> bool:
-    """It does not reap a process, since `Popen` would then take it for a success."""
+    """Checks without reaping, since `Popen` takes a reaped process for a success."""
     try:
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
@@ -177,7 +195,10 @@ def _is_alive(process: psutil.Process) -> bool:
 
 
 def _decoded(reads: MutableSequence[bytes], task: Task) -> str:
-    """The path has digits, and may have the score's name, so it must not be read."""
+    """The output as text, without the candidate's path.
+
+    The path has digits, and may have the score's name, so it could pass for a score.
+    """
     return b"".join(reads).decode(errors="replace").replace(task.path, "PATH")
 
 
@@ -198,7 +219,7 @@ def _pass_on(
 
 
 def _labelled(lines: list[str], label: str) -> str:
-    """Of a progress bar that redraws itself, only the last state is shown."""
+    """Puts the label before each line. A progress bar shows only its last state."""
     states = (line.rstrip("\r").rpartition("\r")[2] for line in lines)
     return "".join(f"{label}{state}\n" for state in states)
 

@@ -4,6 +4,7 @@ A bucket can only replace a whole object. So there, a line is added by a conditi
 write, and once an object is large the lines go on in "NAME.part-2", and so on.
 """
 
+import codecs
 from collections.abc import Iterator
 
 from etils import epath
@@ -14,7 +15,7 @@ PART_SIZE = 2**18  # Bytes.
 
 
 class Lines:
-    """Making this object checks that the file can be written, and makes it."""
+    """A file of lines. Opening it makes it if need be, and checks that it is usable."""
 
     def __init__(self, path: epath.Path) -> None:
         self.path = path
@@ -40,10 +41,13 @@ class Lines:
     def read(self) -> Iterator[tuple[epath.Path, int, bytes]]:
         """Each line that is not blank, with its file and its number there."""
         number = 1
-        while (data := _storage.read_if_there(self._part(number))) is not None:
-            self._newest = number
+        while True:
             path = self._part(number)
-            lines = data.removeprefix(b"\xef\xbb\xbf").split(b"\n")
+            data = _storage.read_if_there(path)
+            if data is None:
+                return
+            self._newest = number
+            lines = data.removeprefix(codecs.BOM_UTF8).split(b"\n")
             for index, line in enumerate(lines, 1):
                 if line.strip():
                     yield path, index, line.strip()
@@ -57,6 +61,7 @@ class Lines:
             pass  # Another writer was quicker, or the part was full.
 
     def _try_adding(self, line: bytes) -> bool:
+        """Adds a line to the newest part in a bucket, and says whether that worked."""
         path = self._part(self._newest)
         old = _storage.read_if_there(path)
         kept = old or b""

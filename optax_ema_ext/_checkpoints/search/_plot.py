@@ -4,7 +4,7 @@ import collections
 import contextlib
 import io
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from optax_ema_ext._checkpoints.search._record import StepScores
@@ -13,10 +13,12 @@ from optax_ema_ext._checkpoints.storage import _storage
 from optax_ema_ext._checkpoints.storage._storage import Location
 
 _AXES = {"last": "checkpoints averaged", "sigma_rel": "width (sigma_rel)"}
+_MIX_AXIS = "share of the second input"
+_NO_AXIS = ""  # For the candidates that lie on no curve.
 
 
 class Plot:
-    """A PNG or SVG file. Making this object checks that one can be written."""
+    """A PNG or SVG file. Making this object checks that the file can be written."""
 
     def __init__(self, location: Location) -> None:
         self._path = _storage.locate(location)
@@ -37,6 +39,7 @@ class Plot:
 
     @contextlib.contextmanager
     def _panels(self, count: int, label: str) -> Iterator[Any]:
+        """Gives a row of panels to draw in, and then writes the file."""
         figure = self._figure((4 + 2.5 * count, 3.6), layout="constrained")
         panels = figure.subplots(1, count, sharey=True, squeeze=False)[0]
         panels[0].set_ylabel(label, parse_math=False)
@@ -61,33 +64,42 @@ class Plot:
                 panel.plot(steps, [row.score.value for row in rows], ".-", label=name)
             panel.set_xlabel("step")
 
-    def search(self, found: Search) -> None:
+    def search(self, result: Search) -> None:
         """Windows, widths and mixes get a curve each, and other candidates a dot."""
-        curves = collections.defaultdict(dict)
-        is_mix = any(
-            re.fullmatch(r"weights=[^,]+,0\.\d+", str(x)) for x in found.scores
-        )
-        for name in found.scores:
-            target, _, value = str(name).partition("=")
-            if is_mix or (target in _AXES and re.fullmatch(r"[\d.]+", value)):
-                axis = _AXES.get(target, "share of the second input")
-                curves[axis][name] = float(value.rpartition(",")[2])
-            else:
-                curves[""][name] = len(curves[""])
-        with self._panels(len(curves), found.label) as panels:
+        curves = _places_by_axis(result.scores)
+        with self._panels(len(curves), result.label) as panels:
             for panel, (axis, places) in zip(panels, curves.items(), strict=True):
-                names = sorted(places, key=places.__getitem__)
-                xs, ys = [places[x] for x in names], [found.scores[x] for x in names]
-                panel.plot(xs, ys, "o-" if axis else "o")
-                panel.set_xlabel(axis)
-                if axis in _AXES.values():
-                    panel.set_xscale("log", base=2)
-                    panel.xaxis.set_major_formatter("{x:g}")
-                elif not axis:
-                    style = {"rotation": 30, "ha": "right", "parse_math": False}
-                    panel.set_xticks(xs, list(map(str, names)), **style)
-                if found.name in places:
-                    panel.plot(places[found.name], found.score, "C3*", markersize=14)
-            panels[0].plot(
-                [], [], "C3*", label=f"best: {found.name}, {found.score:.5g}"
-            )
+                _draw(panel, axis, places, result)
+            legend = f"best: {result.name}, {result.score:.5g}"
+            panels[0].plot([], [], "C3*", label=legend)
+
+
+def _places_by_axis(names: Collection[str]) -> dict[str, dict[str, float]]:
+    """For the label of each horizontal axis, where its candidates lie, by name."""
+    curves = collections.defaultdict(dict)
+    is_mix = any(re.fullmatch(r"weights=[^,]+,0\.\d+", str(x)) for x in names)
+    for name in names:
+        target, _, value = str(name).partition("=")
+        if is_mix or (target in _AXES and re.fullmatch(r"[\d.]+", value)):
+            axis = _AXES.get(target, _MIX_AXIS)
+            curves[axis][name] = float(value.rpartition(",")[2])
+        else:
+            curves[_NO_AXIS][name] = len(curves[_NO_AXIS])
+    return curves
+
+
+def _draw(panel: Any, axis: str, places: Mapping[str, float], result: Search) -> None:
+    """Draws the candidates of one axis, with a star on the search's best."""
+    names = sorted(places, key=lambda name: places[name])
+    positions = [places[name] for name in names]
+    scores = [result.scores[name] for name in names]
+    panel.plot(positions, scores, "o" if axis == _NO_AXIS else "o-")
+    panel.set_xlabel(axis)
+    if axis in _AXES.values():
+        panel.set_xscale("log", base=2)
+        panel.xaxis.set_major_formatter("{x:g}")
+    elif axis == _NO_AXIS:
+        labels = [str(name) for name in names]
+        panel.set_xticks(positions, labels, rotation=30, ha="right", parse_math=False)
+    if result.name in places:
+        panel.plot(places[result.name], result.score, "C3*", markersize=14)

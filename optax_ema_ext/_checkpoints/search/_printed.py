@@ -24,7 +24,7 @@ class Printed(NamedTuple):
 
 
 def structures(text: str) -> Iterator[Printed]:
-    """Those that can be parsed whole, in order. What is inside one is not repeated."""
+    """The outermost dicts and lists of dicts that can be parsed whole, in order."""
     for start, end in _outermost_brackets(text):
         if _HOLDS_A_DICT.match(text, start):
             with contextlib.suppress(*_FAILURES):
@@ -32,7 +32,7 @@ def structures(text: str) -> Iterator[Printed]:
 
 
 def _outermost_brackets(text: str) -> list[tuple[int, int]]:
-    """The span of each pair that no other pair holds. A lone bracket is ignored."""
+    """The span of each outermost pair of brackets. A lone bracket is ignored."""
     opened: list[int] = []
     spans: list[tuple[int, int]] = []
     for token in _TOKEN.finditer(text):
@@ -47,6 +47,7 @@ def _outermost_brackets(text: str) -> list[tuple[int, int]]:
 
 
 def _parse(source: str) -> Any:
+    """Reads JSON, or else what Python's `print` writes."""
     try:
         return json.loads(source)
     except ValueError:

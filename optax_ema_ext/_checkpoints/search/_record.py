@@ -19,7 +19,8 @@ from optax_ema_ext._checkpoints.stored import _checkpoint
 
 FORMAT = 1
 LIVE = "last=1"  # The name of the candidate that is the live weights.
-_START = b'{"format": '
+_START = b'{"format": '  # How every line begins.
+_LATER_FORMATS = range(FORMAT + 1, 99)
 _FIELDS = {
     "format": int,
     "step": int,
@@ -40,7 +41,7 @@ class Row(NamedTuple):
       name: The candidate's name.
       score: What the evaluation gave.
       inputs: A hash of what the candidate was made from.
-      step_hash: The hash that a history has of that step's weights, if one has.
+      step_hash: The hash that a history has of that step's weights, if any.
     """
 
     step: int
@@ -62,26 +63,26 @@ def digest(data: object) -> str:
 
 
 def inputs_of(recipe: Recipe) -> str:
-    """Changes if a weight in the recipe does, or if an input is written again."""
+    """A hash that changes with a recipe's weights, and if an input is written again."""
     terms = {**recipe.terms, (recipe.last, "the rest"): 1.0}
     points = list(dict.fromkeys(point for point, _ in terms))
-    marks = dict(
-        zip(points, _concurrency.each(lambda x: x.identity, points), strict=True)
-    )
-    return digest(
-        [(marks[point], column, f"{x:.9g}") for (point, column), x in terms.items()]
-    )
+    identities = _concurrency.each(lambda point: point.identity, points)
+    identity_of = dict(zip(points, identities, strict=True))
+    described = []
+    for (point, column), weight in terms.items():
+        described.append((identity_of[point], column, f"{weight:.9g}"))
+    return digest(described)
 
 
 def best_of(rows: Iterable[Row], mode: str) -> Row | None:
-    """The first of the best. NaN never wins."""
+    """The first row with the best score. NaN never wins."""
     valid = (row for row in rows if not math.isnan(row.score.value))
     choose = min if mode == "min" else max
     return choose(valid, key=lambda row: row.score.value, default=None)
 
 
 class Record:
-    """Opening one checks that it can be written, and that it is of this search.
+    """A file of scores. Opening it checks that it is writable, and of this search.
 
     Args:
       location: The file, which is made if it is missing.
@@ -105,9 +106,11 @@ class Record:
             fields = _fields_in(line, path, number)
             if fields:
                 self._check_setup(fields["setup"], self._setup.keys() - {"run"})
-                self.rows.append(_decode(fields))
-                by_run[str(fields["setup"].get("run"))].append(self.rows[-1])
+                row = _decode(fields)
+                self.rows.append(row)
+                by_run[str(fields["setup"].get("run"))].append(row)
         for run, rows in by_run.items():
+            # Rows that name another folder count if they are of this run's saves.
             has_moved = saves and any(saves.knows(x.step, x.step_hash) for x in rows)
             if not has_moved:
                 self._check_setup({"run": run}, ["run"])
@@ -122,11 +125,16 @@ class Record:
                 )
 
     def find(self, recipe: Recipe) -> Score | None:
+        """The latest score of a candidate with the same inputs and weights."""
         inputs = inputs_of(recipe)
-        return next((x.score for x in reversed(self.rows) if x.inputs == inputs), None)
+        for row in reversed(self.rows):
+            if row.inputs == inputs:
+                return row.score
+        return None
 
     def add(self, row: Row) -> None:
-        self._lines.add(json.dumps(_encode(row) | {"setup": self._setup}).encode())
+        fields = _encode(row) | {"setup": self._setup}
+        self._lines.add(json.dumps(fields).encode())
         self.rows.append(row)
 
     def curve(self, mode: str, saves: Saves | None) -> dict[int, StepScores]:
@@ -142,7 +150,10 @@ class Record:
         curve = {}
         for step, rows in sorted(by_step.items()):
             live = rows.get(LIVE)
-            best = best_of(filter(None, [live, *rows.values()]), mode)  # It wins a tie.
+            contenders = list(rows.values())
+            if live:  # The live weights come first, so that they win a tie.
+                contenders.insert(0, live)
+            best = best_of(contenders, mode)
             if best:
                 curve[step] = StepScores(live, best)
         return curve
@@ -156,13 +167,14 @@ def _may_be_another_save(earlier: Row | None, later: Row) -> bool:
 
 
 def _fields_in(line: bytes, path: epath.Path, number: int) -> dict[str, Any] | None:
+    """What a line holds, or None if it was cut short. Any other line is an error."""
     try:
         fields = json.loads(line)
     except ValueError:
         if _START.startswith(line[: len(_START)]):
             return None  # A search was killed while it wrote this line.
         fields = None
-    if isinstance(fields, dict) and fields.get("format") in range(FORMAT + 1, 99):
+    if isinstance(fields, dict) and fields.get("format") in _LATER_FORMATS:
         raise ValueError(f"A later release wrote {path}. Upgrade optax_ema_ext.")
     if not _checkpoint.has_form(fields, _FIELDS):
         raise ValueError(
@@ -172,7 +184,7 @@ def _fields_in(line: bytes, path: epath.Path, number: int) -> dict[str, Any] | N
 
 
 def _stored(number: float) -> float | str | None:
-    """JSON has no NaN and no infinity."""
+    """A number as JSON can hold it: NaN is None, and an infinity is text."""
     if math.isnan(number):
         return None
     return number if math.isfinite(number) else str(number)
@@ -191,7 +203,8 @@ def _encode(row: Row) -> dict[str, Any]:
         "label": row.score.label,
     }
     for name, number in row.score.others.items():
-        fields[_PREFIX + name if name in _RESERVED else name] = _stored(number)
+        field = _PREFIX + name if name in _RESERVED else name
+        fields[field] = _stored(number)
     if row.step_hash:
         fields["step_hash"] = row.step_hash
     return fields | {"inputs": row.inputs}
@@ -199,11 +212,12 @@ def _encode(row: Row) -> dict[str, Any]:
 
 def _decode(fields: Mapping[str, Any]) -> Row:
     others = {}
-    for name, stored in fields.items():
+    for field, stored in fields.items():
         is_number = isinstance(stored, int | float) or stored in (None, "inf", "-inf")
-        if is_number and name not in _RESERVED:
-            bare = name.removeprefix(_PREFIX)
-            others[bare if bare in _RESERVED else name] = _number(stored)
+        if is_number and field not in _RESERVED:
+            bare = field.removeprefix(_PREFIX)
+            name = bare if bare in _RESERVED else field
+            others[name] = _number(stored)
     score = Score(_number(fields["score"]), str(fields.get("label", "score")), others)
     return Row(
         fields["step"], fields["name"], score, fields["inputs"], fields.get("step_hash")

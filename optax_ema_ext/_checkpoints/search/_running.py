@@ -21,7 +21,7 @@ from optax_ema_ext._checkpoints.search._evaluation import Command, Task
 from optax_ema_ext._checkpoints.search._plot import Plot
 from optax_ema_ext._checkpoints.search._record import Record
 from optax_ema_ext._checkpoints.search._scores import Score
-from optax_ema_ext._checkpoints.search._trials import SKIPS, Search, Trials
+from optax_ema_ext._checkpoints.search._trials import SKIPS, Outcome, Search, Trials
 from optax_ema_ext._checkpoints.search._written import Written
 from optax_ema_ext._checkpoints.storage import _storage
 from optax_ema_ext._checkpoints.storage._storage import Location
@@ -63,7 +63,7 @@ class Evaluation(NamedTuple):
     is_logged: bool = False
 
     def scorer(self) -> Callable[[Task], Score]:
-        """It raises if the arguments could never work."""
+        """What scores one candidate. It raises if the arguments could never work."""
         evaluate = self.evaluate
         if isinstance(evaluate, str):
             is_parallel = self.jobs > 1
@@ -94,7 +94,7 @@ def setup_of_run(
 def setup_of_files(
     evaluation: Evaluation, form: Form, output: epath.Path
 ) -> dict[str, Any]:
-    """What the scores of written candidates depend on, too."""
+    """What the scores of written candidates depend on, beside `setup_of_run`."""
     is_command = isinstance(evaluation.evaluate, str)
     dtype = _exporting.checked_dtype(form.dtype)
     is_file = formats.by_suffix(output) is not None
@@ -114,6 +114,7 @@ def _open_record(
     request: Request,
     setup: Mapping[str, Any],
 ) -> Record | None:
+    """Opens the record, if the user named one, with the run added to `setup`."""
     if request.record is None:
         return None
     is_listed = inputs[0] in (x.checkpoint.path for x in points)
@@ -123,15 +124,17 @@ def _open_record(
 
 
 def _conclude(
-    trials: Trials, request: Request, found: Search, plot: Plot | None
+    trials: Trials, request: Request, result: Search, plot: Plot | None
 ) -> None:
+    """Shows the result to the request's `afterwards`, and draws the plot."""
     if request.afterwards and request.strategy is _strategies.window:
-        request.afterwards(trials, found)
+        request.afterwards(trials, result)
     if plot:
-        plot.search(found)
+        plot.search(result)
 
 
 def _call(evaluate: Callable[[Any], Any], average: Any, name: str | None) -> Score:
+    """Calls the user's function, and reads the score `name` from what it returns."""
     try:
         return _scores.from_value(evaluate(average), name)
     except StopIteration as error:  # It would silently end a loop over candidates.
@@ -142,18 +145,22 @@ def _call(evaluate: Callable[[Any], Any], average: Any, name: str | None) -> Sco
 
 
 def _built(builder: "Builder", recipes: Sequence[Recipe]) -> Iterator[Any]:
-    """Each average, or why it is skipped. A deleted input fails its whole pass."""
+    """Each average, or the error for which it is skipped.
+
+    A deleted input fails its whole pass, so the rest are then built one at a time.
+    """
     count = 0
     try:
         for average in builder.build(recipes, is_scored=True):
             count += 1
             yield average
-            del average
+            del average  # Frees its memory before the next average is built.
     except SKIPS as error:
         if len(recipes) == 1:
             yield error
-        for recipe in recipes[count:] if len(recipes) > 1 else ():
-            yield from _built(builder, [recipe])
+        else:
+            for recipe in recipes[count:]:
+                yield from _built(builder, [recipe])
 
 
 def in_memory(
@@ -163,20 +170,18 @@ def in_memory(
     evaluate: Callable[[Any], Any],
     request: Request,
 ) -> Search:
-    """See `Run.search`."""
+    """A search over averages that are built in memory; see `Run.search`."""
 
-    def outcome(average: Any) -> Any:
-        return (
-            average
-            if isinstance(average, SKIPS)
-            else _call(evaluate, average, request.score)
-        )
+    def outcome_of(average: Any) -> Outcome:
+        if isinstance(average, SKIPS):
+            return average
+        return _call(evaluate, average, request.score)
 
     def scorer(recipes: Sequence[Recipe], trials: Trials) -> None:
-        for recipe, found in zip(
-            recipes, map(outcome, _built(builder, recipes)), strict=True
-        ):
-            trials.note(recipe, found)
+        # Unlike a loop's variable, `map` holds no average while the next is built.
+        outcomes = map(outcome_of, _built(builder, recipes))
+        for recipe, outcome in zip(recipes, outcomes, strict=True):
+            trials.note(recipe, outcome)
 
     def open_record() -> None:
         if request.record is not None:
@@ -186,15 +191,17 @@ def in_memory(
 
     trials = Trials(points, scorer, request.mode, request.budget)
     team = Team(builder.is_shared)
-    has_plot = request.plot is not None and team.index == 0
-    plot = Plot(request.plot or "") if has_plot else None
-    if builder.is_shared:  # All must take the same turns, even if their scores differ.
-        trials.agree = lambda x: team.gather(float(x))[0]
+    plot = None
+    if request.plot is not None and team.index == 0:
+        plot = Plot(request.plot)
+    if builder.is_shared:
+        # All processes must take the same turns, even if their scores differ.
+        trials.agree = lambda number: team.gather(float(number))[0]
     team.first(open_record)
     request.strategy(trials)
-    found = trials.result()
-    _conclude(trials, request, found, plot)
-    return found
+    result = trials.result()
+    _conclude(trials, request, result, plot)
+    return result
 
 
 class OverFiles:
@@ -227,6 +234,7 @@ class OverFiles:
         self._setup = setup_of_files(evaluation, form, self._path)
 
     def _prepare(self, recipe: Recipe, path: epath.Path) -> _exporting.Job:
+        """Plans a candidate's export, with any copy of the newest checkpoint."""
         inputs = list(self._inputs)
         if self._live:
             inputs.append(self._live.checkpoint.path.parent)
@@ -236,14 +244,16 @@ class OverFiles:
         return _exporting.job(self._points, inputs, recipe, export)
 
     def _copy_newest(self) -> None:
-        """The trainer may delete it before the last drop-in candidate is written."""
+        """Copies the newest checkpoint, which every drop-in candidate is made from.
+
+        The trainer may delete the original before the last candidate is written.
+        """
         points = self.trials.points
         recipe = _mixing.resolve(points, _fitting.fit(points, "last", 1))
         path = self.written.new_path()
         export = _exporting.Request(path, Form(drop_in=True))
-        _exporting.job(points, self._inputs, recipe, export).write(
-            self.written.progress
-        )
+        job = _exporting.job(points, self._inputs, recipe, export)
+        job.write(self.written.progress)
         copied = _discovery.single(path / points[-1].checkpoint.path.name)
         self._live = Point(points[-1].step, copied, points[-1].options)
 
@@ -256,7 +266,8 @@ class OverFiles:
 
     def run(self, is_published: bool, overwrite: bool) -> Search:
         """The whole search. It first checks all that could fail after hours."""
-        points, request = self._points, self._request
+        points = self._points
+        request = self._request
         if request.strategy in (_strategies.soup, _strategies.interpolate):
             fit = _fitting.mean(points, "")
         else:
@@ -267,9 +278,9 @@ class OverFiles:
         plot = None if request.plot is None else Plot(request.plot)
         self.trials.record = _open_record(points, self._inputs, request, self._setup)
         with self.written:
-            found = self.choose()
+            result = self.choose()
             if is_published:
-                recipe = _mixing.resolve(points, found.fit)
-                found.export = self.written.publish(recipe, overwrite)
-        _conclude(self.trials, request, found, plot)
-        return found
+                recipe = _mixing.resolve(points, result.fit)
+                result.export = self.written.publish(recipe, overwrite)
+        _conclude(self.trials, request, result, plot)
+        return result

@@ -1,6 +1,5 @@
 """Reads a score from what an evaluation gives. What could be misread is refused."""
 
-import contextlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -40,6 +39,8 @@ _INDENT = re.compile(r"[\s*•-]+")
 _NUMBERED = re.compile(r"(?P<word>[^\W\d]+) (?P<number>\d+):? +$")
 _COUNTER = re.compile("step|epoch|iter|batch|update|^it$|^ep$", re.IGNORECASE)
 _SHOWN_LINES = 6
+_SHOWN_NAMES = 20
+_SHOWN_WIDTH = 200  # The most characters of one line that an error quotes.
 _REACH = 1000  # Of a very long line, so many characters on each side of a name count.
 _OR_A_PATTERN = "or pass --score_pattern (in Python, score_pattern=)"
 
@@ -66,11 +67,11 @@ class _Place(NamedTuple):
     """One mention of the score's name.
 
     Attributes:
-      name: The whole name or path, which ends in the one that was asked for.
-      value: The number after it, or None if no plain number follows.
+      name: The whole name or path, which ends in the name that was asked for.
+      value: The number after the name, or None if no plain number follows.
       line: The line, or all the lines of a dict.
-      start: Its offset in the output.
-      structure: The dict or list that holds it, if one does.
+      start: The mention's offset in the output.
+      structure: The dict or list that holds the mention, if any.
       has_digits: Whether something like a number follows, even if it is not plain.
     """
 
@@ -90,9 +91,10 @@ def from_value(result: Any, name: str | None) -> Score:
             raise TypeError(f"`evaluate` must return one number; got {result!r}.")
         return Score(value, name or "score", {})
     numbers = _numbers(dict(result))
-    matches = [x for x in numbers if name and _ends_with(x, name)]
     if name in numbers:
         matches = [name]
+    else:
+        matches = [path for path in numbers if name and _ends_with(path, name)]
     if len(matches) != 1:
         raise ValueError(
             f"`evaluate` returned a dict with the numbers {list(numbers)}. Pass one "
@@ -102,12 +104,15 @@ def from_value(result: Any, name: str | None) -> Score:
 
 
 def _as_float(value: Any) -> float | None:
+    """The one number in a scalar, a string or a list, or None if there is not one."""
     if isinstance(value, list):
         return _as_float(value[0]) if len(value) == 1 else None
     if isinstance(value, str):
         value = value.removesuffix("%")
-    with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError):
+    try:
         return float(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        return None
 
 
 def _leaves(data: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
@@ -129,17 +134,21 @@ def _numbers(data: Any) -> dict[str, float]:
     for path, leaf in _leaves(data):
         is_in_a_list = any(isinstance(x, int) for x in path[1:])
         is_array = isinstance(leaf, list) or getattr(leaf, "ndim", 0)
-        value = None if is_in_a_list or is_array else _as_float(leaf)
+        if is_in_a_list or is_array:
+            continue
+        value = _as_float(leaf)
         if value is not None:
             numbers[_keys.spell(path)] = value
     return numbers
 
 
 def _ends_with(path: str, name: str) -> bool:
+    """Whether `name` is the whole of `path`, or its end after a separator."""
     return path == name or path.endswith(tuple(mark + name for mark in "/.- "))
 
 
 def compile_pattern(pattern: str) -> re.Pattern[str]:
+    """Compiles the user's --score_pattern, which must have exactly one group."""
     example = r"as in --score_pattern='mean: (\S+)'"
     try:
         compiled = re.compile(pattern, re.MULTILINE)
@@ -171,31 +180,37 @@ def from_text(
         holder = place.structure or holder
     else:
         value, name = _on_the_last_line(text)
-    return Score(value, name or "score", _numbers(holder.data) if holder else {})
+    others = _numbers(holder.data) if holder else {}
+    return Score(value, name or "score", others)
 
 
 def is_mentioned(text: str, name: str | None, pattern: re.Pattern[str] | None) -> bool:
+    """Whether the text matches the pattern or, without a pattern, has the name."""
     if pattern is not None:
         return bool(pattern.search(text))
     return name is not None and any(_in_text(_COLOR.sub("", text), (), name))
 
 
 def _last_lines(text: str) -> list[str]:
-    return [line.strip()[-200:] for line in text.split("\n") if line.strip()][-3:]
+    lines = [line.strip() for line in text.split("\n") if line.strip()]
+    return [line[-_SHOWN_WIDTH:] for line in lines[-3:]]
 
 
 def _on_the_last_line(text: str) -> tuple[float, str | None]:
+    """The number that is alone on the last line, and any name before it."""
     line = text.strip().rpartition("\n")[2].strip()
     match = _ALONE.fullmatch(line)
     if not match:
         raise ValueError(
-            f"The evaluation's last line, {line[-200:]!r}, is not one number or `name: "
-            "number`. Name the number to read with --score (in Python, score=)."
+            f"The evaluation's last line, {line[-_SHOWN_WIDTH:]!r}, is not one number "
+            "or `name: number`. Name the number to read with --score (in Python, "
+            "score=)."
         )
     return float(match["number"]), match["name"]
 
 
 def _by_pattern(text: str, pattern: re.Pattern[str]) -> float:
+    """The number in the pattern's group, on which all matches must agree."""
     groups = list(dict.fromkeys(x.strip() for x in pattern.findall(text)))
     if not groups:
         raise NotPrinted(
@@ -205,8 +220,8 @@ def _by_pattern(text: str, pattern: re.Pattern[str]) -> float:
     for group in groups:
         if not re.fullmatch(_NUMBER, group, re.IGNORECASE):
             raise ValueError(
-                f"--score_pattern caught {group[:200]!r}, which is not one number. Put "
-                "its group around the number alone."
+                f"--score_pattern caught {group[:_SHOWN_WIDTH]!r}, which is not one "
+                "number. Put its group around the number alone."
             )
     if len({repr(float(x)) for x in groups}) > 1:
         raise ValueError(
@@ -219,17 +234,21 @@ def _by_pattern(text: str, pattern: re.Pattern[str]) -> float:
 def _by_name(
     text: str, structures: Sequence[Printed], name: str
 ) -> tuple[float, _Place]:
+    """The number after the last mention of `name`, and that mention.
+
+    It raises if another mention could be the one that the user means.
+    """
     places = _places(text, structures, name)
     if not places:
         raise NotPrinted(
             f"The evaluation printed no {name!r} on its standard output. Check "
             f"--score. Its last lines were {_last_lines(text)}."
         )
-    with_digits = [x for x in places if x.has_digits]
     names = sorted({x.name for x in places})
     if len(names) > 1:
         raise ValueError(
-            f"{name!r} could be any of {names[:20]}. Pass one of them as --score."
+            f"{name!r} could be any of {names[:_SHOWN_NAMES]}. Pass one of them as "
+            "--score."
         )
     last = places[-1]
     if last.value is None:
@@ -238,6 +257,7 @@ def _by_name(
             f"plain number: {_shown(last)!r}. Print it last, as `{name}: 2.31`, "
             f"{_OR_A_PATTERN}."
         )
+    with_digits = [x for x in places if x.has_digits]
     is_unanimous = len({repr(x.value) for x in with_digits}) == 1
     if not (is_unanimous or _stands_alone(last) or _is_a_progress_log(with_digits)):
         lines = list(dict.fromkeys(map(_shown, with_digits)))[-_SHOWN_LINES:]
@@ -265,10 +285,13 @@ def _places(text: str, structures: Sequence[Printed], name: str) -> list[_Place]
     last = places[-1]
     if last.structure and last.line.strip() == text[last.start : last.structure.end]:
         return in_dicts  # A dict with its lines to itself outranks the text before it.
-    return [last] if last.name == name and _stands_alone(last) else places
+    if last.name == name and _stands_alone(last):
+        return [last]
+    return places
 
 
 def _lines_around(text: str, start: int, end: int) -> str:
+    """`text[start:end]`, with the rest of its first and last lines."""
     before = text[max(start - _REACH, 0) : start].rpartition("\n")[2]
     after = text[end : end + _REACH].partition("\n")[0]
     return before + text[start:end] + after
@@ -277,6 +300,7 @@ def _lines_around(text: str, start: int, end: int) -> str:
 def _in_structures(
     text: str, structures: Sequence[Printed], name: str
 ) -> Iterator[_Place]:
+    """The mentions that are keys of the printed dicts."""
     for structure in structures:
         lines = _lines_around(text, structure.start, structure.end)
         for path, leaf in _leaves(structure.data):
@@ -290,7 +314,7 @@ def _in_structures(
 
 
 def _in_text(text: str, structures: Sequence[Printed], name: str) -> Iterator[_Place]:
-    """The mentions outside the dicts. One may have a prefix, as "val/loss" has."""
+    """The mentions outside the dicts. A name may have a prefix, as in "val/loss"."""
     words = r"[ \t]+".join(map(re.escape, name.split()))
     mention = re.compile(rf"(?<![\w./-])([\w./-]*[./-])?{words}(?![\w@]|[./-]\w)")
     starts = [0, *(x.end for x in structures)]
@@ -299,7 +323,9 @@ def _in_text(text: str, structures: Sequence[Printed], name: str) -> Iterator[_P
         for match in mention.finditer(text, start, end):
             line = _lines_around(text, *match.span())
             after = _BETWEEN.match(text, match.end(), end)
-            value = float(after["number"]) if after and _is_plain(after, line) else None
+            value = None
+            if after and _is_plain(after, line):
+                value = float(after["number"])
             whole = (match[1] or "") + name
             yield _Place(whole, value, line, match.start(), has_digits=bool(after))
 
@@ -319,7 +345,7 @@ def _is_a_row(line: str) -> bool:
 
 
 def _stands_alone(place: _Place) -> bool:
-    """Whether the line is just `name: number`. An indented one is under a heading."""
+    """Whether the line is just `name: number`. An indented line is under a heading."""
     match = _ALONE.fullmatch(place.line.rstrip())
     return match is not None and match["name"] == place.name
 
@@ -327,17 +353,23 @@ def _stands_alone(place: _Place) -> bool:
 def _is_a_progress_log(places: Sequence[_Place]) -> bool:
     """Whether these lines differ only in their numbers, and each has the name once."""
     lines = [x.line for x in places]
-    if len({(x.line, repr(x.value)) for x in places}) > len(set(lines)):
+    readings = {(x.line, repr(x.value)) for x in places}
+    if len(readings) > len(set(lines)):  # A line has the name with two numbers.
         return False
     if any(map(_depends_on_other_lines, places)):
         return False
-    return len(set(map(_words, lines))) == 1 and len(set(map(_variant, places))) == 1
+    wordings = {_words(line) for line in lines}
+    variants = {_variant(place) for place in places}
+    return len(wordings) == 1 and len(variants) == 1
 
 
 def _variant(place: _Place) -> str | None:
     """The number in "top 5 accuracy", which is part of the name. A step's is not."""
-    match = _NUMBERED.search(place.line.partition(place.name)[0])
-    return match["number"] if match and not _COUNTER.search(match["word"]) else None
+    lead = place.line.partition(place.name)[0]
+    match = _NUMBERED.search(lead)
+    if match and not _COUNTER.search(match["word"]):
+        return match["number"]
+    return None
 
 
 def _depends_on_other_lines(place: _Place) -> bool:
@@ -349,6 +381,7 @@ def _depends_on_other_lines(place: _Place) -> bool:
 
 
 def _words(line: str) -> tuple[str, ...]:
+    """The words of a line, without its numbers and their units."""
     return tuple(x for x in _TERM.findall(line) if not _QUANTITY.fullmatch(x))
 
 
@@ -356,4 +389,5 @@ def _shown(place: _Place) -> str:
     """The part of the line that holds the name."""
     line = " ".join(place.line.split())
     middle = line.rfind(place.name.rpartition("/")[2])
-    return line[max(middle - 100, 0) : max(middle, 0) + 100]
+    reach = _SHOWN_WIDTH // 2
+    return line[max(middle - reach, 0) : max(middle, 0) + reach]

@@ -20,7 +20,7 @@ from optax_ema_ext._checkpoints.search._record import Record, Row
 from optax_ema_ext._checkpoints.search._scores import Score
 from optax_ema_ext._util import _messages
 
-# Why a candidate is skipped. The last means that the trainer has deleted an input.
+# Why a candidate is skipped. A missing file is an input that the trainer has deleted.
 SKIPS = NotFinite, MixedBranches, FileNotFoundError
 Outcome = Score | Exception
 # Scores some candidates, and passes each outcome on as soon as it is known.
@@ -61,13 +61,15 @@ class Search(_Fields):
         return changed
 
     def __repr__(self) -> str:
-        rows = [
-            (k, f"{x:.7g}", "best" * (k == self.name)) for k, x in self.scores.items()
-        ]
-        return "\n".join(_messages.table([("average", self.label, ""), *rows], "<><"))
+        rows = [("average", self.label, "")]
+        for name, score in self.scores.items():
+            mark = "best" if name == self.name else ""
+            rows.append((name, f"{score:.7g}", mark))
+        return "\n".join(_messages.table(rows, "<><"))
 
 
 def check(mode: str, budget: int, jobs: int) -> None:
+    """Raises if one of these arguments of a search is invalid."""
     if mode not in ("min", "max"):
         raise ValueError(f"`mode` must be 'min' or 'max'; got {mode!r}.")
     for name, count in (("budget", budget), ("jobs", jobs)):
@@ -98,7 +100,9 @@ class Trials:
         width: int = 1,
     ) -> None:
         check(mode, budget, width)
-        self.points, self.mode, self.width = points, mode, width
+        self.points = points
+        self.mode = mode
+        self.width = width
         self._scorer = scorer
         self._budget = budget
         self._sign = 1 if mode == "min" else -1
@@ -112,7 +116,7 @@ class Trials:
 
     @property
     def left(self) -> int:
-        """How many more evaluations the budget allows. A recorded one counts too."""
+        """How many more evaluations the budget allows. A recorded score counts too."""
         return self._budget - len(self._scores)
 
     def is_tried(self, name: str) -> bool:
@@ -122,36 +126,51 @@ class Trials:
         return name in self._skipped
 
     def ranked(self, names: Container[str] | None = None) -> list[str]:
-        """These candidates or all, from best to worst. NaN has no rank."""
-        scores = {
-            k: self._scores[k].value for k in list(self._fits) if k in self._scores
-        }
-        valid = [
-            k
-            for k, x in scores.items()
-            if not math.isnan(x) and (names is None or k in names)
-        ]
+        """The candidates in `names`, or all, from best to worst. NaN has no rank."""
+        scores = self._values()
+        valid = [name for name, score in scores.items() if not math.isnan(score)]
+        if names is not None:
+            valid = [name for name in valid if name in names]
         return sorted(valid, key=lambda name: self._sign * scores[name])
 
+    def _values(self) -> dict[str, float]:
+        """The score of each candidate that has one, in the order proposed."""
+        names = list(self._fits)  # A copy, since threads share the dict.
+        return {x: self._scores[x].value for x in names if x in self._scores}
+
     def run(self, fits: Mapping[str, Fit]) -> None:
-        """Scores the new ones among these, as far as the budget allows."""
-        names, due = [x for x in fits if x not in self._fits][: self.left], []
+        """Scores the fits that have not been tried, as far as the budget allows."""
+        untried = [name for name in fits if name not in self._fits]
+        names = untried[: self.left]
         self._fits |= {name: fits[name] for name in names}
+        due = []
         for name in names:
-            (fit := copy.copy(fits[name])).name = name
+            fit = copy.copy(fits[name])
+            fit.name = name
             recipe = _mixing.resolve(self.points, fit)
-            try:
-                known = self.record and self.record.find(recipe)
-            except SKIPS:
-                known = None  # Building it fails too, and says why.
-            if self.agree(bool(known)):
-                known = known or Score(0, "score", {})
-                self._keep(name, known._replace(value=self.agree(known.value)))
-            else:
+            recorded = self._recorded_score(recipe)
+            if recorded is None:
                 due.append(recipe)
+            else:
+                self._keep(name, recorded)
         self._scorer(due, self)
-        if error := self._skipped.get(next(iter(self._fits))):
-            raise error  # Every strategy begins with what the others are compared to.
+        # Every strategy begins with the candidate that the others are compared to.
+        baseline = next(iter(self._fits))
+        if baseline in self._skipped:
+            raise self._skipped[baseline]
+
+    def _recorded_score(self, recipe: Recipe) -> Score | None:
+        """A candidate's score in the record. In a job, process 0's record counts."""
+        try:
+            score = self.record.find(recipe) if self.record else None
+        except SKIPS:
+            score = None  # Building the candidate fails too, and says why.
+        is_recorded = self.agree(score is not None)
+        if not is_recorded:
+            return None
+        if score is None:  # The value comes from process 0.
+            score = Score(0, "score", {})
+        return score._replace(value=self.agree(score.value))
 
     def recall(self, fit: Fit) -> None:
         """Adds a candidate if its score is in the record, whatever the budget."""
@@ -186,19 +205,21 @@ class Trials:
             self.report(name, score.value)
 
     def result(self) -> Search:
+        """The best candidate, and all scores. It warns of skips and of equal scores."""
         if self._skipped:
-            causes = " ".join(list(dict.fromkeys(map(str, self._skipped.values())))[:2])
-            _messages.warn(
-                f"The search skipped {', '.join(map(str, self._skipped))}. {causes}"
-            )
-        if not (ranked := self.ranked()):
+            causes = list(dict.fromkeys(map(str, self._skipped.values())))
+            names = ", ".join(map(str, self._skipped))
+            _messages.warn(f"The search skipped {names}. {' '.join(causes[:2])}")
+        ranked = self.ranked()
+        if not ranked:
             raise ValueError("The evaluation gave NaN for every average.")
-        scores = {k: self._scores[k].value for k in self._fits if k in self._scores}
+        scores = self._values()
         if len(scores) > 1 and len(set(scores.values())) == 1:
             _messages.warn(
                 f"All {len(scores)} scores are equal, so the evaluation may have "
                 "ignored the average that it was given."
             )
-        found = Search(self._fits[ranked[0]], ranked[0], scores[ranked[0]], scores)
-        found.label = self._scores[ranked[0]].label
-        return found
+        best = ranked[0]
+        result = Search(self._fits[best], best, scores[best], scores)
+        result.label = self._scores[best].label
+        return result

@@ -36,8 +36,23 @@ class _Candidate(NamedTuple):
 
 
 def _versions(path: epath.Path) -> object:
+    """A value that changes whenever the file at `path`, or one below it, changes."""
     entry = _storage.look_up(path) or Entry(path, False)
-    return {name: x.version for name, x in entry.files().items()} or entry.version
+    versions = {name: file.version for name, file in entry.files().items()}
+    return versions or entry.version
+
+
+def _free_job(running: dict[int, concurrent.futures.Future[None]], width: int) -> int:
+    """Waits until a job number below `width` is free, and returns the lowest.
+
+    It takes the finished evaluations out of `running`, and raises if one has failed.
+    """
+    if len(running) == width:
+        concurrent.futures.wait(running.values(), return_when="FIRST_COMPLETED")
+    finished = [job for job, future in running.items() if future.done()]
+    for job in finished:
+        running.pop(job).result()
+    return min(set(range(width)) - running.keys())
 
 
 class Written:
@@ -50,8 +65,8 @@ class Written:
       progress: As in `Run.export`.
 
     Attributes:
-      recording: If set, the block in which each new score is recorded. One runs at a
-        time, and may `release` its candidate.
+      recording: If set, the block in which each new score is recorded. One block runs
+        at a time, and may `release` its candidate.
     """
 
     def __init__(
@@ -61,12 +76,15 @@ class Written:
         beside: epath.Path,
         progress: Progress | None,
     ) -> None:
-        self._prepare, self._evaluate = prepare, evaluate
-        self._beside, self.progress = beside, progress
+        self._prepare = prepare
+        self._evaluate = evaluate
+        self._beside = beside
+        self.progress = progress
         self.recording: Recording | None = None
         self._folders: set[epath.Path] = set()
         self._scored: dict[str, _Candidate] = {}
-        self._lock, self._cleanup = threading.Lock(), contextlib.ExitStack()
+        self._lock = threading.Lock()
+        self._cleanup = contextlib.ExitStack()
 
     def __enter__(self) -> "Written":
         self._cleanup.enter_context(_publish.making_parents(self._beside))
@@ -79,26 +97,23 @@ class Written:
                 _storage.remove(folder)
 
     def stop(self) -> None:
+        """Ends the running commands. A function cannot be stopped."""
         if isinstance(self._evaluate, Command):
             self._evaluate.stop()
 
     def __call__(self, recipes: Sequence[Recipe], trials: Trials) -> None:
-        """After a failure it starts no more, and lets the running ones finish."""
+        """Writes and scores each candidate.
+
+        After a failure it starts no more evaluations, and lets the running ones finish.
+        """
         running: dict[int, concurrent.futures.Future[None]] = {}  # By job number.
-        # Only the trainer's checkpoint has these, and it may not outlast an evaluation.
+        # The optimizer's averages are written first. Only the trainer's checkpoint has
+        # them, and that checkpoint may not outlast an evaluation.
         stored = {x.name: self._try_writing(x, trials) for x in recipes if x.ema}
         with _concurrency.threads(trials.width) as pool:
             try:
                 for recipe in recipes:
-                    if len(running) == trials.width:
-                        concurrent.futures.wait(
-                            running.values(), return_when="FIRST_COMPLETED"
-                        )
-                    for job in [
-                        job for job, future in running.items() if future.done()
-                    ]:
-                        running.pop(job).result()
-                    job = min(set(range(trials.width)) - running.keys())
+                    job = _free_job(running, trials.width)
                     if recipe.ema:
                         candidate = stored[recipe.name]
                     else:
@@ -121,31 +136,38 @@ class Written:
     def _write(self, recipe: Recipe) -> _Candidate:
         path = self.new_path()
         job = self._prepare(recipe, path)
-        return _Candidate(recipe, job, job.write(self.progress), _versions(path))
+        account = job.write(self.progress)
+        return _Candidate(recipe, job, account, _versions(path))
 
     def _try_writing(self, recipe: Recipe, trials: Trials) -> _Candidate | None:
+        """Writes a candidate, or tells `trials` why the candidate is skipped."""
         try:
             return self._write(recipe)
         except SKIPS as error:
             trials.note(recipe, error)
+            return None
 
     def _score(self, candidate: _Candidate, job: int, trials: Trials) -> None:
+        """Evaluates a candidate, notes its score, and deletes all but the best."""
         recipe = candidate.recipe
         task = Task(candidate.account.path, recipe.name, recipe.last.named_step, job)
         score = self._evaluate(task)
         with self._lock:
             self._scored[task.name] = candidate
-            block = self.recording and self.recording(recipe, trials.row(recipe, score))
-            with block or contextlib.nullcontext():
+            block = contextlib.nullcontext()
+            if self.recording:
+                block = self.recording(recipe, trials.row(recipe, score))
+            with block:
                 trials.note(recipe, score)
             for name in self._scored.keys() - trials.ranked()[:1]:
-                _storage.remove(self._scored.pop(name).job.destination.path.parent)
+                beaten = self._scored.pop(name)
+                _storage.remove(beaten.job.destination.path.parent)
 
     def _as_scored(self, recipe: Recipe) -> _Candidate:
         """Takes a candidate, or writes it again if it was scored by an earlier search.
 
-        An evaluation may have changed its candidate. That is used only if the trainer
-        has since deleted an input.
+        An evaluation may have changed its candidate. A changed candidate is used only
+        if the trainer has since deleted an input.
         """
         scored = self._scored.pop(recipe.name, None)
         if scored and _versions(scored.job.destination.path) == scored.versions:
