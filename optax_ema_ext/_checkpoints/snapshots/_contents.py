@@ -1,5 +1,6 @@
 """From a training state to the arrays and the record of a snapshot."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -18,27 +19,23 @@ def snapshot(
     opt_state: Any, params: Tree, dtype: np.dtype | None
 ) -> tuple[Record, dict[str, list[Any]]]:
     """A record that has no place in a run yet, and the arrays of each item."""
-    tracked, live = _tracking.read(opt_state), _overlay.values(params)
+    tracked = _tracking.read(opt_state)
+    live = _overlay.values(params)
     names = [average.name for average in tracked.averages.values()]
     _placement.warn(_view.Average(opt_state, names[0]))
     tables = [average.arrays(live) for average in tracked.averages.values()]
     # Orbax refuses empty arrays, and there is nothing in them to rebuild.
     paths = sorted(key for key, array in tables[0].items() if array.size)
-    measures = _memory.one_by_one(
-        lambda key: _measure(tables[0][key], live[key]), paths
-    )
-    measures = jax.device_get(measures)
-    lag, square, _ = np.array(measures, np.float64).sum(0).tolist()
-    if broken := [key for key, x in zip(paths, measures, strict=True) if x[2]]:
+    lag, squared_norm, broken = _measure_all(tables[0], live, paths)
+    if broken:
         _messages.warn(
             f"At step {tracked.step} the weights have NaN or infinity in "
             f"{_messages.listing(broken)}. The snapshot is saved, but no average can "
             "be rebuilt from it."
         )
-    items = {
-        name: [_storable(key, table[key], dtype) for key in paths]
-        for name, table in zip([*names, "live"], [*tables, live], strict=True)
-    }
+    items = {}
+    for name, table in zip([*names, "live"], [*tables, live], strict=True):
+        items[name] = [_storable(key, table[key], dtype) for key in paths]
     eps = max(float(jnp.finfo(x.dtype).eps) for x in items[names[0]])
     record = Record(
         run="",
@@ -52,15 +49,17 @@ def snapshot(
         earlier=[],
         checksums={name: _checksum(item) for name, item in items.items()},
         lag=lag,
-        rounding=square * _solver.rounding_error(eps),
+        rounding=squared_norm * _solver.rounding_error(eps),
     )
     return record, items
 
 
 def _storable(path: Key, array: Any, dtype: np.dtype | None) -> Any:
+    """An array in a form that Orbax can save, and narrowed to `dtype` if wider."""
+    is_jax = isinstance(array, jax.Array)
     # In a multi-process run, Orbax rejects host-local arrays, such as pmap's.
-    is_own = isinstance(array, jax.Array) and array.is_fully_addressable
-    if not isinstance(array, jax.Array) or (is_own and jax.process_count() > 1):
+    is_rejected = is_jax and array.is_fully_addressable and jax.process_count() > 1
+    if not is_jax or is_rejected:
         array = np.array(array, jax.dtypes.canonicalize_dtype(array.dtype))
     if dtype is None or jnp.iscomplexobj(array) or array.itemsize <= dtype.itemsize:
         return array
@@ -72,9 +71,23 @@ def _storable(path: Key, array: Any, dtype: np.dtype | None) -> Any:
     return array.astype(dtype)
 
 
+def _measure_all(
+    average: Mapping[Key, Any], live: Mapping[Key, Any], paths: Sequence[Key]
+) -> tuple[float, float, list[Key]]:
+    """The two sums of `_measure` over all leaves, and the paths that are not finite."""
+    measures = _memory.one_by_one(lambda key: _measure(average[key], live[key]), paths)
+    measures = jax.device_get(measures)
+    lag, squared_norm, _ = np.array(measures, np.float64).sum(0).tolist()
+    broken = []
+    for key, (_, _, is_broken) in zip(paths, measures, strict=True):
+        if is_broken:
+            broken.append(key)
+    return lag, squared_norm, broken
+
+
 @jax.jit
 def _measure(average: jax.Array, live: jax.Array) -> jax.Array:
-    """Their squared distance, the average's squared norm, and 1 if not finite.
+    """The arrays' squared distance, the average's squared norm, and 1 if not finite.
 
     Frozen weights are left out: their rounding is the same in every item, so it
     cancels, and a constant such as an attention mask would swamp the norm.
@@ -84,10 +97,11 @@ def _measure(average: jax.Array, live: jax.Array) -> jax.Array:
     lag = average - live
     moved = jnp.isfinite(lag) & (lag != 0)
     broken = jnp.any(~jnp.isfinite(lag) & (average != live))
-    return jnp.stack(
-        [*(jnp.sum(abs(x) ** 2, where=moved) for x in (lag, average)), broken]
-    )
+    squared_distance = jnp.sum(abs(lag) ** 2, where=moved)
+    squared_norm = jnp.sum(abs(average) ** 2, where=moved)
+    return jnp.stack([squared_distance, squared_norm, broken])
 
 
 def _checksum(arrays: list[Any]) -> int:
-    return sum(map(int, _memory.one_by_one(_tracking.checksum, arrays))) % 2**32
+    checksums = _memory.one_by_one(_tracking.checksum, arrays)
+    return sum(map(int, checksums)) % 2**32

@@ -2,8 +2,8 @@
 
 A snapshot counts unless one that was saved after it has the same or an earlier step,
 as when a run resumes from an older checkpoint. That follows from the names alone, so
-nothing is moved. It still holds when the later snapshot is taken away: each record
-lists the names that it continues, and a resume leaves an empty marker file.
+nothing is moved. The rule still holds when the later snapshot is taken away: each
+record lists the names that it continues, and a resume leaves an empty marker file.
 """
 
 import dataclasses
@@ -25,6 +25,7 @@ from optax_ema_ext._util import _keys
 FORMAT = 1
 MARKER = ".resumed"
 _NAME = re.compile(r"snapshot_(\d+)_step_(\d+)")
+_WIDTH_LIMIT = 0.29  # Every power average has a smaller sigma_rel.
 
 
 class Name(NamedTuple):
@@ -38,6 +39,7 @@ class Name(NamedTuple):
 
 
 def parse(text: str) -> Name | None:
+    """The name that this text spells, or None if it is not a snapshot's."""
     match = _NAME.fullmatch(text)
     return Name(int(match[1]), int(match[2])) if match else None
 
@@ -61,33 +63,43 @@ class Listing(NamedTuple):
 
 def listing(folder: epath.Path, *, trusted: Container[Name] = ()) -> Listing:
     """Lists a folder. A name that is `trusted` is known to be a finished snapshot."""
-    found, unknown = Listing(set(), set(), {}), {}
+    result = Listing(snapshots=set(), markers=set(), unfinished={})
+    unknown: dict[str, Name] = {}
     is_remote = _storage.is_remote(folder)
     # On a local disk, making a Path of each of 1,000 names takes as long as a save.
     texts = _storage.listing(folder) if is_remote else os.listdir(folder)
     for text in texts:
         stem, dot, suffix = text.partition(".")
-        if not (name := parse(stem)):
+        name = parse(stem)
+        if name is None:
             continue
         if dot + suffix == MARKER:
-            found.markers.add(name)
+            result.markers.add(name)
         elif suffix.startswith(("orbax-checkpoint-tmp", "deleted")):
-            found.unfinished[text] = name
-        elif not dot and name in trusted:
-            found.snapshots.add(name)
-        elif not dot and is_remote:  # There, a file marks the end of a save.
+            result.unfinished[text] = name
+        elif dot:
+            continue
+        elif name in trusted:
+            result.snapshots.add(name)
+        elif is_remote:
             unknown[text] = name
-        elif not dot and os.path.isdir(folder / text):
-            found.snapshots.add(name)
-    commits = _concurrency.each(
-        _storage.look_up, [folder / x / COMMIT for x in unknown]
-    )
+        elif os.path.isdir(folder / text):
+            result.snapshots.add(name)
+    _add_by_commit_file(result, folder, unknown)
+    return result
+
+
+def _add_by_commit_file(
+    result: Listing, folder: epath.Path, unknown: dict[str, Name]
+) -> None:
+    """Adds a bucket's snapshots to `result`. There, a file marks the end of a save."""
+    paths = [folder / text / COMMIT for text in unknown]
+    commits = _concurrency.each(_storage.look_up, paths)
     for (text, name), commit in zip(unknown.items(), commits, strict=True):
         if commit:
-            found.snapshots.add(name)
+            result.snapshots.add(name)
         else:
-            found.unfinished[text] = name
-    return found
+            result.unfinished[text] = name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,22 +126,41 @@ class Record:
 
     @property
     def items(self) -> list[str]:
-        return [*(f"power_{float(x)!r}" for x in self.sigma_rels), "live"]
+        """The name of each copy of the weights: the averages, then the live weights."""
+        averages = [f"power_{float(width)!r}" for width in self.sigma_rels]
+        return [*averages, "live"]
 
     def is_sound(self) -> bool:
-        """Whether it could have been written. A field of the wrong type may raise."""
+        """Whether a save could have written this. A field of a wrong type may raise."""
+        return (
+            self._has_sound_counts()
+            and self._has_sound_paths()
+            and self._has_sound_widths()
+            and all(type(self.checksums[item]) is int for item in self.items)
+            and not (self.lag < 0 or self.rounding < 0)  # Either may be NaN.
+            and all(type(name) is str for name in self.earlier)
+        )
+
+    def _has_sound_counts(self) -> bool:
         return (
             all(type(x) is int and 0 <= x < 2**32 for x in (self.step, self.serial))
             and type(self.every) is int
             and self.every > 0
-            and len(self.paths) == len(self.shapes) > 0
+        )
+
+    def _has_sound_paths(self) -> bool:
+        return (
+            len(self.paths) == len(self.shapes)
+            and len(self.paths) > 0
             and all(a < b for a, b in itertools.pairwise(self.paths))
-            and all(type(part) is str for path in self.paths for part in path)
-            and all(0 < width < 0.29 for width in self.sigma_rels)
-            and self.sigma_rels == sorted(self.sigma_rels) != []
-            and all(type(self.checksums[item]) is int for item in self.items)
-            and not (self.lag < 0 or self.rounding < 0)
-            and all(type(name) is str for name in self.earlier)
+            and all(type(part) is str for part in itertools.chain(*self.paths))
+        )
+
+    def _has_sound_widths(self) -> bool:
+        return (
+            all(0 < width < _WIDTH_LIMIT for width in self.sigma_rels)
+            and self.sigma_rels == sorted(self.sigma_rels)
+            and len(self.sigma_rels) > 0
         )
 
 
@@ -139,16 +170,21 @@ def difference(a: Record, b: Record) -> str | None:
         if getattr(a, field) != getattr(b, field):
             return f"{field} is {getattr(a, field)} against {getattr(b, field)}"
     if (a.paths, a.shapes) != (b.paths, b.shapes):
-        ours, theirs = (
-            {tuple(p): tuple(s) for p, s in zip(x.paths, x.shapes, strict=True)}
-            for x in (a, b)
-        )
+        ours = _shapes_by_path(a)
+        theirs = _shapes_by_path(b)
         key = next(key for key in ours | theirs if ours.get(key) != theirs.get(key))
         shapes = f"{ours.get(key)} against {theirs.get(key)}"
         return f"the shape of {_keys.spell(key)!r} is {shapes}"
     if a.origin != b.origin:
         return "they started from different weights"
-    return None if a.run == b.run else "they were saved to different folders"
+    if a.run != b.run:
+        return "they were saved to different folders"
+    return None
+
+
+def _shapes_by_path(record: Record) -> dict[tuple[str, ...], tuple[int, ...]]:
+    pairs = zip(record.paths, record.shapes, strict=True)
+    return {tuple(path): tuple(shape) for path, shape in pairs}
 
 
 def damaged(path: epath.Path, cause: str) -> Unreadable:
@@ -160,12 +196,13 @@ def damaged(path: epath.Path, cause: str) -> Unreadable:
 
 
 def read_record(path: epath.Path) -> Record:
+    """A snapshot's record. It raises if the snapshot is damaged, or is too new."""
     snapshot = Entry(path, is_dir=True)
     try:
         file = _storage.look_up(path / "record" / "metadata")
         fields = json.loads(file.read_bytes() if file else b"")
         record = Record(**fields) if fields["format"] <= FORMAT else None
-        sound = record is None or record.is_sound()
+        is_sound = record is None or record.is_sound()
     except (FileNotFoundError, EOFError, ValueError, TypeError, KeyError) as error:
         raise damaged(path, "its record cannot be read") from error
     if record is None:
@@ -173,10 +210,11 @@ def read_record(path: epath.Path) -> Record:
             f"The snapshot {path} has format {fields['format']}, and this release "
             f"reads up to {FORMAT}. Upgrade optax_ema_ext."
         )
-    if not sound:
+    if not is_sound:
         raise damaged(path, "its record is not one that a save writes")
     if str(record.name) != path.name:
         raise damaged(path, f"it was saved under the name {record.name}")
-    if missing := set(record.items) - snapshot.children.keys():
+    missing = set(record.items) - snapshot.children.keys()
+    if missing:
         raise damaged(path, f"it lacks {min(missing)}, as if it were half copied")
     return record

@@ -34,6 +34,8 @@ _PATIENCE = 1_200_000  # The milliseconds that a process waits for the others.
 
 
 class WithOrbax:
+    """Saves snapshots with Orbax's asynchronous checkpointer."""
+
     def __init__(self) -> None:
         # With its folder made at once, another writer can see that a save is under way.
         self._checkpointer = ocp.AsyncCheckpointer(
@@ -53,13 +55,17 @@ class _Shards(_leaves.Array):
     """Host copies of the shards of an array that this process is to write."""
 
     def __init__(self, array: Any, team: Team) -> None:
-        self._spec, self._chunk = Spec(array.shape, array.dtype), array.shape
-        self.parts = {} if team.index else {_regions.whole(array.shape): array}
+        self._spec = Spec(array.shape, array.dtype)
+        self._chunk = array.shape
+        self.parts: dict[Box, np.ndarray] = {}
         if isinstance(array, jax.Array):
             self._chunk = array.sharding.shard_shape(array.shape)
-            own = [x for x in array.addressable_shards if x.replica_id == 0]
-            self.parts = {_regions.of_slices(x.index, array.shape): x.data for x in own}
-        self.parts = {box: np.array(x) for box, x in self.parts.items()}
+            for shard in array.addressable_shards:
+                if shard.replica_id == 0:
+                    box = _regions.of_slices(shard.index, array.shape)
+                    self.parts[box] = np.array(shard.data)
+        elif team.index == 0:
+            self.parts[_regions.whole(array.shape)] = np.array(array)
 
     @property
     def spec(self) -> Spec:
@@ -75,8 +81,10 @@ class _Shards(_leaves.Array):
 
 
 class _Item(_orbax_writer.Plain):
+    """Writes one item of a snapshot, as an Orbax checkpoint."""
+
     def chunk_of(self, source: _leaves.Array) -> Shape:
-        """It divides a shard, since the next shard may be another process's."""
+        """A chunk that divides a shard, as the next shard may be another process's."""
         piece = _regions.piece_shape(source.spec.shape, source.chunk)
         return tuple(map(_regions.nearest_divisor, source.chunk, piece))
 
@@ -88,29 +96,42 @@ class ToS3:
         team = Team(is_shared=True)
         data = json.dumps(record).encode()
         team.first(lambda: _storage.write(path / "record/metadata", data))
-        self._path, self._team = path, team
-        self._items = {k: [_Shards(x, team) for x in own] for k, own in items.items()}
+        self._path = path
+        self._team = team
+        copies = {}
+        for name, arrays in items.items():
+            copies[name] = [_Shards(array, team) for array in arrays]
+        self._items = copies
 
     def _upload(self, name: str, arrays: Sequence[_Shards]) -> _Item:
-        tree = [Stored((str(n),), array) for n, array in enumerate(arrays)]
+        """Writes this process's part of an item, and returns the sink to commit."""
+        tree = [Stored((str(index),), array) for index, array in enumerate(arrays)]
         specs = {leaf.key: leaf.array.spec for leaf in tree}
         contents = Contents(tree, specs, (), {}, _MEMORY, team=self._team)
         sink = _Item(self._path / name, contents, {"use_ocdbt": True}, {})
         for key, array in zip(specs, arrays, strict=True):
             for shard in array.parts:
                 for box in _regions.tiles(shard, sink.chunks[key]):
-                    sink.write(key, box, array.read(box)())
+                    pending = array.read(box)
+                    sink.write(key, box, pending())
         sink.finish()
         return sink
 
     def _meet(self, stage: str) -> None:
-        """Unlike a collective, this barrier is safe while the main thread trains."""
+        """Waits for the other processes to reach this stage.
+
+        Unlike a collective, this barrier is safe while the main thread trains.
+        """
         wait = ocp.multihost.get_barrier_sync_fn()
         wait(key=f"{self._path}:{stage}", timeout_ms=_PATIENCE)
 
     def finish(self) -> None:
-        items, self._items, path = self._items, {}, self._path
-        with contextlib.ExitStack() as stack:  # One that fails still meets the others.
+        """Uploads the items. Process 0 then marks the snapshot as complete."""
+        path = self._path
+        items = self._items
+        self._items = {}  # So that the copies are freed when this returns.
+        # A process that fails still meets the others.
+        with contextlib.ExitStack() as stack:
             stack.callback(self._meet, "committed")
             try:
                 sinks = [self._upload(name, arrays) for name, arrays in items.items()]

@@ -23,6 +23,8 @@ from optax_ema_ext._checkpoints.stored._leaves import Spec, Stored
 from optax_ema_ext._util import _keys, _messages
 from optax_ema_ext._util._keys import Key, Tree
 
+_BUCKET_THREADS = 32  # How many records are read from a bucket at once.
+
 
 class _Item(_orbax.Orbax):
     """One copy of the weights in a snapshot: an Orbax list, with the record's paths."""
@@ -34,17 +36,16 @@ class _Item(_orbax.Orbax):
         self._record = record
 
     def _read_tree(self) -> Tree:
-        arrays = [
-            leaf.array for leaf in _leaves.leaves_of(super()._read_tree()).values()
-        ]
+        leaves = _leaves.leaves_of(super()._read_tree())
+        arrays = [leaf.array for leaf in leaves.values()]
         for array in arrays:
             array.open()
         if [list(array.spec.shape) for array in arrays] != self._record.shapes:
             raise self.damaged(
                 f"{self.entry.path.name} has other shapes than its record"
             )
-        keys = map(tuple, self._record.paths)
-        return _keys.nest({k: Stored(k, x) for k, x in zip(keys, arrays, strict=True)})
+        pairs = zip(map(tuple, self._record.paths), arrays, strict=True)
+        return _keys.nest({key: Stored(key, array) for key, array in pairs})
 
     def _list_files(self) -> Mapping[str, Any]:
         return {}
@@ -54,12 +55,12 @@ class _Item(_orbax.Orbax):
 
 
 class Snapshot(TrackedPoint):
-    """It holds nothing but tracked weights, in a dtype that need not be the model's."""
+    """A step of only tracked weights, in a dtype that need not be the model's."""
 
     noun = "snapshot"
     is_the_trainers = False
     is_only_tracked = True
-    is_vetted = True  # Their records were compared as they opened.
+    is_vetted = True  # The snapshots' records were compared as they opened.
     has_known_order = True
 
     @once
@@ -91,13 +92,15 @@ class Snapshot(TrackedPoint):
             return super().rows(run, is_whole_run)
         counting = {point.checkpoint.name for point in run}
         saved = sorted(_folder.listing(self.checkpoint.path.parent).snapshots)
-        return [
-            (name.step, str(name) if str(name) in counting else f"{name}  (set aside)")
-            for name in saved
-        ]
+        rows = []
+        for name in saved:
+            remark = "" if str(name) in counting else "  (set aside)"
+            rows.append((name.step, f"{name}{remark}"))
+        return rows
 
 
 def require_outside(output: epath.Path) -> None:
+    """Raises if an output would be a snapshot, or would be inside one."""
     if any(map(_folder.parse, _storage.real(output).parts)):
         raise ValueError(f"{output} is part of a snapshot. Choose another output.")
 
@@ -105,7 +108,7 @@ def require_outside(output: epath.Path) -> None:
 def _records(folder: epath.Path, names: list[Name]) -> tuple[list[Record], set[Name]]:
     """The records, checked against each other, and the names that they continue."""
     continued: set[str] = set()
-    shared: dict[str, Record] = {}
+    shared: dict[str, Record] = {}  # The first record that any thread has read.
 
     def read(name: Name) -> Record | None:
         try:
@@ -113,23 +116,27 @@ def _records(folder: epath.Path, names: list[Name]) -> tuple[list[Record], set[N
         except Unreadable:
             if name in _folder.listing(folder).snapshots:
                 raise
-            return None  # The run is live, and has just deleted it.
+            return None  # The run is live, and has just deleted the snapshot.
         first = shared.setdefault("first", record)
-        if cause := _folder.difference(record, first):
-            for x in (first, record):  # This raises if a record is what is wrong.
-                _ = _Item(folder / str(x.name), x, "live").tree
+        cause = _folder.difference(record, first)
+        if cause:
+            for suspect in (first, record):
+                # Reading the tree raises if the cause is really a damaged record.
+                _ = _Item(folder / str(suspect.name), suspect, "live").tree
             raise ValueError(
                 f"{folder} mixes two runs, in {name} and {first.name}: {cause}. Keep "
                 "each run in a folder of its own."
             )
         continued.update(record.earlier)
-        # One copy of what they share keeps a long run small.
+        # One copy of what the records share keeps a long run small.
         return dataclasses.replace(
             record, paths=first.paths, shapes=first.shapes, earlier=[]
         )
 
-    records = _concurrency.each(read, names, 32 if _storage.is_remote(folder) else 1)
-    return [*filter(None, records)], {*filter(None, map(_folder.parse, continued))}
+    threads = _BUCKET_THREADS if _storage.is_remote(folder) else 1
+    records = _concurrency.each(read, names, threads)
+    parsed = [_folder.parse(text) for text in continued]
+    return [record for record in records if record], {name for name in parsed if name}
 
 
 def holds_snapshots(folder: Entry) -> bool:
@@ -137,15 +144,25 @@ def holds_snapshots(folder: Entry) -> bool:
 
 
 def is_or_holds_one(entry: Entry) -> bool:
-    return (entry.is_dir and bool(_folder.parse(entry.path.name))) or holds_snapshots(
-        entry
-    )
+    """Whether this is a snapshot, or a folder of snapshots."""
+    is_snapshot = entry.is_dir and _folder.parse(entry.path.name) is not None
+    return is_snapshot or holds_snapshots(entry)
 
 
 def open_points(path: epath.Path, options: Options) -> list[Point]:
-    """The snapshots that count in a folder, or that counted when this one was saved."""
+    """The snapshots that count in the folder at `path`.
+
+    If `path` is a snapshot, they are those that counted when it was saved.
+    """
     end = _folder.parse(path.name)
     folder = path.parent if end else path
+    records = _counting_records(folder, end)
+    _warn_of_shared_serials(folder, records)
+    return [_snapshot(folder, record, options) for record in records]
+
+
+def _counting_records(folder: epath.Path, end: Name | None) -> list[Record]:
+    """The records of the snapshots that count, by step, with no save after `end`."""
     listing = _folder.listing(folder)
     names = sorted(x for x in listing.snapshots if end is None or x <= end)
     records, continued = _records(folder, names)
@@ -167,20 +184,23 @@ def open_points(path: epath.Path, options: Options) -> list[Point]:
             f"{folder} holds no finished snapshot. Save one with SnapshotWriter, and "
             "close the writer."
         )
-    serial, count = collections.Counter(x.serial for x in kept).most_common(1)[0]
+    return kept
+
+
+def _warn_of_shared_serials(folder: epath.Path, records: Sequence[Record]) -> None:
+    serials = collections.Counter(record.serial for record in records)
+    serial, count = serials.most_common(1)[0]
     if count > 1:
         _messages.warn(
             f"{count} snapshots in {folder} have the serial number {serial}, so two "
             "writers may have used this folder. Check that they are of one run."
         )
-    points = []
-    for record in kept:
-        *averages, live = (
-            _Item(folder / str(record.name), record, x) for x in record.items
-        )
-        by_width = {
-            k: (x, None) for k, x in zip(record.sigma_rels, averages, strict=True)
-        }
-        tracked = Tracked(by_width, record.every, record.lag, record.rounding)
-        points.append(Snapshot(record.step, live, options, tracked))
-    return points
+
+
+def _snapshot(folder: epath.Path, record: Record, options: Options) -> Snapshot:
+    path = folder / str(record.name)
+    *averages, live = [_Item(path, record, name) for name in record.items]
+    pairs = zip(record.sigma_rels, averages, strict=True)
+    by_width = {width: (average, None) for width, average in pairs}
+    tracked = Tracked(by_width, record.every, record.lag, record.rounding)
+    return Snapshot(record.step, live, options, tracked)

@@ -97,7 +97,8 @@ class SnapshotWriter:
         """
         record, items = _contents.snapshot(opt_state, params, self._dtype)
         self._wait()
-        earlier_failures, self._failures = self._failures, []
+        earlier_failures = self._failures
+        self._failures = []
 
         def choose_name() -> str:
             nonlocal record
@@ -115,6 +116,7 @@ class SnapshotWriter:
             raise earlier_failures[0]
 
     def _start(self, name: str, record: _folder.Record, items: dict[str, Any]) -> None:
+        """Takes the arrays off the devices, and leaves the rest to a new thread."""
         try:
             self._saver.save(self._folder / name, vars(record), items)
         except Exception as error:
@@ -124,6 +126,7 @@ class SnapshotWriter:
         self._thread.start()
 
     def _finish(self, record: _folder.Record) -> None:
+        """Completes a save in the background, and keeps any error for the next call."""
         try:
             try:
                 self._saver.finish()
@@ -138,6 +141,7 @@ class SnapshotWriter:
             _UNDER_WAY.discard(threading.current_thread())
 
     def _give_up(self, record: _folder.Record, error: Exception) -> OSError:
+        """Removes what a failed save has left, and returns the error to raise."""
         if self._keeper:
             with contextlib.suppress(OSError):  # The first error says more.
                 self._keeper.abandon(record.name)
