@@ -205,14 +205,9 @@ def _after_any_rollback(manifest: Manifest, look: Look) -> tuple[Manifest, Cut |
     end = first - 1 if base is None else base
     # A step that the trainer saved before it went back may not have entered yet.
     evidence = new_branch & run.steps.keys()
-    new_branch |= {
-        step
-        for step in run.new
-        if step > manifest.last
-        and not any(
-            run.was_saved_after(x, run.time(step)) for x in evidence if x < step
-        )
-    }
+    for step in run.new:
+        if step > manifest.last and not _predates_a_lower_step(run, step, evidence):
+            new_branch.add(step)
     abandoned = [
         step
         for step, sighting in look.steps.items()
@@ -224,6 +219,11 @@ def _after_any_rollback(manifest: Manifest, look: Look) -> tuple[Manifest, Cut |
         cause += " No earlier step is left in the run to show where it went back to."
         manifest = with_break(manifest, first, cause)
     return manifest, cut
+
+
+def _predates_a_lower_step(run: _Run, step: int, others: Collection[int]) -> bool:
+    """Whether one of `others` lies below `step`, and was saved after it."""
+    return any(run.was_saved_after(x, run.time(step)) for x in others if x < step)
 
 
 def cut_back(manifest: Manifest, look: Look, cut: Cut) -> Manifest:
@@ -336,7 +336,8 @@ def _break_cause(manifest: Manifest, run: _Run, enters: list[int]) -> str | None
     """None if the first of these steps can be shown to continue the history."""
     if not enters or not manifest.means or manifest.watch.is_vouched:
         return None
-    step, last = enters[0], manifest.last
+    step = enters[0]
+    last = manifest.last
     is_separated = (manifest.break_before(step) or 0) > last
     if is_separated or last in run.unchanged or step in run.unchanged:
         return None
@@ -371,7 +372,8 @@ def with_step(
 
     A time after `now` is not kept, since every later save would seem older.
     """
-    manifest, step = decision.manifest, decision.enters[0]
+    manifest = decision.manifest
+    step = decision.enters[0]
     if decision.break_cause:
         manifest = with_break(manifest, step, decision.break_cause)
     for earlier, problem in decision.waits.items():

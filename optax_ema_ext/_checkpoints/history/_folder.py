@@ -115,7 +115,8 @@ class Folder:
         token = self._lease.token
         if token not in self.manifest.writers:
             self.commit(self.manifest.replace(writers=(*self.manifest.writers, token)))
-        if earlier := set(self.manifest.writers) - {token}:
+        earlier = set(self.manifest.writers) - {token}
+        if earlier:
             self._delete(self._work_of(earlier))
             self.commit(self.manifest.replace(writers=(token,)))
 

@@ -25,7 +25,8 @@ from optax_ema_ext._checkpoints.stored import _checkpoint
 
 FOLLOWER = "follower.lease"
 READER = re.compile(r"reader-[0-9a-f]{8}\.lease")
-_RENEWAL, _EXPIRY = 60, 600  # Seconds.
+_RENEWAL = 60  # The seconds between a holder's renewals.
+_EXPIRY = 600  # The seconds after which a silent holder elsewhere counts as dead.
 _FORM = {"host": str, "pid": int, "token": str, "time": int | float}
 
 
@@ -48,7 +49,8 @@ def _read(path: epath.Path) -> tuple[bytes | None, dict[str, Any] | None]:
     except FileNotFoundError:
         return None, None
     with contextlib.suppress(ValueError):
-        if _checkpoint.has_form(terms := json.loads(data), _FORM):
+        terms = json.loads(data)
+        if _checkpoint.has_form(terms, _FORM):
             return data, terms
     return data, None
 

@@ -18,7 +18,8 @@ from optax_ema_ext._checkpoints.storage import _concurrency, _storage
 from optax_ema_ext._checkpoints.storage._storage import Entry
 from optax_ema_ext._checkpoints.stored._checkpoint import Checkpoint
 
-_NEWEST, _BY_TURNS = 4, 2  # How many steps a glance looks into.
+_NEWEST = 4  # How many of the newest steps a glance looks into.
+_BY_TURNS = 2  # How many of the other steps it looks into.
 
 
 class Survey:

@@ -146,7 +146,7 @@ class Manifest:
 
     @once
     def steps(self) -> list[int]:
-        return [step for steps in self.means.values() for step in steps]
+        return list(itertools.chain.from_iterable(self.means.values()))
 
     @property
     def last(self) -> int:
@@ -274,7 +274,7 @@ def _from_fields(fields: dict[str, Any]) -> Manifest:
     manifest = Manifest(
         fields["run"],
         Options(fields["root"], tuple(fields["include"]), tuple(fields["exclude"])),
-        {tuple(key): name for name, keys in fields["dtypes"].items() for key in keys},
+        _dtypes(fields["dtypes"]),
         _means(fields["means"]),
         serial=fields["serial"],
         format=fields["format"],
@@ -302,9 +302,22 @@ def _by_step(table: Mapping[str, Any]) -> dict[int, Any]:
     return {int(step): value for step, value in table.items()}
 
 
+def _dtypes(table: Mapping[str, list[list[str]]]) -> dict[Key, str]:
+    """The dtype of each weight, from the paths of the weights of each dtype."""
+    dtypes = {}
+    for name, keys in table.items():
+        for key in keys:
+            dtypes[tuple(key)] = name
+    return dtypes
+
+
 def _means(table: Mapping[str, list[list[int]]]) -> dict[str, list[int]]:
-    """The names are checked, since the follower deletes by them."""
-    means = {k: [n for span in x for n in range(*span)] for k, x in table.items()}
+    """Each mean's steps. The names are checked, since the follower deletes by them."""
+    means: dict[str, list[int]] = {}
+    for name, ranges in table.items():
+        means[name] = []
+        for arguments in ranges:
+            means[name].extend(range(*arguments))
     if not all(MEAN.fullmatch(name) and steps for name, steps in means.items()):
         raise ValueError
     return means

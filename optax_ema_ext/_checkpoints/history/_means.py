@@ -30,12 +30,16 @@ def to_merge(
     counts = [len(steps) for steps in manifest.means.values()]
     windows = list(itertools.accumulate(reversed(counts)))[::-1]
     breaks = [manifest.break_before(steps[0]) for steps in manifest.means.values()]
-    pair, smallest = None, math.inf
-    for n in range(len(names) - 2):
-        ratio = windows[n] / windows[n + 2]  # Merging removes the window between.
-        is_sound = names[n] not in damaged and names[n + 1] not in damaged
-        if is_sound and breaks[n] == breaks[n + 1] and ratio < smallest:
-            pair, smallest = (names[n], names[n + 1]), ratio
+    pair = None
+    smallest = math.inf
+    for older in range(len(names) - 2):
+        newer = older + 1
+        # Merging removes the window that starts at the newer mean.
+        ratio = windows[older] / windows[newer + 1]
+        is_sound = names[older] not in damaged and names[newer] not in damaged
+        if is_sound and breaks[older] == breaks[newer] and ratio < smallest:
+            pair = (names[older], names[newer])
+            smallest = ratio
     return pair
 
 
@@ -100,18 +104,16 @@ def check_follows(newest: Mean, point: Point) -> None:
 
 
 def check_companions(latest: Sequence[Mean], point: Point) -> None:
-    """Raises if a step still lacks a file, such as a config, that these all have."""
-    companions = [
-        {
-            name
-            for name, x in mean.checkpoint.files.items()
-            if x.kind is FileKind.COMPANION
-        }
-        for mean in latest
-    ]
+    """Raises if a step still lacks a file, such as a config, that all `latest` have."""
+    companions = [_companions_of(mean) for mean in latest]
     missing = set.intersection(*companions) - point.checkpoint.files.keys()
     if missing and point.options.strict:
         raise _incomplete(point, min(missing))
+
+
+def _companions_of(mean: Mean) -> set[str]:
+    files = mean.checkpoint.files
+    return {name for name, file in files.items() if file.kind is FileKind.COMPANION}
 
 
 def _incomplete(point: Point, lacking: str) -> Unreadable:

@@ -58,7 +58,8 @@ class Reader:
         """Sentences about its windows, breaks and damage, best model and follower."""
         sizes = ", ".join(map(str, points[-1].windows(points))) or "nothing"
         lines = [f"With its history, `last` can be {sizes}.", *self._notes]
-        model, manifest = _best.model_in(self.folder), _manifest.read(self.folder)
+        model = _best.model_in(self.folder)
+        manifest = _manifest.read(self.folder)
         if model and manifest:
             lines.append(_best.describe(model, manifest))
             if not model.is_at(model.path):
@@ -117,7 +118,9 @@ class Reader:
 
 
 def _sources(points: Sequence[Point]) -> set[epath.Path]:
-    return {x.checkpoint.path for point in points for x in (point, point.lasting)}
+    """The checkpoints and means that these points are read from."""
+    paths = {point.checkpoint.path for point in points}
+    return paths | {point.lasting.checkpoint.path for point in points}
 
 
 def _open_patiently(run: epath.Path, folder: epath.Path, options: Options) -> _Opened:
@@ -128,6 +131,7 @@ def _open_patiently(run: epath.Path, folder: epath.Path, options: Options) -> _O
 
 
 def _open(run: epath.Path, folder: epath.Path, options: Options) -> _Opened:
+    """Opens a run with its history. It raises if either changes meanwhile."""
     stored = _manifest.read(folder)
     if stored is None:
         raise FileNotFoundError(
@@ -154,10 +158,38 @@ def _open(run: epath.Path, folder: epath.Path, options: Options) -> _Opened:
     missing = [mean for mean in means if mean.is_missing]
     # If the follower went on during this look, the run may seem to have skipped a step.
     if missing or decision.break_cause:
-        now = _manifest.read(folder)
-        if now and now.means != stored.means:
-            raise Merged(f"The history {folder} changed while it was read. Try again.")
+        _require_same_means(stored, folder)
 
+    points = _points_of(means, decision, survey, manifest, options)
+    if not points:
+        raise ValueError(
+            f"Neither {run} nor its history holds a checkpoint yet. Wait for one."
+        )
+
+    notes = _notes(manifest, folder, missing, decision.enters)
+    doubt = None
+    may_have_gone_back = decision.ends_at is not None or manifest.watch.has_fallen
+    if may_have_gone_back and not decision.enters:
+        doubt = _doubt(decision.ends_at, manifest.last)
+        notes.append(doubt)
+    return _Opened(points, notes, doubt)
+
+
+def _require_same_means(stored: Manifest, folder: epath.Path) -> None:
+    """Raises if the follower has changed the means since `stored` was read."""
+    now = _manifest.read(folder)
+    if now and now.means != stored.means:
+        raise Merged(f"The history {folder} changed while it was read. Try again.")
+
+
+def _points_of(
+    means: Sequence[Mean],
+    decision: Decision,
+    survey: Survey,
+    manifest: Manifest,
+    options: Options,
+) -> list[Point]:
+    """A point for each step in the means, and then for each that is to enter."""
     points: list[Point] = []
     for mean in means:
         for step in mean.steps:
@@ -169,19 +201,7 @@ def _open(run: epath.Path, folder: epath.Path, options: Options) -> _Opened:
                 points.append(Deleted(step, options, mean, manifest))
     for step in decision.enters:
         points.append(Step(step, survey.checkpoints[step], options, None, manifest))
-    if not points:
-        raise ValueError(
-            f"Neither {run} nor its history holds a checkpoint yet. Wait for one."
-        )
-
-    doubt = None
-    if not decision.enters and (
-        decision.ends_at is not None or manifest.watch.has_fallen
-    ):
-        doubt = _doubt(decision.ends_at, manifest.last)
-    notes = _notes(manifest, folder, missing, decision.enters)
-    notes += filter(None, [doubt])
-    return _Opened(points, notes, doubt)
+    return points
 
 
 def _decide(manifest: Manifest, survey: Survey) -> Decision:
@@ -214,6 +234,7 @@ def require_same_run(manifest: Manifest, folder: epath.Path, survey: Survey) -> 
 
 
 def _doubt(run_end: int | None, history_end: int) -> str:
+    """Says why the user must name the step at which an average ends."""
     all_of_it = f"pass --step={history_end} (in Python, step= or select)"
     if run_end is None:
         return (
@@ -260,7 +281,8 @@ def describe_cut(cut: Cut, before: Manifest, after: Manifest) -> str:
     text = cut.cause
     if lost:
         text += f" It sets aside {_span(lost)}; `info` shows where."
-    if unentered := sorted(set(cut.abandoned).difference(before.steps)):
+    unentered = sorted(set(cut.abandoned).difference(before.steps))
+    if unentered:
         text += f" Also left out: {_span(unentered)}."
     return text
 
@@ -277,7 +299,8 @@ def pin(points: Sequence[Point]) -> Iterator[None]:
     if not paths:
         yield
         return
-    folder, names = paths[0].parent, [path.name for path in paths]
+    folder = paths[0].parent
+    names = [path.name for path in paths]
     lease = _leases.for_reader(folder, names)
     with contextlib.suppress(OSError):  # The history may be read-only.
         lease.take()

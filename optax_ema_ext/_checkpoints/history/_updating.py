@@ -51,9 +51,8 @@ class Writer:
             raise ValueError(
                 f"`keep` must be a whole number, at least 2; got {keep!r}."
             )
-        if not (
-            rewind is None or (isinstance(rewind, numbers.Integral) and rewind >= 0)
-        ):
+        is_a_step = isinstance(rewind, numbers.Integral) and rewind >= 0
+        if rewind is not None and not is_a_step:
             raise ValueError(f"`rewind` must be a step; got {rewind!r}.")
         self.run = _storage.locate(directory)
         self.path = _storage.locate(history)
@@ -63,7 +62,8 @@ class Writer:
         self._rewind = None if rewind is None else int(rewind)
         self._damaged: set[str] = set()  # The means that cannot be read.
         self._settled: Survey | None = None  # The last look, if it left nothing to do.
-        run, folder = _storage.real(self.run), _storage.real(self.path)
+        run = _storage.real(self.run)
+        folder = _storage.real(self.path)
         if run in (folder, *folder.parents) or folder in run.parents:
             raise ValueError(
                 f"The history {self.path} overlaps the run {self.run}, which is only "
@@ -296,7 +296,7 @@ class Writer:
             return None
         mean = Mean(self.path, name, manifest, self.options)
         try:
-            _ = mean.weights
+            _ = mean.weights  # This opens the mean's files, and raises on damage.
         except (Unreadable, FileNotFoundError) as error:
             prefix = "" if mean.is_missing else "The history is damaged. "
             self._note_damage(name, f"{prefix}{error}")

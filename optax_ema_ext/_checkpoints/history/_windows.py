@@ -89,7 +89,8 @@ def _sizes(points: Sequence[Step]) -> list[int]:
     newest = points[-1]
     if newest.options.strict:
         points = [x for x in points if x.break_before == newest.break_before]
-    sizes, count = [], 0
+    sizes = []
+    count = 0
     for mean, group in itertools.groupby(reversed(points), lambda x: x.mean):
         steps = list(group)
         in_the_run = len(list(itertools.takewhile(lambda x: not x.is_gone, steps)))
@@ -115,11 +116,10 @@ def _by_means(
     steps = _steps_among(shares)
     _check_breaks(points, steps, name)
     by_step = {point.step: share for point, share in shares.items()}
-    is_even = {
-        mean: len({by_step.get(step) for step in mean.steps}) == 1
-        for mean in {point.mean for point in steps}
-        if mean
-    }
+    is_even = {}
+    for mean in {point.mean for point in steps if point.mean}:
+        distinct_shares = {by_step.get(step) for step in mean.steps}
+        is_even[mean] = len(distinct_shares) == 1
     terms: dict[Point, float] = {}
     for point in steps:
         if point.mean and point.mean.is_missing:
