@@ -8,8 +8,11 @@ from optax_ema_ext._checkpoints.search._trials import Search, Trials
 from optax_ema_ext._util import _messages
 
 
-def warn(history: epath.Path | None, trials: Trials, found: Search) -> None:
-    """A follower's record is in its history, unless `history` says where that is."""
+def warn(history: epath.Path | None, trials: Trials, result: Search) -> None:
+    """Warns if the record beats `result` at another step, and says where that model is.
+
+    Without `history`, the follower's history is taken to be the record's folder.
+    """
     record = trials.record
     if record is None:
         return
@@ -23,7 +26,7 @@ def warn(history: epath.Path | None, trials: Trials, found: Search) -> None:
     rivals = (x for x in rows if x.step != trials.points[-1].step)
     rival = _record.best_of(rivals, trials.mode)
     sign = 1 if trials.mode == "min" else -1
-    if rival is None or sign * rival.score.value >= sign * found.score:
+    if rival is None or sign * rival.score.value >= sign * result.score:
         return
     if kept and kept.inputs == rival.inputs and kept.is_at(kept.path):
         where = f"That model is at {kept.path}."
@@ -33,7 +36,7 @@ def warn(history: epath.Path | None, trials: Trials, found: Search) -> None:
             f"average` writes it with --{rival.name} --step={rival.step}."
         )
     _messages.warn(
-        f"The record holds a better {found.label} at step {rival.step}: "
-        f"{rival.score.value:.7g} for {rival.name}, against {found.score:.7g} here. "
+        f"The record holds a better {result.label} at step {rival.step}: "
+        f"{rival.score.value:.7g} for {rival.name}, against {result.score:.7g} here. "
         f"{where}"
     )

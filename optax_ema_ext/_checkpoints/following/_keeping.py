@@ -137,7 +137,8 @@ class Keeper:
 
     def _change_output(self) -> None:
         """Copies the best model. It also stays at an earlier output of the user's."""
-        best, stale = self.best, dict(self._kept.stale)
+        best = self.best
+        stale = dict(self._kept.stale)
         if best and best.path != self._output:
             copy = self._scratch / "earlier" / self._output.name
             _publish.copy(best.path, copy)
@@ -196,14 +197,22 @@ class Keeper:
         """Publishes the best and deletes the rest. No search may be running."""
         self._publish()
         self._delete_stale()
-        models = filter(None, [self.best, self._kept.challenger])
-        in_use = {path for x in models for path in (x.path, *x.path.parents)}
-        left = [x for x in self._kept.scratch if x in in_use or not self._delete(x)]
+        in_use = set()
+        for model in (self.best, self._kept.challenger):
+            if model:
+                in_use |= {model.path, *model.path.parents}
+        left = []
+        for path in self._kept.scratch:
+            if path in in_use or not self._delete(path):
+                left.append(path)
         scratch = tuple(dict.fromkeys([*left, self._scratch]))
         self._commit(self._kept._replace(scratch=scratch))
 
     def _delete(self, path: epath.Path) -> bool:
-        """It can fail while a killed follower's evaluation still writes there."""
+        """Deletes a path, and returns whether that worked.
+
+        It can fail while a killed follower's evaluation still writes there.
+        """
         self._folder.require_lease()
         with contextlib.suppress(OSError):
             _storage.remove(path)

@@ -71,7 +71,7 @@ class Scoring:
         self._output = _checked_output(writer, results)
         _trials.check(request.mode, request.budget, evaluation.jobs)
         form.check(self._output)
-        evaluation.scorer()
+        evaluation.scorer()  # It raises if the evaluation could never work.
         self._board = None
         if results.tensorboard is not None:
             self._board = Board(results.tensorboard, writer.path)
@@ -145,7 +145,8 @@ class Scoring:
         self._is_quiet = True  # The caller reports a failure.
         self.start_if_due()
         self.wait()
-        record, manifest = self._open_record(), self._writer.manifest
+        record = self._open_record()
+        manifest = self._writer.manifest
         if not self.error:
             self._show(record)  # A rollback may have left nothing to score.
         scored = record.curve(self._request.mode, manifest).keys() & manifest.steps
@@ -183,8 +184,8 @@ class Scoring:
         self._keeper.refresh(record.rows)
         try:
             with search.written:
-                found = search.choose()
-                self._keep_if_recalled(search, found)
+                result = search.choose()
+                self._keep_if_recalled(search, result)
         except BaseException:
             with contextlib.suppress(OSError, ValueError):  # The first error says more.
                 self._keeper.tidy()
@@ -192,9 +193,9 @@ class Scoring:
             raise
         self._keeper.tidy()
         self._results.report(
-            f"At step {points[-1].step}, {found.name} is best, with the {found.label} "
-            f"{found.score:.7g} against {found.scores[_record.LIVE]:.7g} for the live "
-            "weights."
+            f"At step {points[-1].step}, {result.name} is best, with the "
+            f"{result.label} {result.score:.7g} against "
+            f"{result.scores[_record.LIVE]:.7g} for the live weights."
         )
         self._show(record)
 
@@ -225,10 +226,10 @@ class Scoring:
                 f"{self._keeper.best.path}."
             )
 
-    def _keep_if_recalled(self, search: OverFiles, found: Search) -> None:
-        """A score that came from the record has no written candidate yet."""
-        recipe = _mixing.resolve(search.trials.points, found.fit)
-        row = search.trials.row(recipe, search.trials.score_of(found.name))
+    def _keep_if_recalled(self, search: OverFiles, result: Search) -> None:
+        """Keeps a best whose score came from the record, and so was not yet written."""
+        recipe = _mixing.resolve(search.trials.points, result.fit)
+        row = search.trials.row(recipe, search.trials.score_of(result.name))
         with self._keeping_if_better(search, recipe, row):
             pass
 

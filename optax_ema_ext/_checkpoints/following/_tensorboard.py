@@ -48,7 +48,8 @@ class Board:
         self._average = _Events(folder / "average", mark)
 
     def show(self, curve: Mapping[int, StepScores]) -> None:
-        live, average = [], []
+        live = []
+        average = []
         for step, scores in curve.items():
             if scores.live:
                 live += _scalars(scores.live)
