@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from absl import flags
@@ -25,6 +25,7 @@ _PATIENCE = 8  # The seconds that cleaning up may take after a signal.
 
 
 def _report(message: object, *_: object, is_timed: bool = False) -> None:
+    """Prints one line on standard error. It also serves as `warnings.showwarning`."""
     moment = time.strftime("%Y-%m-%d %H:%M:%S ") if is_timed else ""
     line = _messages.printable(" ".join(str(message).splitlines()))
     with contextlib.suppress(OSError):  # After SIGHUP there may be no terminal.
@@ -41,7 +42,8 @@ def _leave(status: int) -> NoReturn:
 def _main(argv: Sequence[str]) -> int:
     """Runs a command line, and returns the exit status."""
     if {"-h", "--help"} & set(argv):
-        print(_flags.help_text(next((x for x in argv if x in _flags.COMMANDS), None)))
+        command = next((word for word in argv if word in _flags.COMMANDS), None)
+        print(_flags.help_text(command))
         return 0
     try:
         command, paths, options = _flags.parse(argv)
@@ -49,7 +51,7 @@ def _main(argv: Sequence[str]) -> int:
         _report(error)
         return 2
     try:
-        # Help and bad flags need not wait for these.
+        # Help and bad flags need not wait for these imports.
         from optax_ema_ext._checkpoints import _installation
         from optax_ema_ext._cli import _commands
 
@@ -57,15 +59,24 @@ def _main(argv: Sequence[str]) -> int:
     except ImportError as error:
         _report(error)
         return 1
-
     report = functools.partial(_report, is_timed=command == "follow")
+    return _execute(getattr(_commands, command), paths, options, report)
+
+
+def _execute(
+    subcommand: Callable[[Sequence[str], flags.FlagValues], None],
+    paths: Sequence[str],
+    options: flags.FlagValues,
+    report: Callable[..., None],
+) -> int:
+    """Runs a subcommand, reports its warnings and errors, and returns the status."""
     gc.freeze()  # Or Python spends time at exit on what the imports made.
     logging.disable(logging.CRITICAL)  # gcsfs logs each error, with a traceback.
     try:
         with warnings.catch_warnings(action="default", category=UserWarning):
             warnings.filterwarnings("error", category=_messages.OrderWarning)
             warnings.showwarning = report
-            getattr(_commands, command)(paths, options)
+            subcommand(paths, options)
     except BrokenPipeError:
         raise
     except (OSError, ValueError, ImportError, MemoryError, UserWarning) as error:
@@ -91,16 +102,18 @@ def _give_up() -> None:
 def run() -> None:
     """The entry point. SIGTERM and SIGHUP clean up as Ctrl-C does."""
     deadline = threading.Timer(_PATIENCE, _give_up)
-    deadline.daemon, threads = True, set(threading.enumerate())
+    deadline.daemon = True
+    earlier_threads = set(threading.enumerate())
 
     def interrupt(*_: object) -> None:
         if not deadline.is_alive():  # A second signal must not cut the cleaning short.
             deadline.start()
             raise KeyboardInterrupt
 
-    handlers = {x: signal.getsignal(x) for x in _SIGNALS}
-    for number in (x for x in _SIGNALS if handlers[x] is not signal.SIG_IGN):  # nohup
-        signal.signal(number, interrupt)
+    handlers = {number: signal.getsignal(number) for number in _SIGNALS}
+    for number, handler in handlers.items():
+        if handler is not signal.SIG_IGN:  # Under nohup, SIGHUP stays ignored.
+            signal.signal(number, interrupt)
     try:
         status = _main(sys.argv)
         sys.stdout.flush()
@@ -110,7 +123,8 @@ def run() -> None:
         deadline.cancel()
         for number, handler in handlers.items():
             signal.signal(number, handler)
-    stalled = [x for x in set(threading.enumerate()) - threads if not x.daemon]
-    if status == _INTERRUPTED and stalled:
+    new_threads = set(threading.enumerate()) - earlier_threads
+    is_stalled = any(not thread.daemon for thread in new_threads)
+    if status == _INTERRUPTED and is_stalled:
         _leave(status)
     sys.exit(status)

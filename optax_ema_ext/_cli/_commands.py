@@ -3,7 +3,7 @@
 import contextlib
 import re
 import shlex
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from absl.flags import FlagValues
@@ -12,7 +12,9 @@ from optax_ema_ext import posthoc
 from optax_ema_ext._cli import _flags, _joining
 from optax_ema_ext._util import _messages
 
-_ATTEMPTS = 10
+_ATTEMPTS = 10  # How often a command starts again, when a follower was quicker.
+# The flags of a search that `average` also needs, to write the same result.
+_REPEATED = "history", "root", "include", "exclude", "strict", "memory", *_flags.OUTPUTS
 
 
 @contextlib.contextmanager
@@ -30,8 +32,12 @@ def _bar(is_shown: bool = True) -> Iterator[Callable[[int, int], object]]:
 
     def update(done: int, total: int) -> None:
         bar.update(task, completed=done, total=total)
-        if not bar.disable:
-            bar.start() if done < total else bar.stop()
+        if bar.disable:
+            return
+        if done < total:
+            bar.start()
+        else:
+            bar.stop()
 
     try:
         yield update
@@ -41,27 +47,31 @@ def _bar(is_shown: bool = True) -> Iterator[Callable[[int, int], object]]:
 
 
 def _selected(text: str, steps: Sequence[int]) -> list[int]:
+    """The steps that --select names: a list, or FIRST:LAST:GAP among `steps`."""
     if re.fullmatch(r"\d+(,\d+)*", text):
         return list(map(int, text.split(",")))
-    if not (found := re.fullmatch(r"(\d*):(\d*)(?::(\d*))?", text)):
+    match = re.fullmatch(r"(\d*):(\d*)(?::(\d*))?", text)
+    if not match:
         raise ValueError(
             "--select takes steps, as 100,400,700, or a range, as 20000:30000 or "
             f"20000:30000:2000; got {text!r}."
         )
-    first = int(found[1] or 0)
-    last = int(found[2] or steps[-1])
-    gap = int(found[3] or 0)
+    first = int(match[1] or 0)
+    last = int(match[2] or steps[-1])
+    gap = int(match[3] or 0)
     chosen: list[int] = []
     for step in reversed(steps):  # So that the newest is always among them.
-        if first <= step <= last and (not chosen or chosen[-1] - step >= gap):
+        is_far_enough = not chosen or chosen[-1] - step >= gap
+        if first <= step <= last and is_far_enough:
             chosen.append(step)
     return chosen
 
 
 def _open(paths: Sequence[str], options: FlagValues) -> posthoc.Run:
-    if (options.best is None) != (options.metric is None) or (
-        options.metric_mode and not options.metric
-    ):
+    """Loads the run, and narrows it to the steps that --select and --best pick."""
+    is_unpaired = (options.best is None) != (options.metric is None)
+    has_stray_mode = options.metric_mode and not options.metric
+    if is_unpaired or has_stray_mode:
         raise ValueError(
             "--best and --metric go together, as --best=3 --metric=eval_loss."
         )
@@ -77,20 +87,32 @@ def _open(paths: Sequence[str], options: FlagValues) -> posthoc.Run:
     if options.select is not None:
         run = run.select(_selected(options.select, run.steps))
     if options.best is not None:
+        run = _best_steps(run, options)
+    return run
+
+
+def _best_steps(run: posthoc.Run, options: FlagValues) -> posthoc.Run:
+    """The part of a run that --best and --metric pick."""
+    is_search = options.evaluate is not None
+    if options.metric_mode:
+        mode = options.metric_mode
+    elif is_search and "loss" in options.metric.lower():
         # In a search, --mode=max describes the evaluation's score. It must not also
         # pick the checkpoints with the highest loss.
-        is_search = options.evaluate is not None
-        mode = None if is_search and "loss" in options.metric.lower() else options.mode
-        mode = options.metric_mode or mode
-        run = run.best(options.best, options.metric, mode=mode)
-        if is_search:
-            way = "highest" if mode == "max" else "lowest"
-            print(f"Searching the steps with the {way} {options.metric}: {run.steps}")
+        mode = None
+    else:
+        mode = options.mode
+    run = run.best(options.best, options.metric, mode=mode)
+    if is_search:
+        way = "highest" if mode == "max" else "lowest"
+        print(f"Searching the steps with the {way} {options.metric}: {run.steps}")
     return run
 
 
 def _schedule(run: posthoc.Run, options: FlagValues) -> Callable[[Any], Any] | None:
-    shape, start = options.anneal, options.anneal_from
+    """The learning-rate decay that --anneal and --anneal_from describe, if any."""
+    shape = options.anneal
+    start = options.anneal_from
     if shape is None and start is None:
         return None
     end = run.steps[-1] if options.step is None else options.step
@@ -109,26 +131,39 @@ def _schedule(run: posthoc.Run, options: FlagValues) -> Callable[[Any], Any] | N
         "cosine": lambda x: (1 - jnp.cos(jnp.pi * x)) / 2,
         "sqrt": jnp.sqrt,
     }[shape]
-    return lambda n: 1 - fall(jnp.clip((n - float(start)) / float(end - start), 0, 1))
+
+    def schedule(step: Any) -> Any:
+        progress = jnp.clip((step - float(start)) / float(end - start), 0, 1)
+        return 1 - fall(progress)
+
+    return schedule
 
 
 def _weights(words: list[str] | None) -> list[float] | None:
+    if words is None:
+        return None
     try:
-        return None if words is None else list(map(float, words))
+        return [float(word) for word in words]
     except ValueError:
         raise ValueError(f"--weights takes numbers, as 1,2,1; got {words}.") from None
 
 
 def info(paths: Sequence[str], options: FlagValues) -> None:
-    _persist(lambda: print(_open(paths, options).describe(options.step)), options)
+    def describe() -> None:
+        run = _open(paths, options)
+        print(run.describe(options.step))
+
+    _persist(describe, options)
 
 
 def _persist(command: Callable[[], None], options: FlagValues) -> None:
-    """Starts again if a follower has merged the steps that the command had chosen."""
+    """Runs a command, and again if a follower has merged the steps that it chose."""
     can_repeat = options.history is not None and not options.distributed
-    for _ in range(_ATTEMPTS if can_repeat else 0):
-        with contextlib.suppress(FileNotFoundError):
-            return command()
+    if can_repeat:
+        for _ in range(_ATTEMPTS):
+            with contextlib.suppress(FileNotFoundError):
+                command()
+                return
     command()
 
 
@@ -152,18 +187,19 @@ def _average(paths: Sequence[str], options: FlagValues) -> None:
         )
     if team.index == 0:
         print(done)
-    if team.index == 0 and fit.error:
-        print(f"Its expected error is {fit.error:.2g}.")
+        if fit.error:
+            print(f"Its expected error is {fit.error:.2g}.")
 
 
 def _fitted(
     paths: Sequence[str], options: FlagValues
 ) -> tuple[posthoc.Run, posthoc.Fit]:
-    targets = sum(options[name].value is not None for name in _flags.TARGETS)
+    """Checks the flags of `average`, opens the run, and plans the average."""
+    targets = [name for name in _flags.TARGETS if options[name].value is not None]
     is_chosen = len(paths) > 1 or options.select is not None or options.best is not None
     if not options.output:
         raise ValueError("average needs --output, the folder or file to write.")
-    if targets > 1 or not (targets or is_chosen):
+    if len(targets) > 1 or not (targets or is_chosen):
         raise ValueError(
             "average needs one target: --last, --anneal, --weights, --ema, or one of "
             "--sigma_rel and --decay. For a plain mean, --select or --best is enough."
@@ -188,9 +224,11 @@ def _fitted(
 def search(paths: Sequence[str], options: FlagValues) -> None:
     if options.evaluate is None:
         raise ValueError('search needs a command, as --evaluate="python eval.py {}".')
-    run, scores = _open(paths, options), {}
+    run = _open(paths, options)
     if options.step is not None:
-        run = run.select([options.step, *(x for x in run.steps if x < options.step)])
+        earlier = [step for step in run.steps if step < options.step]
+        run = run.select([options.step, *earlier])
+    scores: dict[str, float] = {}
 
     def report(name: str, score: float) -> None:
         scores[name] = score
@@ -198,7 +236,7 @@ def search(paths: Sequence[str], options: FlagValues) -> None:
 
     try:
         with _bar() as bar:
-            found = run.search_files(
+            result = run.search_files(
                 options.evaluate,
                 options.output or None,
                 mode=options.mode or "min",
@@ -218,16 +256,20 @@ def search(paths: Sequence[str], options: FlagValues) -> None:
             )
     except BaseException:
         if scores:
-            rows = [(name, f"{score:.7g}") for name, score in scores.items()]
-            so_far = "\n".join(_messages.table([("average", "score"), *rows], "<>"))
-            with contextlib.suppress(OSError):
-                print(f"\nThe search stopped. The scores so far:\n{so_far}", flush=True)
+            _print_scores_so_far(scores)
         raise
-    print(f"\n{found}\n", *[f"{found.export}\n"] * bool(found.export), sep="\n")
-    print(
-        "This writes the same "
-        f"result:\n{_same_average(paths, options, run, found.name)}"
-    )
+    print(f"\n{result}\n")
+    if result.export:
+        print(f"{result.export}\n")
+    command = _same_average(paths, options, run, result.name)
+    print(f"This writes the same result:\n{command}")
+
+
+def _print_scores_so_far(scores: Mapping[str, float]) -> None:
+    rows = [(name, f"{score:.7g}") for name, score in scores.items()]
+    table = "\n".join(_messages.table([("average", "score"), *rows], "<>"))
+    with contextlib.suppress(OSError):
+        print(f"\nThe search stopped. The scores so far:\n{table}", flush=True)
 
 
 def _same_average(
@@ -235,33 +277,26 @@ def _same_average(
 ) -> str:
     """The `average` command for a search's result, even after the run has gone on."""
     words = ["optax-ema", "average", *paths, f"--{name}"]
-    is_of_all = name.startswith("weights") and len(paths) == 1
-    if options.select is not None or options.best is not None or is_of_all:
+    weighs_a_folder = name.startswith("weights") and len(paths) == 1
+    if options.select is not None or options.best is not None or weighs_a_folder:
         words.append(f"--select={','.join(map(str, run.steps))}")
     elif len(paths) == 1 or options.step is not None:
         words.append(f"--step={run.steps[-1]}")
-    for flag in (
-        "history",
-        "root",
-        "include",
-        "exclude",
-        "strict",
-        "memory",
-        *_flags.OUTPUTS,
-    ):
+    for flag in _REPEATED:
         if options[flag].present:
             words += _flags.spelled(flag, options[flag].value)
-    return shlex.join(words + ["--output=average"] * (not options.output))
+    if not options.output:
+        words.append("--output=average")
+    return shlex.join(words)
 
 
 def follow(paths: Sequence[str], options: FlagValues) -> None:
     if not options.history or len(paths) > 1:
         raise ValueError("follow needs the folder of one run, and --history.")
-    given: dict[str, Any] = {
-        x: options[x].value
-        for x in _flags.COMMANDS["follow"].flags
-        if options[x].present
-    }
+    given: dict[str, Any] = {}
+    for name in _flags.COMMANDS["follow"].flags:
+        if options[name].present:
+            given[name] = options[name].value
     posthoc.follow(paths[0], **given)
 
 

@@ -25,7 +25,7 @@ _DEFAULT_PORTS = range(17100, 19100)  # JAX's own are near 8480, and above 55000
 _HEARTBEAT = 60  # The seconds after which a silent process counts as dead.
 _REMINDER = 20  # The seconds after which a process says what it is waiting for.
 _PATIENCE = 300  # The seconds that a process waits for process 0 to start.
-_REPLY = 10  # The seconds that process 0 has to greet one that has reached it.
+_REPLY = 10  # The seconds that process 0 has to greet a process that has reached it.
 _WAITING = (
     "Waiting for the other processes, for five minutes at most. All need the same "
     "--coordinator, --num_processes and --output, and each its own --process_id."
@@ -61,12 +61,13 @@ def join(options: FlagValues) -> Team:
     finally:
         reminder.cancel()
     team = Team(is_shared=True)
-    if team.index:  # Process 0 gives the same ones.
+    if team.index != 0:  # Process 0 gives the same warnings.
         warnings.showwarning = lambda *_: None
     return team
 
 
 def _initialize(peers: _Peers, default_port: int) -> None:
+    """Starts `jax.distributed` on the CPU, whatever was set for a trainer."""
     import jax
 
     jax.config.update("jax_platforms", "cpu")  # Leave accelerators to the training job.
@@ -86,17 +87,18 @@ def _initialize(peers: _Peers, default_port: int) -> None:
             "--distributed could not find the other processes, as under Open MPI 5 or "
             f"on a TPU pod without libtpu. {_FLAGS} JAX says: {error}"
         ) from error
-    signal.signal(signal.SIGTERM, handler)  # JAX's would only note a preemption.
+    signal.signal(signal.SIGTERM, handler)  # JAX's handler only notes a preemption.
 
 
 def _meet_at(address: str, given: _Peers, job: int) -> _Peers:
-    """Agrees with process 0, at the user's address, on the coordinator's."""
+    """Meets process 0 at the user's address, to agree on the coordinator's address."""
     match = re.fullmatch(r"(.+):(\d+)", address)
     if not (match and 0 < int(match[2]) < 2**16):
         raise ValueError(
             f"--coordinator takes HOST:PORT, as node0:17000; got {address}."
         )
-    host, port = match[1], int(match[2])
+    host = match[1]
+    port = int(match[2])
     count = _or_the_launchers(
         given.num_processes, "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE"
     )
@@ -110,8 +112,13 @@ def _meet_at(address: str, given: _Peers, job: int) -> _Peers:
 
 
 def _or_the_launchers(flag: int | None, of_slurm: str, of_mpi: str) -> int:
-    """mpirun may run inside an allocation of Slurm's, so its variable comes first."""
-    value = os.environ.get(of_mpi, os.environ.get(of_slurm)) if flag is None else flag
+    """A flag's value, or else that of the launcher's environment variable.
+
+    mpirun may run inside an allocation of Slurm's, so mpirun's variable comes first.
+    """
+    if flag is not None:
+        return flag
+    value = os.environ.get(of_mpi, os.environ.get(of_slurm))
     if value is None:
         raise ValueError(f"--coordinator is not enough here. {_FLAGS}")
     return int(value)
@@ -145,7 +152,10 @@ def _start_greeting(port: int, greeting: str) -> int:
 
 
 def _await_greeting(host: str, port: int, greeting: str) -> int:
-    """It sends nothing, so another program that listens there is not disturbed."""
+    """Returns the free port that process 0 names in its greeting.
+
+    It sends nothing, so another program that listens at the address is not disturbed.
+    """
     with _connect(host, port) as connection:
         try:
             line = connection.recv(100).decode(errors="replace")
@@ -160,6 +170,7 @@ def _await_greeting(host: str, port: int, greeting: str) -> int:
 
 
 def _connect(host: str, port: int) -> socket.socket:
+    """Connects to process 0, and keeps trying while that process starts."""
     deadline = time.monotonic() + _PATIENCE
     while True:
         try:
