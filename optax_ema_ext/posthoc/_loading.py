@@ -13,7 +13,7 @@ from optax_ema_ext._checkpoints.runs import _embedded
 from optax_ema_ext._checkpoints.storage import _storage
 from optax_ema_ext._checkpoints.storage._storage import Location
 from optax_ema_ext._checkpoints.stored import _names
-from optax_ema_ext._checkpoints.stored._checkpoint import View
+from optax_ema_ext._checkpoints.stored._checkpoint import Checkpoint, View
 from optax_ema_ext._checkpoints.stored._leaves import Stored
 from optax_ema_ext._tree import _overlay, _paths
 from optax_ema_ext._tree._matching import Rename
@@ -59,7 +59,6 @@ def load_weights(
       >>> oe.load_weights("ckpts", {"w": jnp.zeros(1)}, step=300)
       {'w': Array([300.], dtype=float32)}
     """
-
     if isinstance(like, str):
         raise TypeError(f"`like` must be a tree or a Module. Write root={like!r}.")
 
@@ -111,42 +110,64 @@ def load_ema(
     """
     _, stored = _discovery.checkpoints_in(_storage.locate(checkpoint)).popitem()
     name, tree = _embedded.stored_average(stored, name)
-    averages = _paths.present(tree)
     if params is None:
-        view = stored.view(averages).renamed(_like.renamed(averages, rename))
-        result = _like.Memory(view.specs, {})
-        _executor.execute(_plan.copying(view, view.specs), [result])
-        arrays = result.whole()
-        if rename is not None:
-            return _keys.nest(arrays)
-        return _paths.map_leaves(lambda leaf: arrays.get(leaf.key), tree)
-    live, errors = _paths.present(_overlay.state(params)), []
+        return _read_as_stored(stored, tree, rename)
+    view = _view_for(params, stored, name, _paths.present(tree), rename)
+    return _read_like(params, view)
+
+
+def _read_as_stored(stored: Checkpoint, tree: Tree, rename: Rename) -> Tree:
+    """The leaves of `tree` as NumPy arrays: in that tree, or in dicts if renamed."""
+    averages = _paths.present(tree)
+    view = stored.view(averages).renamed(_like.renamed(averages, rename))
+    result = _like.Memory(view.specs, {})
+    _executor.execute(_plan.copying(view, view.specs), [result])
+    arrays = result.whole()
+    if rename is not None:
+        return _keys.nest(arrays)
+    return _paths.map_leaves(lambda leaf: arrays.get(leaf.key), tree)
+
+
+def _read_like(params: Tree, view: View) -> Tree:
+    """A copy of `params` with the arrays of `view`, which has the same paths."""
+    same_paths = {key: key for key in view.specs}
+    form = _like.Like(params, view.specs, same_paths, "params")
+    result = _like.Memory(form.specs, form.shards)
+    _executor.execute(_plan.copying(view, form.specs), [result], shards=form.shards)
+    return form.build(result, {})
+
+
+def _view_for(
+    params: Tree,
+    stored: Checkpoint,
+    name: str,
+    averages: Mapping[Key, Stored],
+    rename: Rename,
+) -> View:
+    """The leaves of the innermost stored model that fits `params`, by its paths."""
+    live = _paths.present(_overlay.state(params))
+    errors = []
     for leaves, averaged in _models(Selection(stored, Options()), name, averages):
         try:
-            view = _placed(stored.view(leaves), averaged, live, rename)
+            return _placed(stored.view(leaves), averaged, live, rename)
         except ValueError as error:
             errors.append(error)
-            continue
-        form = _like.Like(
-            params, view.specs, {key: key for key in view.specs}, "params"
-        )
-        result = _like.Memory(form.specs, form.shards)
-        _executor.execute(_plan.copying(view, form.specs), [result], shards=form.shards)
-        return form.build(result, {})
     raise errors[0]
 
 
 def _models(
     selection: Selection, name: str, averages: Mapping[Key, Stored]
 ) -> Iterator[tuple[Mapping[Key, Stored], Collection[Key]]]:
-    """What `params` may stand for, as its leaves and the paths of the averaged ones.
+    """Each model that `params` may stand for, as its leaves and its averaged paths.
 
-    That is the subtree that the average follows, or else one around it, such as linen's
-    `{"params": ..., "batch_stats": ...}`.
+    The first is the subtree that the average follows. Then come the subtrees around
+    that, such as linen's `{"params": ..., "batch_stats": ...}`.
     """
-    leaves, roles = selection.checkpoint.leaves, selection.roles
+    leaves = selection.checkpoint.leaves
+    roles = selection.roles
     try:
-        (followed,), found = _averages.follow(selection, leaves.values(), name)
+        subtrees, averaged = _averages.follow(selection, leaves.values(), name)
+        (followed,) = subtrees  # This raises too, unless there is exactly one.
     except ValueError:
         if any(role.kind is Kind.WEIGHT for role in roles.values()):
             _messages.warn(
@@ -157,10 +178,11 @@ def _models(
             )
         yield averages, averages
         return
-    model = {k: leaves[k] for k in selection.kept()} | found
-    for n in range(len(followed), -1, -1):
-        inside = {k[n:]: x for k, x in model.items() if k[:n] == followed[:n]}
-        yield inside, {key[n:] for key in found}
+    model = {key: leaves[key] for key in selection.kept()} | averaged
+    for depth in range(len(followed), -1, -1):
+        root = followed[:depth]
+        inside = {key[depth:]: x for key, x in model.items() if key[:depth] == root}
+        yield inside, {key[depth:] for key in averaged}
 
 
 def _placed(
@@ -169,17 +191,19 @@ def _placed(
     """`view` by the paths of `live`. Every average must have a place there."""
     paths = _like.renamed(view.specs, rename)
     places = _names.match(paths.values(), live)
-    if unplaced := [x for k, x in paths.items() if k in averaged and x not in places]:
+    averaged_paths = [path for key, path in paths.items() if key in averaged]
+    unplaced = [path for path in averaged_paths if path not in places]
+    if unplaced:
         raise ValueError(
             f"The stored average has {_messages.listing(unplaced)}, and `params` has "
             f"no such leaf; it has {_messages.listing(live)}. Pass a tree like the one "
             "that was trained, or use `rename` to move or drop leaves."
         )
-    places = {key: places[path] for key, path in paths.items() if path in places}
-    return view.renamed(
-        {
-            key: place
-            for key, place in places.items()
-            if key in averaged or _like.has_shape(live[place], view.specs[key])
-        }
-    )
+    moves = {}
+    for key, path in paths.items():
+        if path not in places:
+            continue
+        place = places[path]
+        if key in averaged or _like.has_shape(live[place], view.specs[key]):
+            moves[key] = place
+    return view.renamed(moves)

@@ -181,7 +181,8 @@ class Run:
 
         def describe() -> str:
             notes = self._history.describe(self._points) if self._history else ()
-            return _report.describe(self._points, step, not self._picked, notes)
+            is_whole_run = not self._picked
+            return _report.describe(self._points, step, is_whole_run, notes)
 
         return self._persist(describe)
 
@@ -191,7 +192,8 @@ class Run:
         if self._history is None:
             yield
             return
-        with self._history.pinned(self._points) as self._points:
+        with self._history.pinned(self._points) as points:
+            self._points = points
             yield
 
     def _persist(self, read: Callable[[], _T]) -> _T:
@@ -218,7 +220,8 @@ class Run:
                 f"from {self.steps[0]} to {self.steps[-1]}."
             )
         run = copy.copy(self)
-        run._points, run._picked = [self._points[n] for n in chosen], _MEAN
+        run._points = [self._points[index] for index in chosen]
+        run._picked = _MEAN
         run.steps = [point.step for point in run._points]
         return run
 
@@ -292,10 +295,11 @@ class Run:
         else:
             fit = _fitting.mean(points, self._picked or _MEAN)
         if self._history:
-            _mixing.resolve(points, fit)  # One that the history cannot give fails now.
+            _mixing.resolve(points, fit)  # This raises if the history cannot give it.
         return fit
 
     def _up_to(self, step: int | None) -> Sequence[Point]:
+        """The points up to and including `step`, or all of them."""
         if step is None and self._history and not self._picked:
             self._history.require_clear_end()
         end = None if step is None else _points.index(self._points, step) + 1
@@ -341,11 +345,12 @@ class Run:
             ema=ema,
             step=step,
         )
-        return self._persist(
-            lambda: next(
-                self.reconstruct_all([fit], like=like, rename=rename, at_once=1)
-            )
-        )
+
+        def build() -> Tree:
+            averages = self.reconstruct_all([fit], like=like, rename=rename, at_once=1)
+            return next(averages)
+
+        return self._persist(build)
 
     def reconstruct_all(
         self,
@@ -371,9 +376,11 @@ class Run:
             raise TypeError(
                 "`fits` must be a list of Fit objects; got one. Write [fit]."
             )
-        if not (recipes := [_mixing.resolve(self._points, fit) for fit in fits]):
+        recipes = [_mixing.resolve(self._points, fit) for fit in fits]
+        if not recipes:
             return iter(())
-        model = max((x.last for x in recipes), key=lambda x: (x.named_step, x.step))
+        ends = [recipe.last for recipe in recipes]
+        model = max(ends, key=lambda point: (point.named_step, point.step))
         results = _builder(model, like, rename, at_once).build(recipes)
         for recipe in recipes:
             _mixing.warn_if_rough(recipe)
@@ -467,6 +474,8 @@ class Run:
         progress: Progress | None,
         distributed: bool = False,
     ) -> Export:
+        """Writes an average, alone or together with the job's other processes."""
+
         def plan() -> _exporting.Job:
             recipe = _mixing.resolve(self._points, fit)
             return _exporting.job(self._points, self._paths, recipe, request)
@@ -524,8 +533,8 @@ class Run:
         Returns:
           A `Search`.
         """
-        propose, usual = _strategies.choose(strategy, fits, self._points)
-        budget = usual if budget is None else budget
+        propose, default_budget = _strategies.choose(strategy, fits, self._points)
+        budget = default_budget if budget is None else budget
         request = _running.Request(
             propose, mode, budget, score, record, plot, self._afterwards
         )
@@ -571,17 +580,18 @@ class Run:
         Returns:
           A `Search`.
         """
-        propose, usual = _strategies.choose(strategy, None, self._points)
-        budget = usual if budget is None else budget
+        propose, default_budget = _strategies.choose(strategy, None, self._points)
+        budget = default_budget if budget is None else budget
+        request = _running.Request(
+            propose, mode, budget, score, record, plot, self._afterwards
+        )
         path = None if output is None else _opening.locate_output(output)
         with self._pinned():
             search = _running.OverFiles(
                 self._up_to(None),
                 self._paths,
                 _running.Evaluation(evaluate, score, score_pattern, jobs),
-                _running.Request(
-                    propose, mode, budget, score, record, plot, self._afterwards
-                ),
+                request,
                 _exporting.Form(dtype, drop_in, optimizer),
                 progress,
                 beside=path,
@@ -589,9 +599,10 @@ class Run:
             search.trials.report = report
             return search.run(is_published=path is not None, overwrite=overwrite)
 
-    def _afterwards(self, trials: Trials, found: Search) -> None:
+    def _afterwards(self, trials: Trials, result: Search) -> None:
+        """Warns if the search's record has a better score at another step."""
         history = self._history.folder if self._history else None
-        _elsewhere.warn(history, trials, found)
+        _elsewhere.warn(history, trials, result)
 
     def sweep(
         self,
@@ -619,24 +630,28 @@ class Run:
         widths = list(map(float, sigma_rels))
         if not widths:
             raise ValueError("`sigma_rels` is empty. Pass widths such as [0.05, 0.15].")
-        points, fits = self._up_to(step), [self.fit(x, step=step) for x in widths]
+        points = self._up_to(step)
+        fits = [self.fit(width, step=step) for width in widths]
         for fit in fits:
             _mixing.warn_if_rough(_mixing.resolve(points, fit))
         named = {fit.name: fit for fit in fits}
         request = _running.Request(lambda trials: trials.run(named), mode, len(fits))
         builder = _builder(points[-1], like, None, at_once)
-        found = _running.in_memory(points, self._paths, builder, evaluate, request)
-        scores = [found.scores.get(fit.name, math.nan) for fit in fits]
-        return Sweep(widths, scores, widths[scores.index(found.score)])
+        result = _running.in_memory(points, self._paths, builder, evaluate, request)
+        scores = [result.scores.get(fit.name, math.nan) for fit in fits]
+        best = widths[scores.index(result.score)]
+        return Sweep(widths, scores, best)
 
 
 def _builder(model: Point, like: Tree, rename: Rename, at_once: int | None) -> Builder:
+    """Makes a `Builder`. Its module imports JAX, so it is imported only now."""
     from optax_ema_ext._checkpoints.outputs import _rebuilding
 
     return _rebuilding.Builder(model, like, rename, at_once)
 
 
 def _finite(result: Tree) -> Tree:
+    """A builder's result. If that is the error of an average with NaN, it is raised."""
     if isinstance(result, NotFinite):
         raise result
     return result
