@@ -133,7 +133,8 @@ class FollowTest(commands.FolderTestCase):
     def test_it_says_when_it_cannot_keep_up(self):
         def report(line):
             if "step 1." in line:
-                save(2), save(3)
+                save(2)
+                save(3)
             if "step 3." in line:
                 threading.Timer(0.1, save, [4]).start()
 
@@ -152,10 +153,12 @@ class FollowTest(commands.FolderTestCase):
                 wait_for(lambda step=step: entered()[-1] == step)
             os.remove("hold")
             wait_for(lambda: len(lines("scores.jsonl")) == 8)
-            P("broken").touch(), save(13)
+            P("broken").touch()
+            save(13)
             while "step 13 failed" not in follower.stderr.readline():
                 self.assertIsNone(follower.poll())
-            os.remove("broken"), save(14)
+            os.remove("broken")
+            save(14)
             out, _ = follower.communicate(timeout=60)
         self.assertEqual(follower.returncode, 0)
         rows = [(x["step"], x["name"]) for x in map(json.loads, lines("scores.jsonl"))]

@@ -181,7 +181,7 @@ if name != "last=1":
         unbroken = self.succeeds(*flags, "--output=whole", warning="Evaluating")
         flags = *flags, "--record=scores.jsonl"
         for _ in range(3):
-            os.remove("started") if P("started").exists() else None
+            P("started").unlink(missing_ok=True)
             finished = {
                 json.loads(x)["name"] for x in lines("scores.jsonl") if x[-1:] == "}"
             }

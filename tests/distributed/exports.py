@@ -193,7 +193,9 @@ class Four(Two):
 class Failures(Case):
     def test_all_fail_if_one_does_and_nothing_is_left(self):
         server, url = bucket.fresh("s3")
-        save("orbax"), save("hugging_face"), save("file")
+        save("orbax")
+        save("hugging_face")
+        save("file")
         for step in STEPS:
             w = np.full((8, 64), 1.0)
             w[-1, -1] = np.nan if step == 2 else 1

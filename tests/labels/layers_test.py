@@ -107,7 +107,8 @@ class FreezingTest(common.TestCase):
         tx = None
         model, optimizer = run = start()
         tx, before = optimizer.tx, flat(weights(model))
-        step(*run), step(*run)
+        step(*run)
+        step(*run)
         trained = {k for k in before if k.startswith("blocks/2/")}
         moved = {k for k, x in flat(weights(model)).items() if (x != before[k]).any()}
         self.assertBetween(len(moved), len(trained) - 1, len(trained))
@@ -129,7 +130,8 @@ class FreezingTest(common.TestCase):
         fresh = start()  # Its filter is equal, and so needs no compilation.
         step(*fresh)
         self.assertLen(traces, 1)
-        step(*run), step(*resumed)
+        step(*run)
+        step(*resumed)
         common.assert_same_bits(*(weights(oe.get_ema(o, m)) for m, o in (run, resumed)))
 
     def test_an_exclude_that_matches_nothing_is_an_error(self):

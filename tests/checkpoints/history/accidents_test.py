@@ -151,12 +151,14 @@ class HarmlessTest(commands.FolderTestCase):
 
     def test_the_only_recent_step_is_replaced_during_a_look(self):
         followed("orbax")
-        remove(400), remove(500)
+        remove(400)
+        remove(500)
         real = _stamps.of
 
         def stamp(entry):
             if P("run/step-600").exists():
-                write("orbax", 700), remove(600)
+                write("orbax", 700)
+                remove(600)
             return real(entry)
 
         with mock.patch.object(_stamps, "of", stamp):
@@ -189,7 +191,8 @@ class HarmlessTest(commands.FolderTestCase):
         component(1, "unet")
         if not is_kept:
             shutil.rmtree("run/checkpoint-1")
-        component(2, "unet_ema"), component(2, "unet")
+        component(2, "unet_ema")
+        component(2, "unet")
         with self.assertWarnsRegex(UserWarning, "sets aside"):
             self.assertEqual(update(), [1, 2] if is_kept else [2])
         component(3, "unet_ema")
@@ -200,7 +203,8 @@ class HarmlessTest(commands.FolderTestCase):
 
     def test_a_trainer_that_deletes_its_last_step_at_the_end(self):
         followed("hugging_face")
-        remove(600), remove(500)
+        remove(600)
+        remove(500)
         self.assertEqual(update(), [])
         choices = "ends at step 400.*--step=600.*--step=400"
         self.assert_fails(choices, *FLAGS, "--last=1")
@@ -213,7 +217,8 @@ class RollbackTest(commands.FolderTestCase):
     @parameterized.parameters(list(stored.FORMATS))
     def test_spiked_steps_are_deleted_and_the_next_save_is_past_them(self, kind):
         followed(kind)
-        remove(500), remove(600)
+        remove(500)
+        remove(600)
         update(keep=3)
         write(kind, 650)
         self.assertEqual(mean(2), 525)  # Also before the follower has looked.
@@ -232,13 +237,16 @@ class RollbackTest(commands.FolderTestCase):
             write("orbax", step)
         run = server.upload(P("run"), f"{url}/run")
         oe.posthoc.update_history(run, "history")
-        remove(2), write("orbax", 2, 44)
+        remove(2)
+        write("orbax", 2, 44)
         server.upload(P("run/step-2"), f"{run}/step-2")
         with self.assertWarnsRegex(UserWarning, "Step 2 now has other weights"):
             oe.posthoc.update_history(run, "history")
         self.assertEqual(mean(2, run), 22.5)
 
-        remove(1), write("orbax", 1, 33), remove(2)
+        remove(1)
+        write("orbax", 1, 33)
+        remove(2)
         other = server.upload(P("run"), f"{url}/other")
         with self.assertRaisesRegex(ValueError, "is of another run"):
             oe.posthoc.update_history(other, "history")
@@ -246,7 +254,8 @@ class RollbackTest(commands.FolderTestCase):
     def test_a_break_is_shown_and_is_crossed_only_with_nostrict(self):
         followed("safetensors")
         shutil.rmtree("run")
-        write("safetensors", 900), write("safetensors", 1000)
+        write("safetensors", 900)
+        write("safetensors", 1000)
         with common.caught_warnings() as caught:
             update(keep=2)
         messages = " ".join(str(x.message) for x in caught)
@@ -426,7 +435,8 @@ class FolderTest(commands.FolderTestCase):
     def test_a_failed_write_where_folders_outlive_their_objects(self):
         server, url = bucket.fresh("gs")
         server.keeps_folders = True
-        write("orbax", 1), write("orbax", 2)
+        write("orbax", 1)
+        write("orbax", 2)
         server.fault = lambda method, path: (
             403 * ("_METADATA" in path and "mean_" in path)
         )
@@ -444,7 +454,8 @@ class FolderTest(commands.FolderTestCase):
     @parameterized.parameters(*bucket.SCHEMES)
     def test_a_commit_whose_reply_is_lost(self, scheme):
         history = f"{bucket.fresh(scheme)[1]}/history"
-        save(1), save(2)
+        save(1)
+        save(2)
         real = _storage.swap
 
         def swap(path, expected, new):
@@ -462,7 +473,8 @@ class FolderTest(commands.FolderTestCase):
     @parameterized.product(scheme=bucket.SCHEMES, kind=["orbax", "hugging_face"])
     def test_an_expired_token_is_a_storage_error(self, scheme, kind):
         server, url = bucket.fresh(scheme)
-        write(kind, 1), write(kind, 2)
+        write(kind, 1)
+        write(kind, 2)
         run = server.upload(P("run"), f"{url}/run")
         data = "step-1/d/" if kind == "orbax" else "step-1/model.safetensors"
         server.fault = lambda _, path: 400 * (data in path and "prefix=" not in path)
@@ -532,7 +544,8 @@ class StoredTest(commands.FolderTestCase):
         elif state == "copied":
             run = shutil.copytree("run", "copy", copy_function=shutil.copy)
         elif state == "deleted":
-            shutil.rmtree("run"), os.mkdir("run")
+            shutil.rmtree("run")
+            os.mkdir("run")
         self.assertContainsSubset([1, 2, 6], windows(assert_true_means(weights, run)))
         self.assertEqual(oe.posthoc.update_history(run, "history"), [])
         self.assertCountEqual(manifest().means, before)

@@ -123,7 +123,8 @@ class HistoryTest(commands.FolderTestCase):
             save(step, keep=4)
             update()
         if deletes_later_steps:
-            os.remove("run/9.safetensors"), os.remove("run/10.safetensors")
+            os.remove("run/9.safetensors")
+            os.remove("run/10.safetensors")
             self.assertEqual(assert_true_means(weights).steps[-1], 10)
 
         def branch(step):
@@ -156,7 +157,8 @@ class HistoryTest(commands.FolderTestCase):
             save(step)
         with self.assertWarnsRegex(UserWarning, "break after step 6.*keep up"):
             self.assertEqual(update(), [11, 12, 13])
-        save(14), save(15)
+        save(14)
+        save(15)
         commands.after_summing(lambda: os.remove("run/15.safetensors"))
         with self.assertWarnsRegex(
             UserWarning, "Step 15 is left out: the trainer deleted"

@@ -38,7 +38,8 @@ class PublishTest(commands.FolderTestCase):
     )
     def test_two_names_for_one_input(self, inputs, output):
         make_run()
-        os.symlink("run", "link"), os.symlink("run/step-3", "step")
+        os.symlink("run", "link")
+        os.symlink("run/step-3", "step")
         flags = "--last=1", f"--output={output}", "--overwrite"
         self.assert_fails("overlaps the input", *inputs.split(), *flags)
 
@@ -51,10 +52,8 @@ class PublishTest(commands.FolderTestCase):
             "tokenizer.json",
         ):
             os.remove(f"old/{name}")
-        (
-            os.mkdir("linked"),
-            os.symlink("../old/model.safetensors", "linked/model.safetensors"),
-        )
+        os.mkdir("linked")
+        os.symlink("../old/model.safetensors", "linked/model.safetensors")
         for path in ("old/model.safetensors", "linked"):
             self.assert_fails(
                 "overlaps the input", path, "--last=1", "--output=old", "--overwrite"
@@ -62,7 +61,8 @@ class PublishTest(commands.FolderTestCase):
 
     def test_a_link_as_the_output_has_its_target_written(self):
         make_run()
-        os.mkdir("real"), os.symlink("real", "out")
+        os.mkdir("real")
+        os.symlink("real", "out")
         self.average("run", "--last=1")
         np.testing.assert_equal(
             self.average("run", "--last=2", "--overwrite"), stored.level(2)
@@ -208,7 +208,8 @@ class PublishTest(commands.FolderTestCase):
         def rename(source, target):
             if P(source).name != "out":
                 return real(source, target)
-            os.mkdir(target), real("out/config.json", P(target, "config.json"))
+            os.mkdir(target)
+            real("out/config.json", P(target, "config.json"))
             raise OSError("Input/output error")
 
         with mock.patch.object(os, "rename", rename):
@@ -221,7 +222,8 @@ class PublishTest(commands.FolderTestCase):
 
     def test_an_empty_folder_keeps_its_mode_unless_it_cannot_be_replaced(self):
         make_run()
-        os.mkdir("out"), os.chmod("out", 0o2770)
+        os.mkdir("out")
+        os.chmod("out", 0o2770)
         with mock.patch("os.path.ismount", return_value=True), commands.reads() as read:
             self.assert_fails("is a mount point", "run", "--last=2", "--output=out")
         with contextlib.chdir("out"):

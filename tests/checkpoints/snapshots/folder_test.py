@@ -121,7 +121,10 @@ class SnapshotsTest(common.TestCase):
         folder = self.folder()
         save(folder, [1, 2])
         for path in folder.glob(f"*step_2/{pattern}"):
-            path.write_bytes(spoil(path.read_bytes())) if spoil else path.unlink()
+            if spoil:
+                path.write_bytes(spoil(path.read_bytes()))
+            else:
+                path.unlink()
         self.assertRaisesRegex(ValueError, "step_2 is damaged.*move it", mean, folder)
         shutil.rmtree(folder / "snapshot_0001_step_2")
         self.assertEqual(mean(folder), 1)

@@ -191,7 +191,8 @@ class GoogleTest(EitherBucket):
 
         def get(handler):
             if list(P().glob("out.unfinished-*")) and "alt=media" in handler.path:
-                stalled.set(), released.wait()
+                stalled.set()
+                released.wait()
             real(handler)
 
         self.enter_context(mock.patch.object(bucket.Handler, "do_GET", get))
