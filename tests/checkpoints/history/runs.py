@@ -9,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 import optax_ema_ext as oe
-from optax_ema_ext._checkpoints.history import _manifest
+from optax_ema_ext._checkpoints.history import _manifest, _updating
+from optax_ema_ext._checkpoints.rules._options import Options
 from optax_ema_ext._checkpoints.storage import _storage
 from tests import stored
 
 P = pathlib.Path
+FLAGS = "run", "--history=history"
 
 
 def weights(step, branch=0):
@@ -33,6 +35,17 @@ def save(step, value=None, keep=3):
 
 def update(**options):
     return oe.posthoc.update_history("run", "history", **options)
+
+
+def new_writer(run="run", history="history"):
+    """What a follower holds while it runs. It keeps three means."""
+    return _updating.Writer(run, history, 3, Options())
+
+
+def touch(folder):
+    """Gives everything in a folder a later modification time."""
+    for path in P(folder).rglob("*"):
+        os.utime(path, (time.time() + 5,) * 2)
 
 
 def grow(*steps, **options):

@@ -2,11 +2,9 @@
 
 import contextlib
 import errno
-import json
 import os
 import pathlib
 import shutil
-import time
 import warnings
 from unittest import mock
 
@@ -16,7 +14,7 @@ import optax
 from absl.testing import absltest, parameterized
 
 import optax_ema_ext as oe
-from optax_ema_ext._checkpoints.history import _leases, _manifest, _means
+from optax_ema_ext._checkpoints.history import _manifest, _means
 from optax_ema_ext._checkpoints.outputs import _writing
 from optax_ema_ext._checkpoints.storage import _storage
 from tests import bucket, commands, common, stored
@@ -92,11 +90,21 @@ class HistoryTest(commands.FolderTestCase):
         for flag in ("--last=19", "--sigma_rel=0.2"):
             message = f"cannot give {flag[2:]}.*one of .{str(windows(run))[1:-1]}"
             self.assert_fails(message, "run", "--history=history", flag)
+
+    def test_a_history_is_refused_in_the_place_of_its_run(self):
+        grow(1, 2)
         self.assert_fails("is a history. Name the run", "history", "--last=2")
+
+    def test_a_search_tries_only_the_windows_that_the_history_has(self):
+        grow(*range(1, 21), keep=3)
+        run = oe.posthoc.load("run", history="history")
         found = run.search(lambda x: abs(x["w"].astype(float) - np.arange(1, 25)).sum())
         self.assertContainsSubset(found.scores, [f"last={k}" for k in windows(run)])
         self.assertEqual(found.name, "last=20")
-        save(21)  # The follower is behind.
+
+    def test_a_reader_uses_a_step_that_the_follower_has_not_taken_in(self):
+        grow(*range(1, 21), keep=3)
+        save(21)
         self.assertEqual(assert_true_means(weights).steps[-1], 21)
 
     def test_the_history_keeps_its_root_and_globs(self):
@@ -141,66 +149,23 @@ class HistoryTest(commands.FolderTestCase):
         self.assertEqual(update(), [10])
         self.assertEqual(assert_true_means(branch).steps, list(range(1, 11)))
 
-    def test_steps_that_cannot_enter_are_named(self):
-        grow(1, 2)
-        save(3, np.nan)
-        with self.assertWarnsRegex(UserWarning, "Step 3 is left out.*NaN"):
-            self.assertEqual(update(), [])
-        P("run/4.safetensors").write_bytes(b"half")
-        with self.assertWarnsRegex(UserWarning, "Step 4 waits"):
-            self.assertEqual(update(), [])
-        grow(4)
-        P("run/5.safetensors").write_bytes(b"half")
-        with self.assertWarnsRegex(UserWarning, "Step 5 is left out.*damaged"):
-            grow(6)
-        for step in range(7, 14):
-            save(step)
-        with self.assertWarnsRegex(UserWarning, "break after step 6.*keep up"):
-            self.assertEqual(update(), [11, 12, 13])
-        save(14)
-        save(15)
-        commands.after_summing(lambda: os.remove("run/15.safetensors"))
-        with self.assertWarnsRegex(
-            UserWarning, "Step 15 is left out: the trainer deleted"
-        ):
-            self.assertEqual(update(), [14])
-        self.assertEqual(assert_true_means(weights).steps, [1, 2, 4, 6, 11, 12, 13, 14])
-
-    def test_what_is_refused_changes_nothing(self):
+    @parameterized.parameters(
+        ("other", "history", "is of another run: .*/run"),
+        ("run", "run/history", "overlaps the run"),
+        ("run", "other", "other things than a history"),
+    )
+    def test_a_folder_that_is_refused_changes_nothing(self, run, history, message):
         grow(1, 2)
         stored.run(P("other"), "safetensors", {n: {"w": weights(n, 1)} for n in (2, 3)})
         before = commands.files(P())
-        for run, history, message in (
-            ("other", "history", "is of another run: .*/run"),
-            ("run", "run/history", "overlaps the run"),
-            ("run", "other", "other things than a history"),
-        ):
-            self.assertRaisesRegex(
-                ValueError, message, oe.posthoc.update_history, run, history
-            )
-        lease = _leases.Lease(_storage.locate("history/follower.lease"))
-        self.assertTrue(lease.take())
-        with self.assertRaisesRegex(ValueError, f"follower: process {os.getpid()}"):
-            update()
-        lease.release()
+        with self.assertRaisesRegex(ValueError, message):
+            oe.posthoc.update_history(run, history)
         self.assertEqual(commands.files(P()), before)
-        stored.file(P("run/3.safetensors"), {"w": np.ones(2)})
-        self.assertRaisesRegex(ValueError, "checkpoints differ", update)
 
     def test_a_run_that_was_moved_is_still_the_same(self):
         grow(1, 2)
         os.rename("run", "moved")
         self.assertEqual(assert_true_means(weights, run="moved").steps, [1, 2])
-
-    def test_a_lease_from_another_machine_expires(self):
-        grow(1)
-        lease = {"host": "elsewhere", "pid": 1, "token": "", "time": time.time() - 500}
-        P("history/follower.lease").write_text(json.dumps(lease))
-        self.assertRaisesRegex(ValueError, "another follower.*elsewhere", update)
-        P("history/follower.lease").write_text(
-            json.dumps(lease | {"time": time.time() - 700})
-        )
-        grow(2)
 
     @parameterized.parameters(False, True)
     def test_a_search_outlives_the_means_and_the_checkpoint_it_began_with(
@@ -260,6 +225,58 @@ class HistoryTest(commands.FolderTestCase):
         found = np.array(history.windows)
         self.assertEqual((found[0], found[-1]), (1, 64))
         self.assertLessEqual(max(found[1:] / found[:-1]), 2.5)
+
+
+class CannotEnterTest(commands.FolderTestCase):
+    """A step that cannot enter the history is named. Steps 1 and 2 have entered."""
+
+    def setUp(self):
+        super().setUp()
+        grow(1, 2)
+
+    def assert_steps(self, steps):
+        self.assertEqual(assert_true_means(weights).steps, steps)
+
+    def test_a_step_with_nan_is_left_out(self):
+        save(3, np.nan)
+        with self.assertWarnsRegex(UserWarning, "Step 3 is left out.*NaN"):
+            self.assertEqual(update(), [])
+        grow(4)
+        self.assert_steps([1, 2, 4])
+
+    def test_a_half_written_newest_step_waits(self):
+        P("run/3.safetensors").write_bytes(b"half")
+        with self.assertWarnsRegex(UserWarning, "Step 3 waits"):
+            self.assertEqual(update(), [])
+        grow(3)
+        self.assert_steps([1, 2, 3])
+
+    def test_a_half_written_step_before_a_whole_one_is_left_out(self):
+        P("run/3.safetensors").write_bytes(b"half")
+        with self.assertWarnsRegex(UserWarning, "Step 3 is left out.*damaged"):
+            grow(4)
+        self.assert_steps([1, 2, 4])
+
+    def test_steps_that_were_deleted_between_two_looks_make_a_break(self):
+        for step in range(3, 10):
+            save(step)
+        with self.assertWarnsRegex(UserWarning, "break after step 2.*keep up"):
+            self.assertEqual(update(), [7, 8, 9])
+        self.assert_steps([1, 2, 7, 8, 9])
+
+    def test_a_step_that_is_deleted_while_it_is_read_is_left_out(self):
+        save(3)
+        save(4)
+        commands.after_summing(lambda: os.remove("run/4.safetensors"))
+        with self.assertWarnsRegex(
+            UserWarning, "Step 4 is left out: the trainer deleted"
+        ):
+            self.assertEqual(update(), [3])
+        self.assert_steps([1, 2, 3])
+
+    def test_a_step_of_another_model_is_refused(self):
+        stored.file(P("run/3.safetensors"), {"w": np.ones(2)})
+        self.assertRaisesRegex(ValueError, "checkpoints differ", update)
 
 
 if __name__ == "__main__":
