@@ -122,10 +122,14 @@ class ContractTest(common.TestCase):
         np.testing.assert_allclose(result[0], expected, atol=3e-6)
 
     @each_averager
-    def test_passes_updates_through_and_resumes_exactly(self, averager, *_):
-        params, grads, _ = problem()
+    def test_passes_updates_through(self, averager, *_):
+        params, _, _ = problem()
         self.assertIsInstance(averager, optax.GradientTransformationExtraArgs)
         self.assertIs(averager.update(params, averager.init(params), params)[0], params)
+
+    @each_averager
+    def test_resumes_exactly(self, averager, *_):
+        params, grads, _ = problem()
         run = jax.jit(functools.partial(scan, common.with_sgd(averager)))
         parts = [{k: v[s] for k, v in grads.items()} for s in (np.s_[:5], np.s_[5:])]
         state, middle = jax.device_get(run(params, parts[0])[0])

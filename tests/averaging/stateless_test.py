@@ -316,16 +316,20 @@ class NnxTest(common.TestCase):
         )
         np.testing.assert_array_equal(found.bn.mean[...], self.model.bn.mean[...])
 
-    def test_modules_and_variables_inside_containers(self):
-        old = {"critics": (self.old,), "alpha": nnx.Param(jnp.zeros(()))}
-        new = {"critics": (self.model,), "alpha": nnx.Param(jnp.ones(()))}
-        found = oe.update_ema(old["critics"], new["critics"], 0.5, step=1)
+    def test_a_module_inside_a_tuple_is_averaged(self):
+        (found,) = oe.update_ema((self.old,), (self.model,), 0.5, step=1)
         expected = self.halfway(nnx.Param)
-        chex.assert_trees_all_close(models.arrays(found[0]), expected, atol=1e-7)
-        for names in (["alpha"], ["alpha", "critics"]):
-            pair = ({name: tree[name] for name in names} for tree in (old, new))
-            found = oe.update_ema(*pair, 0.5, step=1)["alpha"]
-            self.assertEqual((type(found), found[...]), (nnx.Param, 0.5))
+        chex.assert_trees_all_close(models.arrays(found), expected, atol=1e-7)
+
+    @parameterized.parameters(False, True)
+    def test_a_variable_inside_a_dict_keeps_its_type(self, is_beside_a_module):
+        old = {"alpha": nnx.Param(jnp.zeros(()))}
+        new = {"alpha": nnx.Param(jnp.ones(()))}
+        if is_beside_a_module:
+            old["critics"] = (self.old,)
+            new["critics"] = (self.model,)
+        found = oe.update_ema(old, new, 0.5, step=1)["alpha"]
+        self.assertEqual((type(found), found[...]), (nnx.Param, 0.5))
 
     def test_plain_dicts_follow_a_module(self):
         average = models.pure(nnx.state(self.old, nnx.Param))

@@ -52,8 +52,10 @@ class CliTest(common.TestCase):
         self.assertEqual(status, 1)
         self.assertIn("one name 'a.b'", err)
 
-    def test_help_shows_only_the_subcommands_own_flags(self):
+    def test_help_lists_the_subcommands(self):
         self.assertRegex(self.call("--help")[1], r"(?s)info FOLDER.*search FOLDER")
+
+    def test_help_shows_only_the_subcommands_own_flags(self):
         status, out, _ = self.call("search --help")
         self.assertEqual(status, 0)
         self.assertRegex(out, r"(?s)Example: optax-ema search.*--budget.*--nostrict")

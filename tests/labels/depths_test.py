@@ -82,6 +82,8 @@ class LayerwiseDecayTest(common.TestCase):
         names = "a/0", "a/1", "a/2", "b", "c"
         scales = np.hstack([found[f"{x}/norm/scale"][0] for x in names])
         np.testing.assert_array_equal(scales, 0.5 ** np.arange(7, 0, -1))
+
+    def test_stacks_of_plain_arrays_follow_one_another(self):
         plain = {"a": jnp.ones(1), "b": jnp.ones(2)}
         expected = {"a": [0.125], "b": [0.25, 0.5]}
         self.assertEqual(factors(plain, layers=("a", "b"), axis=0), expected)

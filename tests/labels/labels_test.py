@@ -70,13 +70,14 @@ class SelectorTest(common.TestCase):
         mask = oe.mask_tree(model, nnx.All(nnx.Param, "bn"))
         self.assertEqual(selected(mask), {"linear1/bias"})
 
-    def test_first_match_wins_and_exclude_subtracts(self):
+    def test_the_first_match_wins(self):
         labels = oe.label_tree(TREE, {"**/b": 0, "enc": 1}, default=2)
         expected = {"enc": [{"w": 1, "b": 0}, {"w": 1}], "enc2": {"w": 2}, "b": 0}
         self.assertEqual(labels, expected)
-        self.assertEqual(
-            selected(oe.mask_tree(TREE, "enc", exclude="**/w")), {"enc/0/b"}
-        )
+
+    def test_exclude_subtracts(self):
+        mask = oe.mask_tree(TREE, "enc", exclude="**/w")
+        self.assertEqual(selected(mask), {"enc/0/b"})
 
     @parameterized.parameters(
         lambda: oe.mask_tree(TREE, exclude="ecn2"),

@@ -31,15 +31,18 @@ class ModuleTypeTest(common.TestCase):
         labels = oe.label_fn(model, {eqx.nn.LayerNorm: "norm"}, default="rest")(model)
         self.assertEqual(jax.tree.leaves(labels), ["rest", "rest", "norm", "norm"])
 
-    def test_where_there_are_no_such_types_it_says_so(self):
+    def test_a_state_is_refused_as_it_has_no_layer_types(self):
         features.require(features.NNX)
-        model = Transformer()
+        state = weights(Transformer())
         with self.assertRaisesRegex(TypeError, "A State has no layer types"):
-            oe.mask_tree(weights(model), nnx.Embed)
+            oe.mask_tree(state, nnx.Embed)
         with self.assertRaisesRegex(TypeError, r"mask_tree\(model, Embed\)"):
-            oe.masked_ema(0.9, nnx.Embed).init(weights(model))
+            oe.masked_ema(0.9, nnx.Embed).init(state)
+
+    def test_an_excluded_type_that_the_model_lacks_warns(self):
+        features.require(features.NNX)
         with self.assertWarnsRegex(UserWarning, "RMSNorm'> matches no leaf"):
-            oe.mask_tree(model, exclude=(nnx.RMSNorm, "**/bias"))
+            oe.mask_tree(Transformer(), exclude=(nnx.RMSNorm, "**/bias"))
 
 
 class MutableVariableTest(common.TestCase):

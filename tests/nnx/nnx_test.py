@@ -247,9 +247,10 @@ class ModelEmaTest(common.TestCase):
         for tx in (optax.ema(0.9), optax.chain(optax.adamw(0.1), half())):
             with self.assertRaisesRegex(ValueError, "ema_params"):
                 oe.ModelEMA(models.MLP(), tx)
-        self.assertRaisesRegex(
-            TypeError, "ema_params", oe.ModelEMA, models.MLP(), 0.999
-        )
+
+    def test_a_decay_in_the_place_of_the_averager_is_refused(self):
+        with self.assertRaisesRegex(TypeError, "ema_params"):
+            oe.ModelEMA(models.MLP(), 0.999)
 
 
 if __name__ == "__main__":

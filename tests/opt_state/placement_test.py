@@ -1,7 +1,5 @@
 """Averagers inside and around optax's wrappers."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -79,13 +77,14 @@ class PlacementTest(common.TestCase):
             [x.category for x in caught], [oe.PlacementWarning][int(is_right) :]
         )
 
-    def test_sam_in_opaque_mode_and_its_adversary(self):
-        sam = functools.partial(optax.contrib.sam, opaque_mode=True)
-        self.assertEqual(
-            oe.get_ema(optax.chain(sam(SGD, SGD), half()).init(PARAMS)), PARAMS
-        )
+    def test_an_averager_after_an_opaque_sam_does_not_warn(self):
+        tx = optax.chain(optax.contrib.sam(SGD, SGD, opaque_mode=True), half())
+        self.assertEqual(oe.get_ema(tx.init(PARAMS)), PARAMS)
+
+    def test_an_averager_in_sams_adversary_warns(self):
+        tx = optax.contrib.sam(SGD, with_sgd(half()), opaque_mode=True)
         with self.assertWarnsRegex(oe.PlacementWarning, "adversary"):
-            oe.get_ema(sam(SGD, with_sgd(half())).init(PARAMS))
+            oe.get_ema(tx.init(PARAMS))
 
     @common.named(
         chain=with_sgd(half()),

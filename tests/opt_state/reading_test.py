@@ -18,19 +18,30 @@ def zeros(**dtypes):
 
 
 class ReadingTest(common.TestCase):
-    def test_the_result_has_the_types_of_params(self):
-        tx = with_sgd(half())
-        state, params = common.climb(tx, zeros(a=jnp.bfloat16, b=jnp.float32), 2)
+    def trained_in_two_dtypes(self):
+        params = zeros(a=jnp.bfloat16, b=jnp.float32)
+        return common.climb(with_sgd(half()), params, 2)
+
+    def test_the_result_has_the_dtypes_of_params(self):
+        state, params = self.trained_in_two_dtypes()
         found = oe.get_ema(state, params)
         chex.assert_trees_all_equal_dtypes(found, params)
         self.assertEqual(found, {"a": 1.25, "b": 1.25})
+
+    def test_without_params_the_result_has_the_accumulators_dtype(self):
+        state, _ = self.trained_in_two_dtypes()
         self.assertEqual(oe.get_ema(state)["a"].dtype, jnp.float32)
+
+    def test_numpy_params_give_numpy_arrays(self):
+        state, params = self.trained_in_two_dtypes()
         on_host = oe.get_ema(state, jax.device_get(params))
         self.assertIsInstance(on_host["a"], np.ndarray)
-        common.assert_same_bits(on_host, found)
-        common.assert_same_bits(
-            oe.get_ema(state, jax.eval_shape(lambda: params)), found
-        )
+        common.assert_same_bits(on_host, oe.get_ema(state, params))
+
+    def test_abstract_params_give_the_same_result(self):
+        state, params = self.trained_in_two_dtypes()
+        abstract = jax.eval_shape(lambda: params)
+        common.assert_same_bits(oe.get_ema(state, abstract), oe.get_ema(state, params))
 
     def test_no_gradient_flows(self):
         def total(params):

@@ -48,14 +48,18 @@ class ImportTest(common.TestCase):
         np.testing.assert_allclose(oe.get_ema(state), 4.5, rtol=1e-6)
         self.assertEqual(oe.ema_info(state).step, step + 1)
 
-    def test_the_state_keeps_its_types_and_shares_no_buffer(self):
+    def test_the_state_keeps_its_types(self):
+        tx = with_sgd(half(mask="head", accumulator_dtype=jnp.bfloat16))
+        before = tx.init(OLD)
+        after = oe.set_ema(before, common.full_like(OLD, 3), step=7)
+        self.assertEqual(jax.eval_shape(lambda: after), jax.eval_shape(lambda: before))
+
+    def test_the_state_shares_no_buffer_with_its_source(self):
         tx = with_sgd(half(mask="head", accumulator_dtype=jnp.bfloat16))
         source = common.full_like(OLD, 3)
         state = oe.set_ema(tx.init(OLD), source, step=7)
-        jax.tree.map(lambda x: x.delete(), source)
-        self.assertEqual(
-            *(jax.eval_shape(lambda y: y, x) for x in (state, tx.init(OLD)))
-        )
+        for array in jax.tree.leaves(source):
+            array.delete()
         np.testing.assert_array_equal(oe.get_ema(state)["head"]["w"], 3)
 
     @parameterized.parameters("module", "state", "checkpoint")

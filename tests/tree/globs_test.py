@@ -89,6 +89,10 @@ class GlobsTest(common.TestCase):
         self.assertLen(selected(model, "m7"), 24)
         self.assertLen(selected(model, nnx.Param), 26)
         self.assertLen(selected(tangle(5), re.compile("^m4/m2/m3/bias")), 1)
+
+    def test_a_regex_over_too_many_paths_is_refused(self):
+        features.require(features.NNX)
+        model = tangle(12)
         with (
             mock.patch("optax_ema_ext._tree._index._MOST_PATHS", 1000),
             self.assertRaisesRegex(ValueError, "too many.*Use a glob"),

@@ -49,9 +49,10 @@ class Case(commands.FolderTestCase):
 
 @parameterized.parameters(*stored.FORMATS)
 class ContractTest(Case):
-    def test_the_mean_in_memory_and_in_every_form(self, kind):
+    def test_the_mean_in_memory(self, kind):
         self.save(kind)
-        before, expected = commands.files(P("run")), without_optimizer(arrays(12, 6))
+        before = commands.files(P("run"))
+        expected = without_optimizer(arrays(12, 6))
         run = oe.posthoc.load("run")
         self.assertEqual(run.steps, [2, 4, 12])
         common.assert_same_bits(stored.flat(run.reconstruct(last=3)), expected)
@@ -59,6 +60,13 @@ class ContractTest(Case):
         common.assert_same_bits(
             stored.flat(run.reconstruct(last=3, like=like)), expected
         )
+        self.assertEqual(commands.files(P("run")), before)
+
+    def test_the_mean_in_every_form_of_output(self, kind):
+        self.save(kind)
+        before = commands.files(P("run"))
+        expected = without_optimizer(arrays(12, 6))
+        run = oe.posthoc.load("run")
         for name in ("out", "out.safetensors", "out.npz", "out.msgpack"):
             has_provenance = name != "out" or kind not in ("msgpack", "flax_folder")
             if has_provenance:
@@ -74,7 +82,10 @@ class ContractTest(Case):
         self.assertEqual(os.listdir("out"), [name])
         common.assert_same_bits(stored.read(P("out", name)), arrays(12, 6))
         self.assertEqual(oe.posthoc.load("out").steps, [12])
-        shutil.rmtree("out")
+
+    def test_a_drop_in_output_with_a_root_converts_only_what_is_under_it(self, kind):
+        name = self.save(kind)[-1].name
+        flags = "average", "run", "--drop_in", "--output=out"
         self.succeeds(
             *flags,
             "--last=2",

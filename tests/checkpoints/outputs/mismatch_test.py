@@ -48,21 +48,20 @@ class InputsTest(commands.FolderTestCase):
         np.testing.assert_equal(found, stored.level(3) | extra[2])
 
     @parameterized.parameters("--strict", "--nostrict")
-    def test_shapes_and_prefixes_are_errors_either_way(self, flag):
+    def test_another_shape_is_an_error_either_way(self, flag):
         stored.file(P("a.safetensors"), stored.level(1))
         stored.file(P("b.safetensors"), stored.level(1) | {"b": np.ones(9, "f")})
-        stored.file(
-            P("c.safetensors"), {f"module.{k}": x for k, x in stored.level(1).items()}
-        )
-        self.assert_fails(
-            r"'b' is floats of shape \(2,\)", "a.safetensors", "b.safetensors", flag
-        )
-        self.assert_fails(
-            r"start with 'module\.'", "a.safetensors", "c.safetensors", flag
-        )
-        self.assert_fails(
-            r"start with 'module\.'", "c.safetensors", "a.safetensors", flag
-        )
+        message = r"'b' is floats of shape \(2,\)"
+        self.assert_fails(message, "a.safetensors", "b.safetensors", flag)
+
+    @parameterized.parameters("--strict", "--nostrict")
+    def test_a_prefix_on_every_name_is_an_error_either_way(self, flag):
+        prefixed = {f"module.{name}": x for name, x in stored.level(1).items()}
+        stored.file(P("a.safetensors"), stored.level(1))
+        stored.file(P("b.safetensors"), prefixed)
+        message = r"start with 'module\.'"
+        self.assert_fails(message, "a.safetensors", "b.safetensors", flag)
+        self.assert_fails(message, "b.safetensors", "a.safetensors", flag)
 
     @parameterized.parameters(
         ("opt_state.0.mu.w", False), ("optimizer_state.w", False), ("opt.1.0.w", False),
@@ -240,20 +239,25 @@ class LikeTest(commands.FolderTestCase):
         with self.assertRaisesRegex(ValueError, "no 'olf'. Did you mean 'old'"):
             run.reconstruct(rename={"olf": "new"})
 
-    def test_load_ema_renames_and_extract_keeps_lists(self):
+    def save_an_average_of_a_list(self):
+        """Returns the checkpoint's path, and the weights that its average equals."""
         params = {"layers": [jnp.ones(2), jnp.full(2, 2.0)]}
         state = optax.chain(optax.sgd(1.0), oe.ema_params()).init(params)
-        path = stored.orbax(P.cwd() / "a", {"opt_state": state})
+        return stored.orbax(P.cwd() / "a", {"opt_state": state}), params
+
+    def test_load_ema_fills_other_names_only_with_rename(self):
+        path, params = self.save_an_average_of_a_list()
         like = {"blocks": jax.tree.map(jnp.zeros_like, params["layers"])}
         found = oe.load_ema(path, like, rename={"layers": "blocks"})
         common.assert_same_bits(found["blocks"], params["layers"])
-        self.assertRaisesRegex(
-            ValueError, "`params` has no such.*rename", oe.load_ema, path, like
-        )
-        self.succeeds("extract", "a", "--output=out")
-        common.assert_same_bits(
-            ocp.StandardCheckpointer().restore(P.cwd() / "out", params), params
-        )
+        with self.assertRaisesRegex(ValueError, "`params` has no such.*rename"):
+            oe.load_ema(path, like)
+
+    def test_extract_keeps_lists(self):
+        path, params = self.save_an_average_of_a_list()
+        self.succeeds("extract", path, "--output=out")
+        restored = ocp.StandardCheckpointer().restore(P.cwd() / "out", params)
+        common.assert_same_bits(restored, params)
 
 
 if __name__ == "__main__":

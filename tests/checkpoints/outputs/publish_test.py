@@ -220,43 +220,25 @@ class PublishTest(commands.FolderTestCase):
         after = commands.files(P("out")) | commands.files(half)
         self.assertEqual(*({k.name: x for k, x in y.items()} for y in (before, after)))
 
-    def test_an_empty_folder_keeps_its_mode_unless_it_cannot_be_replaced(self):
+    def test_an_empty_folder_keeps_its_mode(self):
         make_run()
         os.mkdir("out")
         os.chmod("out", 0o2770)
-        with mock.patch("os.path.ismount", return_value=True), commands.reads() as read:
-            self.assert_fails("is a mount point", "run", "--last=2", "--output=out")
-        with contextlib.chdir("out"):
-            self.assert_fails("working folder", "../run", "--last=2", "--output=.")
-        self.assertEmpty(read)
         self.average("run", "--last=2")
         self.assertEqual(os.stat("out").st_mode & 0o7777, 0o2770)
 
-    def test_a_mounted_bucket(self):
-        """It renames no folder, uploads at each close, and has no lasting inodes."""
-        make_run("safetensors")
-        real_stat, real_open, inodes, opened = os.stat, open, itertools.count(), []
-
-        def stat(*arguments, **options):
-            found = real_stat(*arguments, **options)
-            times = {"st_mtime_ns": found.st_mtime_ns}
-            return os.stat_result((found[0], next(inodes), *found[2:]), times)
-
-        def count(path, mode="r", **options):
-            opened.extend([path] * ("w" in mode))
-            return real_open(path, mode, **options)
-
-        self.enter_context(mock.patch.object(os, "stat", stat))
-        self.enter_context(mock.patch.object(os, "rename", side_effect=OSError("No")))
-        self.enter_context(mock.patch.object(_regions, "PIECE", 1))
-        with commands.reads() as read:
-            self.assert_fails("cannot rename a folder.*gs://", "run", "--last=2")
+    def test_a_mount_point_is_refused_before_anything_is_read(self):
+        make_run()
+        os.mkdir("out")
+        with mock.patch("os.path.ismount", return_value=True), commands.reads() as read:
+            self.assert_fails("is a mount point", "run", "--last=2", "--output=out")
         self.assertEmpty(read)
-        self.assert_fails("overlaps", "run", "--last=2", "--output=run/x.safetensors")
-        with mock.patch("builtins.open", count):
-            self.succeeds("average", "run", "--last=2", "--output=x.safetensors")
-        self.assertLen(opened, 1)
-        np.testing.assert_equal(stored.read("x.safetensors"), stored.level(2))
+
+    def test_the_working_folder_is_refused(self):
+        make_run()
+        os.mkdir("out")
+        with contextlib.chdir("out"):
+            self.assert_fails("working folder", "../run", "--last=2", "--output=.")
 
     @parameterized.parameters(
         *(("provenance_v1", x) for x in ("orbax", "levanter")),
@@ -393,6 +375,47 @@ class PublishTest(commands.FolderTestCase):
         self.average("run", "--last=1")
         found = self.average("run", "--last=2", "--overwrite")
         np.testing.assert_equal(found, stored.level(2))
+
+
+class MountedBucketTest(commands.FolderTestCase):
+    """A mount renames no folder, uploads at each close, and has no lasting inodes."""
+
+    def setUp(self):
+        super().setUp()
+        make_run("safetensors")
+        real_stat = os.stat
+        inodes = itertools.count()
+
+        def stat(*arguments, **options):
+            result = real_stat(*arguments, **options)
+            times = {"st_mtime_ns": result.st_mtime_ns}
+            return os.stat_result((result[0], next(inodes), *result[2:]), times)
+
+        self.enter_context(mock.patch.object(os, "stat", stat))
+        self.enter_context(mock.patch.object(os, "rename", side_effect=OSError("No")))
+        self.enter_context(mock.patch.object(_regions, "PIECE", 1))
+
+    def test_a_folder_is_refused_before_anything_is_read(self):
+        with commands.reads() as read:
+            self.assert_fails("cannot rename a folder.*gs://", "run", "--last=2")
+        self.assertEmpty(read)
+
+    def test_an_output_inside_the_run_is_refused(self):
+        self.assert_fails("overlaps", "run", "--last=2", "--output=run/x.safetensors")
+
+    def test_a_file_is_opened_for_writing_only_once(self):
+        real_open = open
+        written = []
+
+        def counting_open(path, mode="r", **options):
+            if "w" in mode:
+                written.append(path)
+            return real_open(path, mode, **options)
+
+        with mock.patch("builtins.open", counting_open):
+            self.succeeds("average", "run", "--last=2", "--output=x.safetensors")
+        self.assertLen(written, 1)
+        np.testing.assert_equal(stored.read("x.safetensors"), stored.level(2))
 
 
 if __name__ == "__main__":

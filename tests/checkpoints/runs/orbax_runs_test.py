@@ -81,7 +81,7 @@ class TreesTest(common.TestCase):
         np.testing.assert_equal(ocp.PyTreeCheckpointer().restore(output), tree(3, 2))
         np.testing.assert_equal(run.reconstruct(last=2, like=tree(0, 0)), tree(3, 2))
 
-    def test_damage_is_named_and_storage_trouble_is_not_called_damage(self):
+    def test_storage_trouble_is_not_called_damage(self):
         folder = stored.manager(self.folder(), {n: stored.level(n) for n in (1, 2)})
         run = oe.posthoc.load(folder)
         with (
@@ -91,6 +91,9 @@ class TreesTest(common.TestCase):
             self.assertRaisesRegex(OSError, "check the storage"),
         ):
             run.reconstruct(last=2)
+
+    def test_a_step_that_has_lost_its_data_is_named_as_damaged(self):
+        folder = stored.manager(self.folder(), {n: stored.level(n) for n in (1, 2)})
         for path in folder.glob("1/**/d"):
             shutil.rmtree(path)
         with self.assertRaisesRegex(ValueError, "/1 is damaged"):

@@ -2,13 +2,11 @@
 last k of 64 is `64 - (k - 1) / 2`."""
 
 import functools
-import json
 import pathlib
 import tempfile
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 from absl.testing import absltest, parameterized
 
 import optax_ema_ext as oe
@@ -123,22 +121,26 @@ class SearchTest(common.TestCase):
     def test_a_greedy_soup_keeps_what_helps(self):
         run = oe.posthoc.load(self.fine_tunes(-2, 1, 3, 9))
         found = run.search(lambda x: abs(x["b"][0]), strategy="soup")
-        alone = {
-            f"weights={x}": y
-            for x, y in (("1,0,0,0", 2), ("0,1,0,0", 1), ("0,0,1,0", 3), ("0,0,0,1", 9))
-        }
-        mixed = {
+        expected = {
+            "weights=1,0,0,0": 2,
+            "weights=0,1,0,0": 1,
+            "weights=0,0,1,0": 3,
+            "weights=0,0,0,1": 9,
             "weights=1,1,0,0": 0.5,
             "weights=1,1,1,0": 2 / 3,
             "weights=1,1,0,1": 8 / 3,
         }
-        self.assertEqual(list(found.scores), [*alone, *mixed])
-        np.testing.assert_allclose(
-            [*found.scores.values()], [*(alone | mixed).values()], 1e-6
-        )
+        self.assertEqual(list(found.scores), list(expected))
+        np.testing.assert_allclose([*found.scores.values()], [*expected.values()], 1e-6)
         self.assertEqual(found.name, "weights=1,1,0,0")
+
+    def test_a_soup_is_advised_for_inputs_without_steps(self):
+        run = oe.posthoc.load(self.fine_tunes(-2, 1, 3, 9))
         with self.assertWarnsRegex(UserWarning, "hold no steps.*--strategy=soup"):
             run.search(window)
+
+    def test_a_soup_needs_a_budget_for_each_input(self):
+        run = oe.posthoc.load(self.fine_tunes(-2, 1, 3, 9))
         with self.assertRaisesRegex(ValueError, "each of its 4 inputs"):
             run.search(window, strategy="soup", budget=3)
 
@@ -201,70 +203,7 @@ class SearchTest(common.TestCase):
         self.assertEqual(run.sweep(lambda _: next(scores), widths).best, 0.1)
 
 
-class MetricsTest(commands.FolderTestCase):
-    LOSSES = ((1, 0.5), (2, 0.1), (3, np.nan), (4, None), (5, 0.3), (6, 0.3))
-
-    def orbax_run(self):
-        options = ocp.CheckpointManagerOptions(best_fn=lambda _: 0)
-        with ocp.CheckpointManager(P("run").resolve(), options=options) as manager:
-            for n, loss in self.LOSSES:
-                metrics = {"acc": n} | ({} if loss is None else {"eval_loss": loss})
-                manager.save(
-                    n, args=ocp.args.PyTreeSave(stored.level(n)), metrics=metrics
-                )
-
-    def trainer_run(self):
-        stored.trainer_run(*(stored.level(n) for n, _ in self.LOSSES))
-        log = []
-        for n, loss in self.LOSSES:
-            log += [{"step": n, "acc": n}] + [{"step": n, "eval_loss": loss}] * (
-                loss is not None
-            )
-            state = {"global_step": n, "log_history": log}
-            P(f"run/checkpoint-{n}/trainer_state.json").write_text(json.dumps(state))
-
-    @parameterized.parameters("orbax_run", "trainer_run")
-    def test_the_best_by_a_stored_metric(self, write):
-        getattr(self, write)()
-        run = oe.posthoc.load("run")
-        self.assertEqual(
-            (run.metrics[2], run.metrics[4]), ({"acc": 2, "eval_loss": 0.1}, {"acc": 4})
-        )
-        self.assertEqual(run.best(2, "eval_loss").steps, [2, 6])
-        self.assertEqual(run.best(2, "acc", mode="max").reconstruct()["b"][0], 5.5)
-        self.assertEqual(
-            self.average("run", "--best=2", "--metric=eval_loss")["b"][0], 4
-        )
-        self.assertIn("the best 2 by eval_loss", self.succeeds("info", "out"))
-        self.succeeds("average", "run", "--last=2", "--drop_in", "--output=copy")
-        # The Trainer's metrics are copied with its state, and Orbax's are left out.
-        is_trainer = pathlib.Path("run/checkpoint-6").exists()
-        for path, has_note in (("copy", is_trainer), ("out", False), ("run", False)):
-            shown = self.succeeds("info", path)
-            self.assertEqual("not this average's" in shown, has_note, shown)
-        self.assertRegex(
-            self.succeeds("info", "run"),
-            r"step +eval_loss +acc  checkpoint\n +1 +0.5 +1  ",
-        )
-        flags = (
-            "--best=2",
-            "--metric=eval_loss",
-            "--mode=max",
-            "--evaluate=printf 1%.0s {}",
-        )
-        out = self.succeeds("search", "run", *flags, warning="1")
-        self.assertIn("the lowest eval_loss: [2, 6]", out)
-        self.assertIn("average run --last=1 --select=2,6 --output", out)
-        out = self.succeeds("search", "run", *flags, "--metric_mode=max", warning="1")
-        self.assertIn("the highest eval_loss: [1, 6]", out)
-        for flags, message in (
-            ("--best=5 --metric=eval_loss", "4 checkpoints have a number"),
-            ("--best=1 --metric=los", "known ones are acc, eval_loss"),
-            ("--best=1 --metric=acc", "--mode=min or --mode=max"),
-            ("--best=1", "go together"),
-        ):
-            self.assert_fails(message, "run", *flags.split())
-
+class SelectionTest(commands.FolderTestCase):
     @parameterized.parameters(
         ("10:20", 15),
         ("10:20:5", 15),
@@ -282,11 +221,16 @@ class MetricsTest(commands.FolderTestCase):
         self.assertAlmostEqual(
             self.average(folder().name, *flags)["b"][0], 1 + factors.sum(), 5
         )
-        self.assert_fails(
-            "matches no checkpoint.*from 1 to 64", folder().name, "--select=70:80"
-        )
-        self.assert_fails("Step 65 has no checkpoint", folder().name, "--select=1,65")
-        self.assert_fails("--select takes steps", folder().name, "--select=1-5")
+
+    @parameterized.parameters(
+        ("70:80", "matches no checkpoint.*from 1 to 64"),
+        ("1,65", "Step 65 has no checkpoint"),
+        ("1-5", "--select takes steps"),
+    )
+    def test_a_bad_selection_is_refused(self, text, message):
+        self.assert_fails(message, folder().name, f"--select={text}")
+
+    def test_a_fit_needs_a_target(self):
         self.assertRaisesRegex(
             ValueError, "exactly one of", oe.posthoc.load(folder().name).fit
         )

@@ -101,13 +101,18 @@ class SnapshotsTest(common.TestCase):
         )
         self.assertEqual(mean("./my runs/run 1 é/"), 1.5)
 
-    def test_missing_and_empty_folders(self):
-        folder = self.folder()
+    def test_a_missing_folder_is_named(self):
         with self.assertRaisesRegex(FileNotFoundError, "no folder .*typo"):
-            oe.posthoc.load(folder / "typo")
-        self.assertRaisesRegex(ValueError, "no finished snapshot", mean, folder)
+            oe.posthoc.load(self.folder() / "typo")
+
+    def test_an_empty_folder_is_refused(self):
+        self.assertRaisesRegex(ValueError, "no finished snapshot", mean, self.folder())
+
+    def test_one_snapshot_opens_by_its_own_path(self):
+        folder = self.folder()
         save(folder, [1])
-        self.assertEqual(mean(*folder.iterdir()), 1)
+        (snapshot,) = folder.iterdir()
+        self.assertEqual(mean(snapshot), 1)
 
     @parameterized.parameters(
         ("record/*", lambda data: data[:20]),
