@@ -1,4 +1,4 @@
-"""An average that training stored in a checkpoint: `load_ema`, `extract` and `--ema`."""
+"""An average that training stored in a checkpoint: `load_ema`, `extract`, `--ema`."""
 
 import os
 import pathlib

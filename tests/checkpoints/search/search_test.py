@@ -235,6 +235,8 @@ class SelectionTest(commands.FolderTestCase):
             ValueError, "exactly one of", oe.posthoc.load(folder().name).fit
         )
 
+
+class InfoTest(commands.FolderTestCase):
     def test_info_stays_short_for_a_long_run_of_a_deep_model(self):
         arrays = {
             f"model.layers.{n}.{x}": np.ones(1, "f") for n in range(500) for x in "ab"
