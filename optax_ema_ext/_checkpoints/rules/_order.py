@@ -31,6 +31,8 @@ def check(checkpoints: Sequence[Checkpoint], strict: bool) -> None:
     by_step = {step: time for step, time in zip(steps, times, strict=True) if time}
     for earlier, later in itertools.pairwise(sorted(by_step)):
         if not _may_be_in_order(by_step[earlier], by_step[later]):
+            for checkpoint in checkpoints:
+                checkpoint.verify()  # A step that was just saved again says so here.
             is_recorded = by_step[later].is_recorded
             _report(paths[0].parent, earlier, later, is_recorded, strict)
             return
