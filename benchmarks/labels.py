@@ -12,13 +12,9 @@ import optax_ema_ext as oe
 
 
 def jobs(depth):
-    def build():
-        rngs = nnx.Rngs(0)
-        return nnx.Dict(
-            blocks=nnx.List(nnx.Linear(2, 2, rngs=rngs) for _ in range(depth))
-        )
-
-    model = nnx.eval_shape(build)
+    # Flax takes quadratic time to build many layers under one eval_shape.
+    layer = nnx.eval_shape(lambda: nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
+    model = nnx.Dict(blocks=nnx.List(nnx.clone(layer) for _ in range(depth)))
     params, wrt = nnx.state(model), oe.wrt_filter(model, exclude="blocks/0")
     tx = oe.layerwise_decay(model, 0.999, layers="blocks")
     return {

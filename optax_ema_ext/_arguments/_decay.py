@@ -52,12 +52,17 @@ def check_start(decay: optax.ScalarOrSchedule) -> None:
 
 
 def dynamic(decay: optax.ScalarOrSchedule, start_step: Scalar) -> RateSchedule:
-    """TensorFlow's `min(decay, (1 + x) / (10 + x))`, with `x = n - start_step`."""
+    """TensorFlow's decay, `min(decay, (1 + x) / (10 + x))`, as a rate of `1 - decay`.
+
+    x is the number of the update, minus `start_step`.
+    """
     if not callable(decay):
         _checks.number("decay", decay, 0, 1)
 
     def rate(count: jax.Array) -> jax.Array:
-        x = count + jnp.where(start_step == 0, 1, 0)  # Update 0 does not exist.
+        # `count` is 0 at the first averaged update. That is update `start_step`, or
+        # update 1 if `start_step` is 0.
+        x = count + jnp.where(start_step == 0, 1, 0)
         return jnp.maximum(rate_at(decay, count.astype(int)), 9 / (10 + x))
 
     return RateSchedule(rate)

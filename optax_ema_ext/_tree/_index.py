@@ -80,7 +80,11 @@ class Index:
         test = _selectors.matcher(selector)
         is_function = callable(selector) and not isinstance(selector, type)
         if is_function or isinstance(selector, re.Pattern):
-            return [self._leaves[node] for node, leaf in self._spelled if test(leaf)]
+            return [
+                self._leaves[node]
+                for node, leaf in self._leaves_by_every_path
+                if test(leaf)
+            ]
         return [leaf for leaf in self._leaves.values() if test(leaf)]
 
     def _below(self, nodes: Iterable[Path]) -> list[Leaf]:
@@ -132,12 +136,14 @@ class Index:
         return self._starting.get((node, segment), ())
 
     @functools.cached_property
-    def _spelled(self) -> list[tuple[Path, Leaf]]:
+    def _leaves_by_every_path(self) -> list[tuple[Path, Leaf]]:
         """Each leaf under each path to it that passes no node twice."""
         spelled = []
         extra_paths = 0
-        # Each entry is a path, and the trail of nodes that the path passes.
-        waiting: list[tuple[Path, tuple[Path, ...]]] = [((), ((),))]
+        # A node goes by its path in the State. Each entry is any path to a node, and
+        # the trail of nodes that it passes.
+        root: Path = ()
+        waiting: list[tuple[Path, tuple[Path, ...]]] = [(root, (root,))]
         while waiting:
             path, trail = waiting.pop()
             node = trail[-1]

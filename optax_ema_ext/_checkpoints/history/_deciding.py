@@ -332,21 +332,29 @@ def _with_old_steps_apart(manifest: Manifest, run: _Run, enters: list[int]) -> M
     return manifest
 
 
-def _break_cause(manifest: Manifest, run: _Run, enters: list[int]) -> str | None:
-    """None if the first of these steps can be shown to continue the history."""
-    if not enters or not manifest.means or manifest.watch.is_vouched:
+def _break_cause(manifest: Manifest, run: _Run, entering: list[int]) -> str | None:
+    """Why a break must stand before the first entering step, or None if none must.
+
+    No break is needed if the step can be shown to continue the history's last one.
+    """
+    if not entering or not manifest.means:
         return None
-    step = enters[0]
+    if manifest.watch.is_vouched:  # With --rewind, the user has said that it does.
+        return None
+    step = entering[0]
     last = manifest.last
-    is_separated = (manifest.break_before(step) or 0) > last
-    if is_separated or last in run.unchanged or step in run.unchanged:
+    has_a_break_already = (manifest.break_before(step) or 0) > last
+    # A rollback would have deleted or changed a step that had entered.
+    has_a_witness = last in run.unchanged or step in run.unchanged
+    if has_a_break_already or has_a_witness:
         return None
-    # A later save that failed or diverged is a reason for a trainer to go back.
-    has_failed = any(
+    # A newer step that was saved first, and does not enter, has failed or diverged.
+    # That is a reason for a trainer to go back.
+    follows_a_failed_save = any(
         other > last and other != step and run.time(other) <= run.time(step)
         for other in run.steps.keys() - run.abandoned
     )
-    if _is_the_usual_next(manifest, enters) and not has_failed:
+    if _is_the_usual_next(manifest, entering) and not follows_a_failed_save:
         return None
     return (
         f"Step {last} had left the run when step {step} was seen, so the trainer may "

@@ -64,11 +64,17 @@ def are_of_one_model(a: str, b: str) -> bool:
 
 
 def _sum_of_piece(array: np.ndarray, box: Box, shape: tuple[int, ...]) -> int:
-    if array.itemsize < 4:
+    """`sum(word[i] * BASE**i)` over one piece, where i is a word's index in the leaf.
+
+    The piece is `box` of a leaf of this `shape`. The caller reduces the result.
+    """
+    if array.itemsize < 4:  # So that each value fills whole words.
         array = array.astype(np.float32)
     words = np.ascontiguousarray(array).reshape(-1).view(np.uint32)
     width = array.itemsize // 4  # The words in one value.
     strides = [width * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    # The words within one value are a last axis. Each pass sums over one axis, and
+    # uint64 wraps around at the modulus.
     axes = [*zip(strides, _regions.extent(box), strict=True), (1, width)]
     for stride, length in reversed(axes):
         if length > 1:

@@ -100,7 +100,7 @@ class Writer:
         self.folder.recover()
         self.folder.empty_trash()
         if self._settled and self._settled.is_current():
-            return
+            return  # The run is as it was at the last look, which left nothing to do.
         self._settled = None
         survey = Survey(self.run, self.options)
         decision = self._first_decision(survey)
@@ -109,7 +109,7 @@ class Writer:
             step = decision.enters[0]
             try:
                 self._take_in(decision, survey)
-            except OtherRun:
+            except OtherRun:  # It is a ValueError too, but is not this step's fault.
                 raise
             except FileNotFoundError as error:
                 if _storage.look_up(survey.checkpoints[step].path):
@@ -130,7 +130,7 @@ class Writer:
                 errors[step] = error
                 survey.refuse(step, str(error))
             else:
-                if self.manifest.last == step:
+                if self.manifest.last == step:  # Or it only set a half-read step aside.
                     yield step
             decision = _deciding.decide(self.manifest, survey.look)
         self._conclude(decision, survey, errors)

@@ -73,7 +73,7 @@ def _content(checkpoint: Checkpoint, name: str, file: Entry) -> Any:
 
 
 def settings(checkpoint: Checkpoint) -> dict[Key, Any]:
-    """All that describes the model, by where it is stored and then by name."""
+    """Each setting of the model, by a path such as ("config.json", "n_head")."""
     by_place = dict(checkpoint.settings())
     with checkpoint.reading("its list of files"):
         files = checkpoint.side_files()

@@ -197,7 +197,7 @@ class Selection:
             if role in (_roles.CODES, _roles.LORA_SCALE, _roles.NORMALIZATION):
                 constants[key] = role.reason
         for key, spec in self.weights.items():
-            if spec.dtype.itemsize == 1:
+            if spec.dtype.itemsize == 1:  # Floats of 8 bits are quantized too.
                 constants[key] = _roles.CODES.reason
         return constants
 

@@ -258,11 +258,11 @@ class Writer(Sink):
     def _check(self, key: Key, store: _zarr.Store) -> None:
         """Raises if process 0 does not see every chunk that the others wrote."""
         source = self._copied.get(key)
-        # A copy lacks the chunks of zeros that its source lacks.
+        # An input may omit chunks of zeros, and then its copy may too.
         is_complete = source is None or source.store.is_complete
         store = store._replace(is_complete=is_complete)
         try:
-            _zarr.Array(store, self._names[key]).keys()
+            _zarr.Array(store, self._names[key]).keys()  # It counts the chunks.
         except (EOFError, ValueError) as error:
             raise OSError(
                 f"Process 0 does not see all that the others wrote to {self._folder}. "
