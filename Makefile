@@ -96,7 +96,7 @@ peers:
 	.venv-torch/bin/pip install -q torch==2.13.0 diffusers==0.43.0
 	.venv-torch/bin/pip install -q --no-deps timm==1.0.32 ema-pytorch==0.8.3 torch-ema==0.3
 	python3.12 -m venv .venv-keras
-	.venv-keras/bin/pip install -q keras==3.16.0 kauldron==1.4.4 jax==0.10.2
+	.venv-keras/bin/pip install -q keras==3.16.0 kauldron==1.4.4 jax==0.10.2 "numpy<2.6"
 	for name in objax tensorflow torch keras; do .venv-$$name/bin/python tests/record_peers.py $$name || exit; done
 
 # Records what real evaluation tools print, for tests/checkpoints/search/scores_test.py.
@@ -161,9 +161,11 @@ TRAINER_INSTALL = $(@D)/bin/uv pip install -q --python $(@D)
 	$(TRAINER_INSTALL) google-tunix==0.1.8 jax==0.11.0 flax==0.12.8 orbax-checkpoint==0.12.13
 	touch $@
 
+# Kauldron imports TensorFlow, which fails with NumPy 2.6.
 .venv-kauldron/has-trainer:
 	$(TRAINER_VENV)
-	$(TRAINER_INSTALL) kauldron==1.4.4 jax==0.10.2 flax==0.12.8 orbax-checkpoint==0.12.13
+	$(TRAINER_INSTALL) kauldron==1.4.4 jax==0.10.2 flax==0.12.8 orbax-checkpoint==0.12.13 \
+		"numpy<2.6"
 	touch $@
 
 .venv-levanter/has-trainer:

@@ -16,6 +16,8 @@ def _words(pattern: str) -> re.Pattern[str]:
 
 # A subtree that holds weights.
 HOLDER = re.compile(r"(\w+_)?(params|models?|weights|variables|batch_stats)(_\w+)?")
+# A subtree that holds the rest of the model beside it.
+MODEL_STATE = re.compile(r"(model_)?state|(\w+_)?batch_stats")
 # One of a layer's own arrays.
 LAYER_ARRAY = re.compile(
     r"(.*_)?(kernel|bias|weights?|scale|embed\w*|w|b|gamma|beta|offset|mean|var\w*|std)"
@@ -78,6 +80,7 @@ BOOKKEEPING = _words(
     "|best|metrics?|acc|accuracy|history|timer?|seconds|elapsed|dynamic_scale|scaler"
     "|schedule|scheduler|rngs?|replay|grad_norm|flops|config|hparams"
 )
+REPLAY = _words("replay")
 RUNNING_SUM = _words("sums?|summed|totals?|m2")
 
 # Settings, in configs and headers. A path has a "/" before each name.
@@ -130,6 +133,7 @@ WEIGHTS_FILE = re.compile(
 )
 # The model that a loader takes from a folder, unless it is told otherwise.
 DEFAULT_MODEL = re.compile("model|adapter_model|diffusion_pytorch_model|flax_model")
+SAME_MODEL = re.compile(r"consolidated(\.\d+)?")  # Mistral's copy of the default one.
 PICKLED_MODEL = re.compile(r".*pytorch_model.*\.bin|adapter_model\.bin")
 # Such as class_counts.npz or value_head.pt, if they are too small to be the weights.
 SMALL_DATA_FILE = re.compile(r"(?!.*model).*\.(npz|pt|pth|pkl)")
@@ -155,6 +159,8 @@ TEMPORARY = re.compile(
 LEFTOVER = re.compile(r"\d.*[-_.](tmp|temp|bak|backup|old)$", re.IGNORECASE)
 ALIAS = re.compile(r"(best|latest|last|final)(\b|_)", re.IGNORECASE)
 CHECKPOINT_FILE = re.compile("ckpt|checkpoint|model|weights", re.IGNORECASE)
+# The name of a step, and not that of a seed or of a model in a soup.
+STEP_NAME = re.compile(r"^\d+(\.|$)|step|iter|epoch|ckpt|checkpoint", re.IGNORECASE)
 RUN_FOLDER = re.compile("checkpoints?|ckpts?")
 RUN_NOTE = re.compile(r"\w.*\.(txt|json|ya?ml|toml|gin)")
 # What stands before a step, and before an epoch, in a checkpoint's name.

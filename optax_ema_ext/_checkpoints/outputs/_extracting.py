@@ -1,13 +1,15 @@
 """The model that `extract` writes: a stored average, with the rest of its model."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import collections
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from optax_ema_ext._checkpoints import _vocabulary
 from optax_ema_ext._checkpoints.rules import _averages, _copies
-from optax_ema_ext._checkpoints.rules._roles import Kind
+from optax_ema_ext._checkpoints.rules._roles import TRAINED, Kind
 from optax_ema_ext._checkpoints.rules._selection import Selection
 from optax_ema_ext._checkpoints.stored import _names
-from optax_ema_ext._checkpoints.stored._leaves import Stored
+from optax_ema_ext._checkpoints.stored._leaves import Spec, Stored
 from optax_ema_ext._tree import _paths
 from optax_ema_ext._util import _keys
 from optax_ema_ext._util._keys import Key, Path, Tree
@@ -27,11 +29,7 @@ class Model(NamedTuple):
 
 def whole_model(selection: Selection, name: str, average: Tree) -> Model:
     """Fills the gaps in `average` with the live leaves, and drops the excluded ones."""
-    if selection.options.include:
-        raise ValueError(
-            "extract writes the whole model, so without --drop_in it takes no "
-            "--include. Leave that out."
-        )
+    selection.require_globs_of_leaves()
     leaves = {leaf.path: leaf.value for leaf in _paths.leaves(average) if leaf.value}
     try:
         stored = selection.checkpoint.leaves.values()
@@ -50,7 +48,6 @@ def whole_model(selection: Selection, name: str, average: Tree) -> Model:
                     "Pass --drop_in, which keeps the checkpoint's own names."
                 )
             leaves[path] = leaf
-    _ = selection.file_fates  # A glob that matches nothing is an error.
     kept = _without_excluded(selection, leaves, averaged)
     return Model(_names.build_tree(kept), averaged)
 
@@ -96,17 +93,56 @@ def _below(
 
 
 def _collections_beside(selection: Selection, subtree: Key) -> list[Key]:
-    """The subtrees beside `params` that hold more of its model, and no copy of it.
+    """The subtrees beside the weights that hold more of their model, as `batch_stats`.
 
-    linen keeps a model's other arrays there, as in `batch_stats`.
+    It raises if one of them may be a part of the model, and no flag says whether it is.
     """
-    if subtree[-1:] != ("params",):
+    if not subtree:
         return []
     parent = subtree[:-1]
-    copies = {_names.parts([root])[: len(subtree)] for root in _copies.roots(selection)}
-    nodes = set()
-    for key, spec in selection.specs.items():
-        is_a_weight = selection.found_roles[key].kind in (Kind.WEIGHT, Kind.UNCLEAR)
-        if is_a_weight and spec.shape and key[: len(parent)] == parent:
-            nodes.add(key[: len(subtree)])
-    return sorted(nodes - copies - {subtree})
+    siblings = collections.defaultdict(list)
+    for key in selection.specs.keys() - selection.excluded:
+        if key[: len(parent)] == parent and key[: len(subtree)] != subtree:
+            siblings[key[: len(subtree)]].append(key)
+    copies = {twin[: len(subtree)] for twin in _copies.twins(selection, subtree)}
+    parts = []
+    for node, keys in sorted(siblings.items()):
+        is_included = not selection.included.isdisjoint(keys)
+        if node in copies and not is_included:
+            continue
+        if is_included or _is_of_the_model(selection, subtree, node, keys):
+            parts.append(node)
+    return parts
+
+
+def _is_of_the_model(
+    selection: Selection, weights: Key, node: Key, keys: Sequence[Key]
+) -> bool:
+    """Whether a node beside the weights, with these arrays, belongs to their model."""
+    name = node[-1]
+    roles = {selection.found_roles[key] for key in keys}
+    kinds = {role.kind for role in roles}
+    is_another_model = TRAINED in roles or _vocabulary.COPY_OF_WEIGHTS.search(name)
+    if is_another_model or Kind.OPTIMIZER in kinds:
+        return False
+    # A Module is whole by itself. linen's `params` are not.
+    if weights[-1] != "params" and not _vocabulary.MODEL_STATE.fullmatch(name):
+        return False
+    if Kind.WEIGHT in kinds and Kind.UNCLEAR not in kinds:
+        return True
+    if _vocabulary.BOOKKEEPING.search(name):
+        return False
+    inner = (selection.specs[key] for key in keys if _keys.bare(key) != node)
+    if Kind.UNCLEAR in kinds or any(map(_may_be_a_constant, inner)):
+        path = _keys.spell(node)
+        raise ValueError(
+            f"It is unclear whether {path!r} in {selection.checkpoint.path} is a part "
+            f"of the model. Pass --include={path} to write it too, or --exclude={path} "
+            "to leave it out."
+        )
+    return False
+
+
+def _may_be_a_constant(spec: Spec) -> bool:
+    """Whether an array is neither a counter nor a generator's key."""
+    return spec.is_float or (bool(spec.shape) and spec.dtype != "uint32")

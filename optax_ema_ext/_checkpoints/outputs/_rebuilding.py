@@ -69,6 +69,8 @@ class Builder:
         for key, path in self._paths.items():
             if path in matched:
                 places[key] = matched[path]
+        if places:
+            places |= self._places_in_params(places, live)
         wanted = {key for key, value in live.items() if _arrays.is_weight(value)}
         weights = [key for key in self._specs if key in self._model.weights]
         unplaced = [key for key in weights if key not in places]
@@ -80,6 +82,18 @@ class Builder:
             return places
         self._raise_if_a_root_would_match(wanted, unfilled)
         raise self._mismatch(unplaced, unfilled)
+
+    def _places_in_params(
+        self, places: Mapping[Key, Key], live: Collection[Key]
+    ) -> dict[Key, Key]:
+        """`extract` writes linen's `params` at the top, beside other collections."""
+        paths = {
+            key: ("params", *path)
+            for key, path in self._paths.items()
+            if key not in places
+        }
+        matched = _names.match(paths.values(), set(live).difference(places.values()))
+        return {key: matched[path] for key, path in paths.items() if path in matched}
 
     def _raise_if_a_root_would_match(
         self, wanted: set[Key], unfilled: set[Key]

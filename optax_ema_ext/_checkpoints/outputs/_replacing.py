@@ -61,7 +61,8 @@ def is_an_output(old: Entry) -> bool:
     """Whether `old` has our provenance, or is a .msgpack file, which can hold none."""
     checkpoint = _checkpoint_in(old)
     if isinstance(checkpoint, Msgpack):
-        return old.path.suffix.lower() == Msgpack.SUFFIX
+        is_pretrained = old.path.name.startswith("flax_model")
+        return old.path.suffix.lower() == Msgpack.SUFFIX and not is_pretrained
     return bool(_provenance_of(checkpoint))
 
 

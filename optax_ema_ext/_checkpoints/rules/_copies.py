@@ -1,4 +1,4 @@
-"""Finds the copies of a model's weights in a checkpoint, for an error to name them."""
+"""Finds the copies of a model's weights in a checkpoint."""
 
 from optax_ema_ext._checkpoints._vocabulary import COPY_OF_WEIGHTS, HOLDER
 from optax_ema_ext._checkpoints.rules._roles import Kind
@@ -25,6 +25,11 @@ def roots(selection: Selection) -> list[str]:
         nodes.update(tree.repeats(node, node))
     paths = {_keys.spell(node) for node in nodes} - {""}
     return sorted(paths, key=lambda path: (not COPY_OF_WEIGHTS.search(path), path))
+
+
+def twins(selection: Selection, node: Key) -> list[Key]:
+    """The other subtrees that have all the paths and shapes of this one."""
+    return list(Structure(selection.specs, empty=()).repeats(node, node))
 
 
 def _outermost_named(tree: Structure, node: Key) -> list[Key]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from etils import epath
 
+from optax_ema_ext._checkpoints import _vocabulary
 from optax_ema_ext._checkpoints.rules import _discovery
 from optax_ema_ext._checkpoints.storage import _concurrency
 from optax_ema_ext._checkpoints.stored._checkpoint import Checkpoint, SaveTime
@@ -20,12 +21,14 @@ class MixedBranches(ValueError):
 def check(checkpoints: Sequence[Checkpoint], strict: bool) -> None:
     """Raises or warns if a step was saved before an earlier step.
 
-    Only steps in one folder are checked, since a soup's inputs have no order.
+    Only what is named as steps in one folder is checked, since a soup has no order.
     """
     paths = [checkpoint.path for checkpoint in checkpoints]
     steps = _discovery.steps_of(paths)
     folders = {path.parent for path in paths}
     if not steps or len(set(steps)) < 2 or len(folders) > 1:
+        return
+    if not _vocabulary.STEP_NAME.search(paths[0].name):
         return
     times = _concurrency.each(lambda checkpoint: checkpoint.saved_at(), checkpoints)
     by_step = {step: time for step, time in zip(steps, times, strict=True) if time}

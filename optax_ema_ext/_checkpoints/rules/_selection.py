@@ -97,54 +97,69 @@ class Selection:
             excluded.update(self._leaves_matching(glob))
         return excluded
 
+    @once
+    def included(self) -> set[Key]:
+        """The leaves that a glob of `include` matches."""
+        included = set()
+        for glob in self.options.include:
+            included.update(self._leaves_matching(glob))
+        return included
+
+    def require_globs_of_leaves(self) -> None:
+        """Raises if a glob matches no leaf, for an output that has no side files."""
+        for flag in ("include", "exclude"):
+            for glob in getattr(self.options, flag):
+                if not self._leaves_matching(glob):
+                    raise self._no_match(f"--{flag}", glob)
+
     def _leaves_matching(self, glob: str) -> list[Key]:
         pattern = _globs.Glob(glob.replace(".", "/"))
         return [k for k in self.checkpoint.leaves if pattern.matches(_names.parts(k))]
 
     @once
     def file_fates(self) -> dict[str, Fate]:
-        """The files that globs overrule. A glob that has no effect is an error."""
+        """The files that globs overrule. A glob that matches nothing is an error."""
         fates = {}
         for glob in self.options.include:
-            specs = self._specs_matching(glob)
-            if not any(spec and spec.is_float for spec in specs):
-                names = self._files_matching(
-                    "--include", glob, has_integers=bool(specs)
-                )
+            if not self._matches_a_float(glob):
+                names = self._files_matching("--include", glob)
                 fates |= dict.fromkeys(names, Fate.COPIED)
         for glob in self.options.exclude:
-            if not self._specs_matching(glob):
-                names = self._files_matching("--exclude", glob, has_integers=False)
+            if not self._leaves_matching(glob):
+                names = self._files_matching("--exclude", glob)
                 fates |= dict.fromkeys(names, Fate.LEFT_OUT)
         return fates
-
-    def _specs_matching(self, glob: str) -> list[Spec | None]:
-        """The spec of each leaf that a glob matches, with None for a string."""
-        return [self.specs.get(key) for key in self._leaves_matching(glob)]
 
     def _floats(self) -> set[Key]:
         return {key for key, spec in self.specs.items() if spec.is_float}
 
-    def _files_matching(self, flag: str, glob: str, has_integers: bool) -> list[str]:
-        """The side files that a glob matches. It is an error if there are none."""
+    def _matches_a_float(self, glob: str) -> bool:
+        return not self._floats().isdisjoint(self._leaves_matching(glob))
+
+    def _files_matching(self, flag: str, glob: str) -> list[str]:
+        """The side files that a glob matches. It must match a file or a leaf."""
         pattern = _globs.Glob(glob)
         names = [
             name for name in self._side_files() if pattern.matches(name.split("/"))
         ]
-        if not names:
-            raise self._no_match(f"{flag}={glob}", glob, has_integers)
+        if not (names or self._leaves_matching(glob)):
+            raise self._no_match(flag, glob)
         return names
 
     def _side_files(self) -> list[str]:
         files = self.checkpoint.files
         return [name for name, x in files.items() if x.kind is not FileKind.STORE]
 
-    def _no_match(self, flag: str, glob: str, has_integers: bool) -> ValueError:
-        if has_integers:
-            return ValueError(
-                f"{flag} matches no floating-point leaf, and nothing else can be "
-                "averaged. Leave it out."
+    def _refuse_to_average_integers(self) -> None:
+        for glob in self.options.include:
+            if self._matches_a_float(glob) or self._files_matching("--include", glob):
+                continue
+            raise ValueError(
+                f"--include={glob} matches no floating-point leaf, and nothing else "
+                "can be averaged. Leave it out."
             )
+
+    def _no_match(self, flag: str, glob: str) -> ValueError:
         valid_globs = set()
         for path in map(_names.parts, self.checkpoint.leaves):
             for depth in range(1, len(path) + 1):
@@ -152,14 +167,15 @@ class Selection:
             valid_globs.update(f"**/{name}" for name in path[1:])
         nearest = _messages.nearest(glob, [*valid_globs, *self._side_files()])
         return ValueError(
-            f"{flag} matches no leaf and no file of {self.checkpoint.path}. Did you "
-            f"mean {nearest!r}? A glob starts at the top, as the paths in `info` do."
+            f"{flag}={glob} matches no leaf and no file of {self.checkpoint.path}. Did "
+            f"you mean {nearest!r}? A glob starts at the top, as paths in `info` do."
         )
 
     @once
     def weights(self) -> dict[Key, Spec]:
         """The leaves to average. It raises if there are none, or a role is unclear."""
         _ = self.file_fates  # A glob that has no effect is reported first.
+        self._refuse_to_average_integers()
         roles = {key: self.roles[key] for key in self.paths}
         unclear = {
             key: role for key, role in roles.items() if role.kind is Kind.UNCLEAR

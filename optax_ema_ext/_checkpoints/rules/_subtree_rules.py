@@ -28,6 +28,7 @@ from optax_ema_ext._checkpoints.rules._roles import (
     Role,
 )
 from optax_ema_ext._checkpoints.rules._structure import Structure, ancestors
+from optax_ema_ext._checkpoints.stored._leaves import Spec
 from optax_ema_ext._util._keys import Key
 
 _NUMBERED = re.compile(r"(arr_)?\d+")  # An item of a list, also as NumPy saves one.
@@ -205,9 +206,14 @@ def _running_sums(subtree: _Subtree) -> Role | None:
     """A sum means something only with its count, so both come from one input."""
     tree = subtree.tree
     node = subtree.node
-    has_count = "count" in tree.names(node) and tree.is_scalars((*node, "count"))
-    has_sum = any(map(_vocabulary.RUNNING_SUM.search, tree.names(node)))
-    if has_count and has_sum and node != tree.top and not tree.holders(node):
+    has_a_count = "count" in tree.names(node) and tree.is_scalars((*node, "count"))
+    if not (has_a_count or tree.has_integer(node)):
+        return None
+    if node == tree.top or tree.holders(node):
+        return None
+    subtrees = [child for child in tree.children(node) if not tree.is_leaf(child)]
+    has_a_sum = any(map(_vocabulary.RUNNING_SUM.search, tree.names(node)))
+    if has_a_sum and not any(map(tree.is_layers, subtrees)):
         return Role(Kind.STATE, "running sums with their count")
     return None
 
@@ -221,8 +227,8 @@ def _flattened_state(subtree: _Subtree) -> Role | None:
         return None
     shapes = _shapes(tree, subtree.node)
     holders = [x for x in subtree.holders if x[:-1] == subtree.node[:-1]]
-    if subtree.node in holders:
-        return None
+    if subtree.node in holders or _is_named_as_a_copy(subtree):
+        holders = []
     has_the_weights_shapes = any(
         _shapes(tree, holder).keys() == shapes.keys() for holder in holders
     )
@@ -268,7 +274,11 @@ def _second_copy(subtree: _Subtree) -> Role | None:
     trained = subtree.optimizers.trained
     twins = subtree.twins()
     is_unnamed = subtree.name.isdigit() and not subtree.tree.is_scalars(subtree.node)
-    if not any(is_unnamed or x in trained or x in subtree.holders for x in twins):
+    if GRADIENTS.search(subtree.name):  # These may be of any network beside them.
+        is_a_copy = any(twin[:-1] == subtree.node[:-1] for twin in twins)
+    else:
+        is_a_copy = is_unnamed and bool(twins)
+    if not (is_a_copy or any(x in trained or x in subtree.holders for x in twins)):
         return None
     if _is_named_as_a_copy(subtree) or (trained and not GRADIENTS.search(subtree.name)):
         return Role(Kind.WEIGHT, "another copy of the weights")
@@ -284,12 +294,18 @@ def _bookkeeping(subtree: _Subtree) -> Role | None:
         return None
     if tree.is_layers(node) or subtree.holds_any(trained):
         return None
-    is_outside_the_trained = bool(trained) and node[:-1] not in trained
-    if tree.is_scalars(node) or is_outside_the_trained:
-        return Role(Kind.STATE, "it has the name of a counter or a metric")
+    bookkeeping = Role(Kind.STATE, "it has the name of a counter or a metric")
+    if tree.is_scalars(node):
+        return bookkeeping
     has_other_words = BOOKKEEPING.sub("", subtree.name).strip("_")  # As "cls_tokens".
-    if has_other_words:
+    if has_other_words and not _vocabulary.REPLAY.search(subtree.name):
         return None
+    parent = node[:-1]
+    is_beside_an_optimizer = any(
+        parent in ancestors(state) for state in subtree.optimizers.states
+    )
+    if trained and parent not in trained and is_beside_an_optimizer:
+        return bookkeeping
     return Role(Kind.UNCLEAR, "an array with the name of a counter or a metric")
 
 
@@ -319,25 +335,27 @@ def _table_of_data(subtree: _Subtree) -> Role | None:
     tree = subtree.tree
     node = subtree.node
     parent = node[:-1]
-    is_beside_weights = bool(tree.holders(parent))
-    if not node or not (parent == tree.top or is_beside_weights):
-        return None
-    arrays = [x for x in tree.leaves(node) if tree.specs[x].shape]
-    named_as_layers = [x for x in arrays if LAYER_ARRAY.fullmatch(x[-1])]
-    is_mostly_layers = 2 * len(named_as_layers) >= len(arrays)
-    if tree.is_scalars(node) or is_mostly_layers:
+    if not node or not (parent == tree.top or tree.holders(parent)):
         return None
     if node in subtree.holders or subtree.holds_any(subtree.optimizers.trained):
         return None
-    specs = [tree.specs[x] for x in arrays]
-    has_rows = len({x.shape[0] for x in specs}) == 1 and len(set(specs)) > 1
-    if subtree.is_in_a_state or is_beside_weights:
-        is_suspect = has_rows or tree.has_integer(node)
-    else:
-        is_suspect = has_rows and not all(x.is_float for x in specs)
-    if is_suspect:
-        return Role(Kind.UNCLEAR, "it may be a buffer of data")
-    return None
+    arrays = [leaf for leaf in tree.leaves(node) if _may_hold_data(tree.specs[leaf])]
+    of_layers = [x for x in arrays if any(map(LAYER_ARRAY.fullmatch, x[-2:]))]
+    if tree.is_scalars(node) or 2 * len(of_layers) >= len(arrays):
+        return None
+    specs = [tree.specs[leaf] for leaf in arrays]
+    shares_rows = len({spec.shape[0] for spec in specs}) == 1 and len(set(specs)) > 1
+    is_suspect = shares_rows and not all(spec.is_float for spec in specs)
+    if subtree.is_in_a_state or subtree.is_beside_params:
+        # Stacked layers share a first axis too, but it is not their longest.
+        is_tall = all(x.shape[0] > max(x.shape[1:], default=1) for x in specs)
+        is_suspect = is_suspect or (shares_rows and is_tall) or tree.has_integer(node)
+    return Role(Kind.UNCLEAR, "it may be a buffer of data") if is_suspect else None
+
+
+def _may_hold_data(spec: Spec) -> bool:
+    """Whether an array has axes, and is not the key or the count of a generator."""
+    return bool(spec.shape) and spec.dtype != "uint32"
 
 
 def _model_without_an_optimizer(subtree: _Subtree) -> Role | None:

@@ -69,7 +69,7 @@ class StoredAverageTest(commands.FolderTestCase):
             oe.load_weights("out", models.MLP())
 
     @parameterized.parameters(
-        ("--include=model", "takes no --include"),
+        ("--include=modle", "matches no leaf and no file"),
         ("--exclude=modle", "matches no leaf and no file"),
         ("--exclude=model/linear*", "leaves out every averaged weight"),
     )
@@ -146,6 +146,32 @@ class OtherVariablesTest(commands.FolderTestCase):
         self.succeeds("extract", stored.orbax(P.cwd() / "a", state), "--output=out")
         expected = filled(PARAMS, 2) | {"batch_stats": state["batch_stats"]}
         np.testing.assert_equal(oe.load_weights("out"), expected)
+        variables = {"params": filled(PARAMS, 2), "batch_stats": state["batch_stats"]}
+        np.testing.assert_equal(oe.load_weights("out", filled(variables, 0)), variables)
+
+    def save_beside_params(self, **siblings):
+        state = {"params": PARAMS, "opt_state": oe.ema_params().init(PARAMS)}
+        return stored.orbax(P.cwd() / "a", state | siblings)
+
+    @parameterized.parameters("model_state", "extra_variables", "state")
+    def test_extract_keeps_statistics_under_any_name(self, name):
+        statistics = {"bn": {"mean": np.ones(7, "f")}}
+        path = self.save_beside_params(**{name: statistics, "ema_stats": statistics})
+        self.succeeds("extract", path, "--output=out")
+        self.assertCountEqual(oe.load_weights("out"), [*PARAMS, name])
+
+    @common.named(
+        a_permutation=({"perm": np.arange(4)},),
+        a_scalar=({"gain": np.float32(2)},),
+        a_buffer=({"obs": np.ones((9, 3)), "reward": np.ones(9)},),
+    )
+    def test_extract_asks_about_what_may_be_a_part_of_the_model(self, part):
+        path = self.save_beside_params(more=part)
+        message = "unclear whether 'more'.*--include=more.*--exclude=more"
+        self.assert_fails(message, path, subcommand="extract")
+        for flag, names in ("include", ["more"]), ("exclude", []):
+            self.succeeds("extract", path, f"--{flag}=more", f"--output={flag}")
+            self.assertCountEqual(oe.load_weights(flag), [*PARAMS, *names])
 
 
 if __name__ == "__main__":

@@ -341,7 +341,13 @@ class PublishTest(commands.FolderTestCase):
         self.assert_fails(NO_RECORD, *flags)
 
     @parameterized.product(
-        name=["pretrained", "pretrained/model.safetensors", "data.npz", "checkpoint_9"],
+        name=[
+            "pretrained",
+            "pretrained/model.safetensors",
+            "data.npz",
+            "checkpoint_9",
+            "flax_model.msgpack",
+        ],
         flags=[(), ("--overwrite",)],
     )
     def test_what_others_wrote_is_not_replaced_and_no_error_advises_it(
@@ -351,6 +357,7 @@ class PublishTest(commands.FolderTestCase):
         shutil.copytree("run/step-1", "pretrained")
         stored.npz(P("data.npz"), {"images": np.ones((4, 4), "f")})
         stored.msgpack(P("checkpoint_9"), stored.level(9))
+        shutil.copy("checkpoint_9", "flax_model.msgpack")
         self.assert_fails(NO_RECORD, "run", "--last=2", f"--output={name}", *flags)
 
     @parameterized.parameters("out.safetensors", "out.npz", "out.msgpack")

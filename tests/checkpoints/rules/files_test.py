@@ -55,10 +55,11 @@ class FilesTest(commands.FolderTestCase):
 
         self.add("consolidated.safetensors", consolidated)
         self.add("head.safetensors")
+        self.add("model_1.safetensors", consolidated)
         flags = "--last=3", "--output=one.safetensors", "--dtype=float16"
         out = self.succeeds("average", "run", *flags)
         found = stored.read("one.safetensors")
-        self.assertEqual(found.keys(), {"w", "head.b", "head.w"})
+        self.assertEqual(found.keys(), {"w", "head.b", "head.w", "model_1.other_name"})
         np.testing.assert_array_equal(found["w"], 2)
         self.assertIn("Left out: consolidated,", out)
 
@@ -82,6 +83,11 @@ class FilesTest(commands.FolderTestCase):
     def test_a_folder_named_like_a_step_is_left_out(self):
         self.add("step_2/model.safetensors")
         self.assertIn("Left out: step_2/.", self.drop_in())
+
+    def test_models_whose_names_would_clash_keep_their_prefixes(self):
+        self.add("w.safetensors")
+        self.succeeds("average", "run", "--last=3", "--output=one.safetensors")
+        self.assertCountEqual(stored.read("one.safetensors"), ["model.w", "w.b", "w.w"])
 
     def test_a_component_with_a_number_is_averaged(self):
         self.add("timestep_embedder_2/model.safetensors")

@@ -51,8 +51,9 @@ class OrderTest(commands.FolderTestCase):
             found = oe.posthoc.load("run").search(lambda x: x["b"][0])
         self.assertEqual(list(found.scores), ["last=1"])
 
-    def test_the_inputs_of_a_soup_have_no_order(self):
-        paths = [stored.orbax(P.cwd() / x, stored.level(1)) for x in ("b/6", "a/5")]
+    @parameterized.parameters(("b/6", "a/5"), ("seed_2", "seed_1"))
+    def test_the_inputs_of_a_soup_have_no_order(self, *names):
+        paths = [stored.orbax(P.cwd() / x, stored.level(1)) for x in names]
         np.testing.assert_equal(self.average(*paths[::-1]), stored.level(1))
 
 

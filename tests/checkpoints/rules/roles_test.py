@@ -36,10 +36,8 @@ class RolesTest(common.TestCase):
     @parameterized.product(seed=[0, 1], keeps_empty=[True, False])
     def test_a_training_state_gives_its_weights_or_is_refused(self, seed, keeps_empty):
         """Orbax and msgpack keep empty nodes. safetensors, .npz and NNX drop them."""
-        rng, outcomes = (
-            np.random.default_rng([seed, keeps_empty]),
-            collections.Counter(),
-        )
+        rng = np.random.default_rng([seed, keeps_empty])
+        outcomes = collections.Counter()
         for name, tx in [*optimizers().items()] * 2:
             tx = WRAPPERS[rng.integers(len(WRAPPERS))](tx) if rng.random() < 0.6 else tx
             tree, expected = training_state(rng, tx)
@@ -154,6 +152,14 @@ class KnownStatesTest(common.TestCase):
         a_queue=(
             {"net": PARAMS, "step": STEP, "x": {"data": array(9, 7), "at": STEP}},
         ),
+        a_bare_buffer=({"net": PARAMS, "step": STEP, "replay_data": array(99, 7)},),
+        gradients_of_any_network=({"net": PARAMS, "step": STEP, "grads": PARAMS},),
+        keras=(
+            {
+                "trainable_variables": jax.tree.leaves(PARAMS),
+                "optimizer_variables": jax.tree.leaves(ADAM),
+            },
+        ),
         a_sum_of_gradients=({"params": PARAMS, "grad_accum": PARAMS},),
         gradients_of_a_model=({"model": PARAMS, "grads": PARAMS},),
         gradients_named_as_weights=({"params": PARAMS, "grad_params": PARAMS},),
@@ -171,9 +177,34 @@ class KnownStatesTest(common.TestCase):
     )
     def test_it_is_copied_or_refused(self, tree):
         names = "x", "grad_accum", "grads", "grad_params", "loss_scale"
+        names += "replay_data", "optimizer_variables"
         others = {kind for key, kind in kinds(tree).items() if key[0] in names}
         self.assertNotEmpty(others)
         self.assertNotIn(Kind.WEIGHT, others)
+
+    @common.named(
+        stacked_layers=(
+            {"step": STEP, "layers": {"wq": array(4, 8, 8), "ln": array(4, 8)}},
+        ),
+        a_crf_head=(
+            {"model": PARAMS, "crf": {"moves": array(9, 9), "ends": array(9)}},
+        ),
+        a_listed_copy=(
+            {"step": STEP, **dict.fromkeys(("params", "ema"), jax.tree.leaves(PARAMS))},
+        ),
+        a_layer_named_like_a_sum=(
+            {"head": PARAMS, "net": {"count": STEP, "sum_proj": PARAMS}},
+        ),
+    )
+    def test_all_its_floats_are_weights(self, tree):
+        floats = {key for key, spec in flat(tree)[0].items() if spec.is_float}
+        self.assertEqual(weights(tree), floats)
+
+    @parameterized.parameters(*SUSPECT)
+    def test_another_networks_optimizer_demotes_no_array(self, name):
+        backbone = {name: array(6, 7), "kernel": array(2, 2)}
+        tree = {"step": STEP, "backbone": backbone, "head": PARAMS, "head_opt": ADAM}
+        self.assertIn(kinds(tree)["backbone", name], (Kind.WEIGHT, Kind.UNCLEAR))
 
     def test_a_whole_state_in_a_flat_list_is_refused(self):
         leaves = jax.tree.leaves((PARAMS, ADAM))

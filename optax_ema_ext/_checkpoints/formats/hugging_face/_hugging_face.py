@@ -1,7 +1,6 @@
 """A model's folder, as transformers, diffusers and PEFT save it."""
 
 import collections
-import math
 import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -251,17 +250,8 @@ class Folder(Checkpoint):
                 documents[name] = self.read_json(name, dict)
         return _hugging_face_writer.Sink(path, contents, parts, component, documents)
 
-    def _model_sizes(self) -> collections.Counter[Key]:
-        """The number of elements in each model, by the prefix of its paths."""
-        sizes: collections.Counter[Key] = collections.Counter()
-        for part in self._parts:
-            for leaf in part.file.leaves.values():
-                sizes[part.prefix] += math.prod(leaf.shape)
-        return sizes
-
     def names_in_one_file(self) -> Mapping[Key, Key] | None:
         """The default model keeps its own names, and a second copy of it is dropped."""
-        sizes = self._model_sizes()
         # A prefix that is longer than the file's folder ends with the model's name.
         named = [x.prefix for x in self._parts if len(x.prefix) > x.name.count("/")]
         default_by_folder = {}
@@ -276,10 +266,10 @@ class Folder(Checkpoint):
             default = default_by_folder.get(prefix[:-1]) if prefix in named else None
             if prefix == default:
                 prefix = prefix[:-1]
-            elif default and _is_a_second_copy(sizes[prefix], sizes[default]):
+            elif default and _vocabulary.SAME_MODEL.fullmatch(prefix[-1]):
                 continue
             paths |= {part.prefix + key: prefix + key for key in part.file.leaves}
-        return paths
+        return None if _have_a_clash(paths.values()) else paths
 
     def saved_at(self) -> SaveTime:
         latest = max(part.file.entry.time for part in self._parts)
@@ -340,12 +330,10 @@ def _is_shard(name: str) -> bool:
     return bool(SHARD.search(name))
 
 
-def _is_a_second_copy(size: int, default_size: int) -> bool:
-    """Whether a model has about the size of the default model.
-
-    Two copies may differ by tied embeddings. A head or an adapter is far smaller.
-    """
-    return 2 / 3 <= size / max(default_size, 1) <= 3 / 2
+def _have_a_clash(paths: Collection[Key]) -> bool:
+    """Whether two of these would have one name, or one would lie below another."""
+    names = {_names.parts(path) for path in paths}
+    return len(names) < len(paths) or not names.isdisjoint(_names.ancestors(names))
 
 
 def _siblings(name: str) -> list[str]:
