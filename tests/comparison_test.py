@@ -29,6 +29,14 @@ def ours(start, live):
     return oe.get_ema(state, live)
 
 
+def in_a_field(start, live):
+    def step(state):
+        count, average = state
+        return count + 1, oe.update_ema(average, live, DECAY, step=count + 1)
+
+    return repeat(step, (0, start))[1]
+
+
 def by_hand(start, live):
     average = start.astype(jnp.float32)
     return repeat(lambda a: a + (1 - DECAY) * (live - a), average)
@@ -54,8 +62,17 @@ class ComparisonTest(common.TestCase):
         result = average(jnp.bfloat16([1]), jnp.bfloat16([2]))
         np.testing.assert_allclose(np.float32(result), expected, rtol=1e-4)
 
+    @parameterized.parameters(incremental_update, nnx_ema)
+    def test_a_float32_average_of_bfloat16_weights_moves(self, average):
+        result = average(jnp.float32([1]), jnp.bfloat16([2]))
+        np.testing.assert_allclose(result, 2 - DECAY**STEPS, rtol=5e-3)
+
     @parameterized.parameters(
-        (ours, 0), (by_hand, 0.37), (incremental_update, 0.37), (nnx_ema, 0.37)
+        (ours, 0),
+        (in_a_field, 0.37),
+        (by_hand, 0.37),
+        (incremental_update, 0.37),
+        (nnx_ema, 0.37),
     )
     def test_the_share_of_the_initial_weights(self, average, expected):
         result = average(jnp.float32([1]), jnp.float32([0]))

@@ -139,6 +139,6 @@ def _check_coverage(
         )
     if unknown:
         _messages.warn(
-            f"Adam will train {_messages.listing(unknown)}, since their layers do not "
-            f"show which axes are inputs. {advice}"
+            f"Adam will train {_messages.listing(unknown)}, whose input axes no layer "
+            f"shows. {advice}"
         )

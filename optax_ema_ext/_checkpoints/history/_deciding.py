@@ -191,9 +191,12 @@ def _after_any_rollback(manifest: Manifest, look: Look) -> tuple[Manifest, Cut |
     elif run.is_behind and look.is_steady:
         arrivals = saved_below
     if run.changed:
-        cause = f"Step {min(run.changed)} now has other weights."
+        cause = f"The trainer went back: step {min(run.changed)} now has other weights."
     elif arrivals:
-        cause = f"The run's newest step fell, and then step {min(arrivals)} arrived."
+        cause = (
+            "The trainer went back: its newest step fell, and then step "
+            f"{min(arrivals)} arrived."
+        )
     else:
         return manifest, None
 

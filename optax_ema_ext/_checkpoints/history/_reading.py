@@ -280,7 +280,7 @@ def describe_cut(cut: Cut, before: Manifest, after: Manifest) -> str:
     lost = before.steps[len(after.steps) :]
     text = cut.cause
     if lost:
-        text += f" It sets aside {_span(lost)}; `info` shows where."
+        text += f" The history sets aside {_span(lost)}; `info` shows where."
     unentered = sorted(set(cut.abandoned).difference(before.steps))
     if unentered:
         text += f" Also left out: {_span(unentered)}."

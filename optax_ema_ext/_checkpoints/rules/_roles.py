@@ -19,7 +19,7 @@ class Role(NamedTuple):
 
 
 MODEL = Role(Kind.WEIGHT, "part of a model")
-TRAINED = Role(Kind.WEIGHT, "the optimizer's state repeats it")
+TRAINED = Role(Kind.WEIGHT, "the optimizer keeps state for it")
 SCHEDULE_FREE = Role(Kind.WEIGHT, "schedule-free's evaluation weights depend on it")
 # These describe the model, so they must be the same in every input.
 CODES = Role(Kind.STATE, "quantized codes")

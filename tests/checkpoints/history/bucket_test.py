@@ -113,7 +113,9 @@ class BucketTest(commands.FolderTestCase):
 
             # Glances take turns, so they come to an old step that is saved again.
             server.upload(write("hugging_face", 9, 0), f"{url}/run/step-9")
-            with self.assertWarnsRegex(UserWarning, "Step 9 now has other weights"):
+            with self.assertWarnsRegex(
+                UserWarning, "went back: step 9 now has other weights"
+            ):
                 for _ in range(10):
                     list(writer.update())
 

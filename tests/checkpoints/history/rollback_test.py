@@ -58,7 +58,9 @@ class RollbackTest(commands.FolderTestCase):
         remove(2)
         write("orbax", 2, 44)
         server.upload(P("run/step-2"), f"{run}/step-2")
-        with self.assertWarnsRegex(UserWarning, "Step 2 now has other weights"):
+        with self.assertWarnsRegex(
+            UserWarning, "went back: step 2 now has other weights"
+        ):
             oe.posthoc.update_history(run, "history")
         self.assertEqual(mean(2, run), 22.5)
 

@@ -68,7 +68,9 @@ class StoredTest(commands.FolderTestCase):
         self.unpack("history_v1", (4, 5))
         stored.file(P("run/6.safetensors"), {"w": weights(6, branch=1)})
         os.utime("run/6.safetensors", (time.time() + later,) * 2)
-        with self.assertWarnsRegex(UserWarning, "Step 6 now has other weights"):
+        with self.assertWarnsRegex(
+            UserWarning, "went back: step 6 now has other weights"
+        ):
             self.assertEqual(update(), [6])
         assert_true_means(lambda step: weights(step, branch=int(step == 6)))
 
