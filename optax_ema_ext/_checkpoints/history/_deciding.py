@@ -16,8 +16,6 @@ from optax_ema_ext._checkpoints.history._manifest import LeftOut, Manifest, Sigh
 _USUAL = 1.5  # A gap is usual if it is within this factor of the recent ones' median.
 _RECENT_GAPS = 9
 _DISORDER = 60  # The seconds by which uploads may finish out of order.
-_LATE = "It appeared after a later step had entered."
-_SKIPPED = "A later step was complete first."
 
 
 class Look(NamedTuple):
@@ -200,7 +198,7 @@ def _after_any_rollback(manifest: Manifest, look: Look) -> tuple[Manifest, Cut |
     else:
         return manifest, None
 
-    late = {step for step, x in manifest.left_out.items() if x.cause == _LATE}
+    late = {step for step, x in manifest.left_out.items() if x.kind == "late"}
     late = {step for step in late if watch.late is not None and step >= watch.late}
     new_branch = run.changed | arrivals | saved_below | late
     first = min(new_branch)
@@ -261,10 +259,7 @@ def with_break(manifest: Manifest, step: int, cause: str) -> Manifest:
     return manifest.replace(breaks={step: cause, **manifest.breaks})
 
 
-def with_left_out(
-    manifest: Manifest, step: int, seen: Sighting, cause: str
-) -> Manifest:
-    refusal = LeftOut(cause, seen.stamp.digest)
+def with_left_out(manifest: Manifest, step: int, refusal: LeftOut) -> Manifest:
     return manifest.replace(left_out={**manifest.left_out, step: refusal})
 
 
@@ -272,13 +267,13 @@ def _without_late_steps(manifest: Manifest, run: _Run) -> Manifest:
     """Leaves out the steps that appear below the newest. A new save makes a break."""
     below = {step for step in run.new - set(manifest.steps) if step < manifest.last}
     # A step that was skipped as half written may finish once without a break.
-    skipped = {
-        step for step, x in manifest.left_out.items() if x.cause.endswith(_SKIPPED)
-    }
+    skipped = {step for step, x in manifest.left_out.items() if x.kind == "skipped"}
     finished = {step for step in below & skipped if run.was_saved_after(step, 0)}
     saves = (below - skipped) & _saved_below_the_newest(manifest, run)
     for step in sorted((below - skipped) | finished):
-        manifest = with_left_out(manifest, step, run.steps[step], _LATE)
+        cause = "It appeared after a later step had entered."
+        refusal = LeftOut("late", cause, run.steps[step].stamp.digest)
+        manifest = with_left_out(manifest, step, refusal)
     if not saves:
         return manifest
     watch = manifest.watch
@@ -389,8 +384,9 @@ def with_step(
         manifest = with_break(manifest, step, decision.break_cause)
     for earlier, problem in decision.waits.items():
         if earlier < step and earlier not in manifest.weights:
-            cause = f"{problem} {_SKIPPED}"
-            manifest = with_left_out(manifest, earlier, look.steps[earlier], cause)
+            cause = f"{problem} A later step was complete first."
+            refusal = LeftOut("skipped", cause, look.steps[earlier].stamp.digest)
+            manifest = with_left_out(manifest, earlier, refusal)
     stamp = look.steps[step].stamp
     watch = manifest.watch._replace(
         late=None,

@@ -11,7 +11,7 @@ import itertools
 import json
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from etils import epath
 
@@ -69,8 +69,16 @@ class Sighting(NamedTuple):
 
 
 class LeftOut(NamedTuple):
-    """Why a step did not enter, and the digest of its stamp at the time."""
+    """A step that did not enter.
 
+    Attributes:
+      kind: "late" if it appeared below a step that had entered, "skipped" if a later
+        step was complete first, or "refused" if it could not be taken in.
+      cause: Why, as a sentence for the user.
+      digest: The digest of its stamp at the time.
+    """
+
+    kind: Literal["late", "skipped", "refused"]
     cause: str
     digest: str
 

@@ -16,7 +16,7 @@ from optax_ema_ext._checkpoints.history import (
 )
 from optax_ema_ext._checkpoints.history._deciding import Cut, Decision
 from optax_ema_ext._checkpoints.history._looking import Survey
-from optax_ema_ext._checkpoints.history._manifest import Manifest, OtherRun
+from optax_ema_ext._checkpoints.history._manifest import LeftOut, Manifest, OtherRun
 from optax_ema_ext._checkpoints.history._points import MISSING, Mean
 from optax_ema_ext._checkpoints.rules import _discovery, _options
 from optax_ema_ext._checkpoints.rules._options import Globs, Options
@@ -122,10 +122,9 @@ class Writer:
                     "read."
                 )
             except NotFinite as error:
-                seen = survey.sightings[step]
-                self._commit(
-                    _deciding.with_left_out(decision.manifest, step, seen, error.cause)
-                )
+                digest = survey.sightings[step].stamp.digest
+                refusal = LeftOut("refused", error.cause, digest)
+                self._commit(_deciding.with_left_out(decision.manifest, step, refusal))
             except ValueError as error:
                 errors[step] = error
                 survey.refuse(step, str(error))
@@ -188,9 +187,9 @@ class Writer:
         self.folder.commit(manifest)
         if cut:
             _messages.warn(_reading.describe_cut(cut, before, manifest))
-        for step, (cause, _) in manifest.left_out.items():
+        for step, refusal in manifest.left_out.items():
             if step not in before.left_out:
-                _messages.warn(f"Step {step} is left out. {cause}")
+                _messages.warn(f"Step {step} is left out. {refusal.cause}")
         for step in sorted(manifest.breaks.keys() - before.breaks.keys()):
             _messages.warn(_reading.describe_break(manifest, step, entering))
 

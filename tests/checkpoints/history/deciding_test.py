@@ -134,7 +134,9 @@ class DecidingTest(parameterized.TestCase):
         self.assertEqual(list(saved_again.breaks), [801])
 
     def test_a_diverged_step_that_is_saved_again_makes_a_break(self):
-        history = _deciding.with_left_out(START, 700, look(700).steps[700], "NaN.")
+        digest = look(700).steps[700].stamp.digest
+        refusal = _manifest.LeftOut("refused", "NaN.", digest)
+        history = _deciding.with_left_out(START, 700, refusal)
         history = followed(look(600, 700, 800), history=history)
         self.assertEqual((history.steps, history.breaks), ([*ALL, 800], {}))
         history = followed(look(600, (700, 900), 800), history=history)
