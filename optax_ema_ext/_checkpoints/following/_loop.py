@@ -65,8 +65,9 @@ def follow(
       until: The step after which to end.
       idle: End when no step has arrived for this many seconds. Without this, `once` or
         `until`, it never ends.
-      evaluate: If given, a search starts at the newest step whenever the last has
-        ended, and the best candidate of the whole run is kept.
+      evaluate: A command, or a function that takes a candidate's path. If given, a
+        search starts at the newest step whenever the last has ended, and the best
+        candidate of the whole run is kept.
       output: Where that model goes. By default it is "best" in the history. In a
         bucket, each new best has this name followed by its step and a token.
       record: Where the scores go. By default it is "scores.jsonl" in the history.
