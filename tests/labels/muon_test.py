@@ -105,7 +105,7 @@ class MuonTest(MuonCase):
         model.mix = nnx.Param(jnp.ones((2, 3)))
         model.place = nnx.Param(jnp.ones((2, 3)))
         model.token = nnx.Param(jnp.ones((1, 1, 3)))
-        with self.assertWarnsRegex(UserWarning, "train 'mix', 'place', since"):
+        with self.assertWarnsRegex(UserWarning, "train 'mix', 'place', whose"):
             self.assertIsNone(oe.muon_dimensions(model)["place"])
         oe.muon_dimensions(model, exclude=("mix", "place"))
 

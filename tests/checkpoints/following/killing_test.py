@@ -22,7 +22,7 @@ FOLLOWER = """
 import itertools, os, signal, sys
 from safetensors.numpy import load
 import optax_ema_ext as oe
-from optax_ema_ext._checkpoints import _storage
+from optax_ema_ext._checkpoints.storage import _storage
 history, output, drop_in, fatal, ideal = sys.argv[1:]
 changes, has_scored = itertools.count(1), False
 

@@ -139,7 +139,8 @@ class RecordTest(commands.FolderTestCase):
         self.search(budget=3)
         (path,) = self.save(6, shift=4)
         os.utime(path, (0, 0))
-        self.assertEqual(self.search(budget=3)[1], [7.5])  # Only last=4 has step 6.
+        with self.assertWarnsRegex(UserWarning, "Step 6 .* saved before step 5"):
+            self.assertEqual(self.search(budget=3)[1], [7.5])  # Only last=4 has it.
         self.save(9)
         with self.assertWarnsRegex(UserWarning, "better loss at step 8"):
             self.assertLen(self.search(budget=3)[1], 3)

@@ -44,7 +44,7 @@ class CredentialsTest(commands.FolderTestCase):
     def spec_of(self, url):
         """It makes no request."""
         code = (
-            "import json; from optax_ema_ext._checkpoints import _buckets; "
+            "import json; from optax_ema_ext._checkpoints.storage import _buckets; "
             f"print(json.dumps(_buckets.kvstore_spec({url!r})))"
         )
         return json.loads(common.run(sys.executable, "-c", code).stdout)
