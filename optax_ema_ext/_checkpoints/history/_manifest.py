@@ -332,6 +332,11 @@ def _means(table: Mapping[str, list[list[int]]]) -> dict[str, list[int]]:
 
 
 def _sighting(
-    weights: str, digest: str, time: float, files: int, samples: list[str]
+    weights: str,
+    digest: str,
+    time: float,
+    latest: float,
+    files: int,
+    samples: list[str],
 ) -> Sighting:
-    return Sighting(Stamp(digest, time, files, tuple(samples)), weights)
+    return Sighting(Stamp(digest, time, latest, files, tuple(samples)), weights)

@@ -18,19 +18,21 @@ class Stamp(NamedTuple):
     Attributes:
       digest: A hash of all their names, sizes, times and tags.
       time: When the largest of them was written.
+      latest: When the last of them was written.
       files: How many there are.
       samples: The smallest few of the files' own hashes. A checkpoint may have too many
-        files to list, and these tell a deletion from a new save.
+        files to list, and these tell a deletion from a new save that is no newer.
     """
 
     digest: str
     time: float
+    latest: float
     files: int
     samples: tuple[str, ...]
 
     def has_only_lost_files(self, earlier: "Stamp") -> bool:
         """Whether nothing was written since `earlier`, and something was deleted."""
-        if self.files >= earlier.files:
+        if self.files >= earlier.files or self.latest > earlier.latest:
             return False
         new = set(self.samples).difference(earlier.samples)
         if earlier.files > _SAMPLES:  # Larger hashes may have been there, unsampled.
@@ -55,4 +57,5 @@ def of(entry: Entry) -> Stamp | None:
         return None
     hashes = sorted(digest((k, files[k].version, files[k].time), 8) for k in names)
     _, time = max((files[k].size, files[k].time) for k in names or files)
-    return Stamp(digest(hashes), time, len(hashes), tuple(hashes[:_SAMPLES]))
+    latest = max((files[k].time for k in names), default=0)
+    return Stamp(digest(hashes), time, latest, len(hashes), tuple(hashes[:_SAMPLES]))

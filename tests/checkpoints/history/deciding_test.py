@@ -15,7 +15,7 @@ def look(*saves, is_steady=True):
     for save in saves:
         step, time = save if isinstance(save, tuple) else (save, save)
         name = f"same{step}-{time}"
-        steps[step] = _manifest.Sighting(Stamp(name, time, 1, ()), name)
+        steps[step] = _manifest.Sighting(Stamp(name, time, time, 1, ()), name)
     return _deciding.Look(steps, is_steady)
 
 
@@ -174,13 +174,18 @@ class DecidingTest(parameterized.TestCase):
 
     def test_a_stamp_tells_a_deletion_from_a_save(self):
         def stamp(*hashes):
-            return Stamp("", 0, len(hashes), tuple(sorted(hashes)[:6]))
+            return Stamp("", 0, 0, len(hashes), tuple(sorted(hashes)[:6]))
 
         many = stamp(*"abcdefgh")
         self.assertTrue(stamp(*"cdefgh").has_only_lost_files(many))
         self.assertFalse(stamp(*"0cdefgh").has_only_lost_files(many))
         self.assertFalse(stamp(*"abcdefgz").has_only_lost_files(many))
         self.assertFalse(stamp("z").has_only_lost_files(stamp("a", "b")))
+
+    def test_a_later_save_with_fewer_files_is_no_deletion_whatever_its_samples(self):
+        earlier = Stamp("", time=1, latest=2, files=1000, samples=tuple("abcdef"))
+        later = Stamp("", time=3, latest=3, files=8, samples=tuple("uvwxyz"))
+        self.assertFalse(later.has_only_lost_files(earlier))
 
 
 if __name__ == "__main__":
