@@ -2,7 +2,9 @@
 
 import datetime
 import json
+import os
 import pathlib
+import time
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +34,14 @@ def file(path, arrays):
     arrays = {name: np.array(x, order="C") for name, x in arrays.items()}
     safetensors.numpy.save_file(arrays, path, {"format": "pt"})
     return path
+
+
+def live_step(run, step, arrays):
+    """A step that appears at once, with an exact time, as a follower may be looking."""
+    path = file(run.with_name(f"saving-{step}"), arrays)
+    os.utime(path, ns=(0, time.time_ns()))
+    run.mkdir(exist_ok=True)
+    path.replace(run / f"{step}.safetensors")
 
 
 def hugging_face(folder, arrays, shards=1, name="model"):

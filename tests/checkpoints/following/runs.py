@@ -1,9 +1,7 @@
 """A run that overfits, whose weights at step n are all n, and a follower for it."""
 
 import json
-import os
 import pathlib
-import time
 
 import numpy as np
 
@@ -16,8 +14,7 @@ IDEAL = 5.25  # The weights with the lowest loss.
 
 def save(step, value=None, keep=3):
     w = np.full(4, step if value is None else value, np.float32)
-    path = stored.file(P(f"run/{step}.safetensors"), {"w": w})
-    os.utime(path, ns=(0, time.time_ns()))
+    stored.live_step(P("run"), step, {"w": w})
     for old in sorted(P("run").iterdir(), key=lambda x: int(x.stem))[:-keep]:
         old.unlink()
 

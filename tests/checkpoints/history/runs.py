@@ -26,9 +26,7 @@ def weights(step, branch=0):
 def save(step, value=None, keep=3):
     """Saves as a trainer that keeps few checkpoints does."""
     w = weights(step) if value is None else np.full(24, value, jnp.bfloat16)
-    os.utime(
-        stored.file(P(f"run/{step}.safetensors"), {"w": w}), ns=(0, time.time_ns())
-    )
+    stored.live_step(P("run"), step, {"w": w})
     for path in sorted(P("run").iterdir(), key=lambda x: int(x.stem))[:-keep]:
         path.unlink()
 
