@@ -16,7 +16,7 @@ demo: $(VENV)/has-examples
 test: $(VENV)/has-test
 	$(BIN)/python -m pytest -q -n auto --dist worksteal
 
-# Far more of what tests/checkpoints/history samples. It takes about half an hour.
+# Far more of what tests/checkpoints/history samples. It takes about an hour.
 simulation: $(VENV)/has-test
 	$(BIN)/python -m tests.checkpoints.history.beside_a_manager
 	$(SIMULATE) local hugging_face 0 1600
