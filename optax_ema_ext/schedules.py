@@ -40,7 +40,7 @@ def half_life(steps: Scalar, ramp: Scalar | None = None) -> optax.Schedule:
 
     Args:
       steps: The half-life h, above 0.
-      ramp: If given, the half-life warms up as `h = min(steps, ramp * n)`. Above 0.
+      ramp: If given, h warms up as `min(steps, ramp * (count + 1))`. Above 0.
 
     Examples:
       >>> print(f"{oe.schedules.half_life(1000)(0):.6f}")
@@ -62,11 +62,13 @@ def half_life(steps: Scalar, ramp: Scalar | None = None) -> optax.Schedule:
 def ramp(decay: Scalar) -> optax.Schedule:
     """TensorFlow's warm-up: `min(decay, (1 + n) / (10 + n))`.
 
+    Here n is the number of the update, which is the schedule's count plus 1.
+
     Args:
       decay: The maximum decay, in [0, 1].
 
     Examples:
-      >>> print(f"{oe.schedules.ramp(0.999)(0):.4f}")
+      >>> print(f"{oe.schedules.ramp(0.999)(0):.4f}")  # 2 / 11
       0.1818
     """
     return _decay.dynamic(decay, start_step=0)
@@ -129,6 +131,8 @@ def cosine(start: Scalar, steps: Scalar, end: Scalar = 1.0) -> optax.Schedule:
 def power(sigma_rel: Scalar) -> optax.Schedule:
     """The power average of Karras et al. (2024): `(1 - 1/n) ** (gamma + 1)`.
 
+    Here n is the number of the update, which is the schedule's count plus 1.
+
     Args:
       sigma_rel: The window's standard deviation, as a fraction of the length of the
         run, in (0, 0.288675]. `sigma_rel_to_gamma` gives gamma from it.
@@ -146,6 +150,8 @@ def power(sigma_rel: Scalar) -> optax.Schedule:
 def polynomial(eta: Scalar = 8) -> optax.Schedule:
     """Polynomial-decay averaging (Shamir and Zhang): `1 - (eta + 1) / (n + eta)`.
 
+    Here n is the number of the update, which is the schedule's count plus 1.
+
     Args:
       eta: At least 0. 0 gives the plain mean, and larger values favour later steps.
 
@@ -162,7 +168,7 @@ def polynomial(eta: Scalar = 8) -> optax.Schedule:
 
 
 def uniform() -> optax.Schedule:
-    """The plain mean: `1 - 1/n`.
+    """The plain mean: `1 - 1 / (count + 1)`.
 
     Examples:
       >>> float(oe.schedules.uniform()(3))

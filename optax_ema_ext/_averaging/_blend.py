@@ -40,7 +40,10 @@ def sample_for(rate: jax.Array, number: jax.Array) -> Sample:
 
 @jax.jit  # Leaves of one shape are then traced once.
 def blend(average: jax.Array, value: jax.Array, sample: Sample) -> jax.Array:
-    """Moves `average` towards `value`, and keeps its dtype."""
+    """Moves `average` towards `value`, and keeps its dtype.
+
+    As in the formulas of `ema_params`, `a` is the average and `p` is the weight.
+    """
     chex.assert_equal_shape([average, value])
     if jnp.iscomplexobj(average):
         return lax.complex(

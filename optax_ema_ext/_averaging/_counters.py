@@ -61,7 +61,7 @@ def _decay_at(
     decay: optax.ScalarOrSchedule,
     dtype: DTypeLike,
 ) -> tuple[jax.Array, jax.Array]:
-    """1 - d and log d, for one update."""
+    """`1 - d` and `log(d)` for the decay d at `count`. Until `started`, d is 0."""
     rate = _decay.rate_at(decay, jnp.minimum(count, _LARGEST_COUNT).astype(jnp.int32))
     rate = jnp.where(started, rate, 1).astype(dtype)
     with jax.debug_infs(False):  # log(0)
@@ -75,7 +75,10 @@ def advance(
     start_step: int,
     every: int,
 ) -> tuple[EmaState, jax.Array, jax.Array]:
-    """Counts an update. Returns the state, this blend's rate and the sample number."""
+    """Counts an update. Returns the state, this blend's rate and the sample number.
+
+    The comments use the symbols of the formulas at the top of this module.
+    """
     # On overflow the counter wraps to 2**31, not 0, so that it stays past `start_step`.
     step = jnp.asarray(state.ema_step) + 1
     step = jnp.where(step == 0, jnp.uint32(2**31), step)
@@ -117,13 +120,17 @@ def advance(
 
 
 def _debiased(
-    rate: jax.Array, previous_total: jax.Array, total: jax.Array
+    rate: jax.Array, previous_log_product: jax.Array, log_product: jax.Array
 ) -> jax.Array:
-    """`rate / (1 - T)`, given log T before and after this update."""
-    weight = jnp.where(total == 0, 1, -jnp.expm1(total))  # 1 - T, but never 0.
+    """`rate / (1 - T)`, where T is the product of all the decays so far.
+
+    The other arguments are log T before and after this update. A log of 0 means that
+    no sample has had any weight yet.
+    """
+    divisor = jnp.where(log_product == 0, 1, -jnp.expm1(log_product))  # Never 0.
     # The first sample with a nonzero rate gets a rate of exactly 1: a copy.
-    is_first = previous_total == 0
-    return jnp.where(is_first, jnp.sign(rate), jnp.minimum(rate / weight, 1))
+    is_first = previous_log_product == 0
+    return jnp.where(is_first, jnp.sign(rate), jnp.minimum(rate / divisor, 1))
 
 
 def without_state(

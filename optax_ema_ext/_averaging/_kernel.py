@@ -197,7 +197,6 @@ def _as_stored(values: list[jax.Array]) -> list[jax.Array]:
 
     Otherwise the average would be of values that the model never had.
     """
-
     if all(value.itemsize >= _FLOAT32_BYTES for value in values):
         return values
     # A barrier splits a GPU's kernel in two, so there `blend` rounds bfloat16 itself.

@@ -74,7 +74,11 @@ class Params:
 
     @functools.cached_property
     def _dotted(self) -> _index.Index:
-        """An index of the leaves by their segments. A leaf's value is its real key."""
+        """An index of the leaves by their paths split at dots.
+
+        Each `Leaf` in it has the real path as its value, so that a match can be traced
+        back.
+        """
         leaves = [Leaf(_keys.segments(x.key), x.key, x.node) for x in self.leaves]
         return _index.Index(leaves, [], lambda _: [])
 

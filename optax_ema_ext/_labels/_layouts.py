@@ -115,7 +115,11 @@ def _of_an_einsum(layer: Any, shapes: Shapes) -> list[Layout]:
 
 
 def _may_be_reversed(layer: Any, match: re.Match[str]) -> bool:
-    """Whether the weight may be the first operand, as in "DNH,BTD->BTNH"."""
+    """Whether the weight may be the einsum's first operand, as in "DNH,BTD->BTNH".
+
+    NNX's own layer always has it second. In another layer, operands of one rank are
+    doubtful unless the second gives the result's last axis.
+    """
     if isinstance(layer, getattr(_releases.loaded_nnx(), "Einsum", ())):
         return False
     if not match["result"] or len(match["input"]) != len(match["weight"]):
@@ -152,6 +156,9 @@ def is_an_embedding(layer: Any) -> bool:
 
 
 def is_named_for_adam(layer: Any, attribute: str) -> bool:
-    """Whether names show a bias, a norm or an embedding. Ask only after `layouts`."""
+    """Whether the class's or the attribute's name shows a bias, norm or embedding.
+
+    A weight that `layouts` knows as a matrix is one, whatever its name.
+    """
     class_name = type(layer).__name__
     return bool(_ADAM_CLASS.search(class_name) or _ADAM_ATTRIBUTE.search(attribute))

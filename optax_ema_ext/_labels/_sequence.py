@@ -64,6 +64,7 @@ class Reader:
         self._params = params
         self._layers = layers
         self._axis = axis
+        # For each node of the model, the weights below that node.
         self._below: dict[Key, list[Key]] = collections.defaultdict(list)
         for key in params.shapes:
             for node in _keys.prefixes(_keys.segments(key)):
@@ -110,9 +111,9 @@ class Reader:
             shown = patterns[:_MOST_PATTERNS_SHOWN]
             raise ValueError(
                 f"In `layers`, {selector!r} matches parts whose names differ in more "
-                f"than numbers, so their order is unknown: {shown}. Name each "
-                "in a tuple, from the input to the output. If they are the parts of a "
-                "layer or a stack, name that instead."
+                f"than numbers, so their order is unknown: {shown}. Pass `layers` as "
+                "one tuple that names them from the input to the output. If they are "
+                "the parts of a layer or a stack, name that instead."
             )
         return [
             self._stack(node) if self._is_stack(node) else self._layer(node)

@@ -74,6 +74,7 @@ def _by_key(labels: Any, tree: Tree) -> tuple[Mapping[Key, Any], Callable[[Any],
 
 
 def _spell_factors(factors: np.ndarray) -> str:
+    """A weight's one factor as text, or the range of a stack's factors."""
     if factors.size == 1:
         return f"{factors.item():.4g}"
     axis = factors.shape.index(factors.size)
@@ -85,6 +86,7 @@ def _is_for_muon(label: Any) -> bool:
 
 
 def _spell_axes(label: Any) -> str:
+    """Muon's axes as text. None stands for Adam."""
     if not _is_for_muon(label):
         return "Adam" if label is None else str(label)
     inputs = ", ".join(map(str, np.atleast_1d(label.reduction_axis)))

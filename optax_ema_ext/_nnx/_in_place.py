@@ -62,7 +62,7 @@ def assign_ema(
       0.0
     """
     average = _find(optimizer, model, name)
-    _placement.warn(average)
+    _placement.warn_if_misplaced(average)
     stored = average.stored()
     live = {k: v for k, v in _overlay.values(model).items() if _arrays.is_weight(v)}
     places = _matching.match(stored, live, rename=rename, strict=strict)
@@ -104,7 +104,7 @@ def use_ema(
     saved = jax.tree.map(lambda x: x, _graphs.state(model, nnx.Not(nnx.RngState)))
     if _holds_a_tracer((saved, optimizer.step[...])):
         raise ValueError("use_ema works only outside jit. Under jit, call get_ema.")
-    _placement.warn(average)
+    _placement.warn_if_misplaced(average)
     opt_state = optimizer.opt_state
     step = np.array(optimizer.step[...])
     live = _paths.by_key(saved)

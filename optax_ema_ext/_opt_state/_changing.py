@@ -62,7 +62,7 @@ def swap_ema(
         arrays = average.displaced(live)
         opt_state = average.replace(lambda part: part.unswapped)
     else:
-        _placement.warn(average)
+        _placement.warn_if_misplaced(average)
         arrays = average.arrays(live)
         opt_state = average.replace(lambda part: part.holding(live))
     return opt_state, _overlay.overlay(arrays, params)
@@ -180,7 +180,7 @@ def _source_average(source: Any, name: str, step: Any) -> _view.Average:
             f"step={step} too. Leave `step` out."
         )
     average = _view.Average(source, name if name in _view.names(source) else None)
-    _placement.warn(average)
+    _placement.warn_if_misplaced(average)
     return average
 
 

@@ -40,13 +40,14 @@ def ema_metrics(opt_state: Any, params: Tree) -> dict[str, jax.Array]:
     metrics = {}
     for name in _view.names(opt_state) or [None]:  # `Average` raises if there is none.
         average = _view.Average(opt_state, name)
-        _placement.warn(average)
-        gap, size, nonfinite = _totals(average, live)
+        _placement.warn_if_misplaced(average)
+        squared_distance, squared_norm, nonfinite = _totals(average, live)
+        divisor = jnp.where(squared_distance == 0, 1, squared_norm)  # So 0 / 0 is 0.
         info = _reading.ema_info(opt_state, name=name)
         metrics |= {
             f"{name}/step": info.step,
             f"{name}/decay": info.decay,
-            f"{name}/distance": jnp.sqrt(gap / jnp.where(gap == 0, 1, size)),
+            f"{name}/distance": jnp.sqrt(squared_distance / divisor),
             f"{name}/nonfinite": nonfinite,
         }
     return metrics
@@ -54,18 +55,18 @@ def ema_metrics(opt_state: Any, params: Tree) -> dict[str, jax.Array]:
 
 def _totals(average: _view.Average, live: Mapping[Key, Any]) -> tuple[Any, Any, Any]:
     """The sums of the three results of `_measure`, over the leaves of `average`."""
-    gap = 0.0
-    size = 0.0
+    squared_distance = 0.0
+    squared_norm = 0.0
     nonfinite = jnp.uint32(0)
     arrays = average.arrays(live)
     measure = functools.partial(_measure, stack_axes=len(average.stack_shape))
     rows = _memory.one_by_one(measure, arrays.values(), map(live.get, arrays))
-    for leaf_gap, leaf_size, leaf_nonfinite in rows:
-        gap = gap + leaf_gap
-        size = size + leaf_size
+    for leaf_distance, leaf_norm, leaf_nonfinite in rows:
+        squared_distance = squared_distance + leaf_distance
+        squared_norm = squared_norm + leaf_norm
         room = ~nonfinite  # The count stops at 2**32 - 1.
         nonfinite += jnp.minimum(leaf_nonfinite, room)
-    return gap, size, nonfinite
+    return squared_distance, squared_norm, nonfinite
 
 
 @functools.partial(jax.jit, static_argnames="stack_axes")
@@ -80,7 +81,7 @@ def _measure(
     a, p = jax.lax.stop_gradient((a, p))
     is_counted = ~((a == p) & jnp.isinf(p))  # Skips the -inf of an attention mask.
     axes = tuple(range(stack_axes, average.ndim))
-    gap = jnp.sum(abs(a - p) ** 2, axes, where=is_counted)
-    size = jnp.sum(abs(p) ** 2, axes, where=is_counted)
+    squared_distance = jnp.sum(abs(a - p) ** 2, axes, where=is_counted)
+    squared_norm = jnp.sum(abs(p) ** 2, axes, where=is_counted)
     nonfinite = jnp.sum(~jnp.isfinite(a), axes, dtype=jnp.uint32)
-    return gap, size, nonfinite
+    return squared_distance, squared_norm, nonfinite

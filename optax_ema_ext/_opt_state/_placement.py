@@ -206,7 +206,7 @@ def _fix_for_skipping(kind: str) -> str:
     return f"Put it inside: {kind}(optax.chain(optimizer, averager), ...)."
 
 
-def warn(average: _view.Average) -> None:
+def warn_if_misplaced(average: _view.Average) -> None:
     """Issues a `PlacementWarning` for the first fault around `average`, if any."""
     fault = next(_faults(average.opt_state, average.parts), None)
     if fault is not None:

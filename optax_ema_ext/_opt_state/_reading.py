@@ -58,7 +58,7 @@ def get_ema(opt_state: Any, params: Tree = None, *, name: str | None = None) -> 
       {'b': None, 'w': 0.5}
     """
     average = _view.Average(opt_state, name)
-    _placement.warn(average)
+    _placement.warn_if_misplaced(average)
     if params is None:
         return jax.tree.map(_copy, average.tree())
     arrays = average.arrays(_overlay.values(params))

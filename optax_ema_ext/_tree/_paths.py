@@ -22,6 +22,11 @@ class Leaf(NamedTuple):
         return tuple(map(str, self.path))
 
 
+def _leaf(path: Path, value: Any, variable: Any) -> Leaf:
+    """The `Leaf` of a value. `variable` is None if no Variable holds that value."""
+    return Leaf(path, value, node=value if variable is None else variable)
+
+
 def plain(entry: Any) -> Hashable:
     """The index, attribute name or dict key in one entry of a JAX key path."""
     if isinstance(entry, jax.tree_util.SequenceKey):
@@ -41,25 +46,27 @@ def map_leaves(
 ) -> Tree:
     """Replaces each leaf and each gap of `tree` with what `fn` returns for its `Leaf`.
 
-    With `keep_boxes` the result goes back into a copy of the leaf's box, unless the
-    result is a gap. Without `keep_boxes`, the result takes the place of the whole box.
+    A gap is None or a MaskedNode. A box, such as an NNX Variable, wraps one leaf. With
+    `keep_boxes` the result goes back into a copy of that box, unless `fn` has turned
+    the leaf into a gap. Without `keep_boxes`, the result replaces the whole box.
     """
 
-    def walk(subtree: Tree, prefix: Path, variable: Any) -> Tree:
+    def walk(subtree: Tree, prefix: Path, outer_variable: Any) -> Tree:
         def visit(entries: tuple[Any, ...], node: Any) -> Any:
             path = prefix + tuple(map(plain, entries))
             if not _boxes.is_box(node):
-                return fn(Leaf(path, node, node if variable is None else variable))
-            (content,), box = children(node)
-            owner = _boxes.variable_of(node)
-            if owner is None:
-                owner = variable
+                return fn(_leaf(path, node, outer_variable))
+            (content,), box_treedef = children(node)
+            variable = _boxes.variable_of(node)
+            if variable is None:  # The box is linen's, and may be inside a Variable.
+                variable = outer_variable
             if not keep_boxes:
-                return fn(Leaf(path, content, content if owner is None else owner))
-            result = walk(content, path, owner)
-            if _arrays.is_gap(result) and result is not content:
+                return fn(_leaf(path, content, variable))
+            result = walk(content, path, variable)
+            has_become_a_gap = _arrays.is_gap(result) and result is not content
+            if has_become_a_gap:
                 return result
-            return jax.tree.unflatten(box, [result])
+            return jax.tree.unflatten(box_treedef, [result])
 
         return jax.tree_util.tree_map_with_path(
             visit,

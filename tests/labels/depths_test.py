@@ -197,7 +197,7 @@ class RealLayoutsTest(common.TestCase):
 
     def test_towers_need_an_order(self):
         tree = nested("decoder/layers/0/w", "encoder/layers/0/w", "encoder/layers/1/w")
-        with self.assertRaisesRegex(ValueError, "decoder.*encoder.*in a tuple"):
+        with self.assertRaisesRegex(ValueError, "decoder.*encoder.*as one tuple"):
             oe.layerwise_decay(tree, 0.5, layers="*/layers/*")
         in_order = "encoder/layers", "decoder/layers"
         self.assertEqual(exponents(tree, layers=in_order), [1, 3, 2])

@@ -44,7 +44,7 @@ def stored_average(checkpoint: Checkpoint, name: str | None) -> tuple[str, Tree]
     if is_hugging_face or not _view.averagers(checkpoint.tree):
         raise _no_averager(checkpoint)
     average = _view.Average(checkpoint.tree, name)
-    _placement.warn(average)
+    _placement.warn_if_misplaced(average)
     return average.name, average.tree()
 
 

@@ -22,7 +22,7 @@ def snapshot(
     tracked = _tracking.read(opt_state)
     live = _overlay.values(params)
     names = [average.name for average in tracked.averages.values()]
-    _placement.warn(_view.Average(opt_state, names[0]))
+    _placement.warn_if_misplaced(_view.Average(opt_state, names[0]))
     tables = [average.arrays(live) for average in tracked.averages.values()]
     # Orbax refuses empty arrays, and there is nothing in them to rebuild.
     paths = sorted(key for key, array in tables[0].items() if array.size)
