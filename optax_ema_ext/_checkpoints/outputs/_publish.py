@@ -176,6 +176,7 @@ class Destination:
                 if not self.is_file:
                     self._try_renaming(work)
                 yield work / self.path.name
+                _storage.flush(work / self.path.name)
                 self.check()  # Much may have happened there since the first check.
                 if self.is_file and not self.overwrite:
                     _storage.write(target, b"", exclusive=True)
@@ -251,10 +252,14 @@ def copy(source: epath.Path, target: epath.Path) -> None:
     late = [path for path in files if _LAST_FILES.fullmatch(path.name)]
     for paths in (early, late):
         _concurrency.each(lambda path: files[path].copy_to(path), paths)
+    _storage.flush(target)
 
 
 def move_in(new: epath.Path, target: epath.Path, old: epath.Path) -> None:
-    """Puts `new` at `target`. What was there waits at `old`, and is then deleted."""
+    """Puts `new` at `target`. What was there waits at `old`, and is then deleted.
+
+    `new` must have been flushed to the disk.
+    """
     try:
         if target.is_dir():  # One rename cannot replace a full folder.
             if new.is_dir():
@@ -271,6 +276,7 @@ def move_in(new: epath.Path, target: epath.Path, old: epath.Path) -> None:
                 f"was deleted: its files are in {old} and {target}."
             ) from error
         raise
+    _storage.flush_names(target.parent)
     _storage.remove(old)
 
 

@@ -424,6 +424,37 @@ def append_line(path: epath.Path, line: bytes) -> None:
         os.fsync(file.fileno())
 
 
+def flush(path: epath.Path) -> None:
+    """Makes a file, or a folder with all that it holds, outlast a power cut.
+
+    Call it before deleting what `path` replaces. A disk may record a deletion at once,
+    and hold the bytes of a new file in memory for half a minute.
+    """
+    if is_remote(path) or os.path.islink(path):
+        return
+    if not os.path.isdir(path):
+        _sync(path)
+        return
+    for name in os.listdir(path):
+        flush(path / name)
+    flush_names(path)
+
+
+def flush_names(folder: epath.Path) -> None:
+    """Makes the names in a folder outlast a power cut, as after a rename."""
+    if not is_remote(folder):
+        with contextlib.suppress(OSError):  # Some file systems cannot sync a folder.
+            _sync(folder)
+
+
+def _sync(path: epath.Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 def remove(path: epath.Path) -> None:
     """Removes a file, or a folder with all that it holds, if it is there."""
     with contextlib.suppress(FileNotFoundError):

@@ -298,7 +298,7 @@ class PublishTest(commands.FolderTestCase):
 
         if (moment := rng.integers(4)) == 0:
             add_a_foreign_file()
-        old, countdown = commands.files(P("out")), [rng.integers(8)]
+        old, countdown = commands.files(P("out")), [rng.integers(16)]
 
         def failing(real):
             def call(*arguments, **options):
@@ -309,8 +309,9 @@ class PublishTest(commands.FolderTestCase):
 
             return call
 
+        calls = (os, "replace"), (_storage, "flush"), (_storage, "write")
         with contextlib.ExitStack() as stack:
-            for owner, name in ((os, "replace"), (os, "fsync"), (_storage, "write")):
+            for owner, name in calls:
                 stack.enter_context(
                     mock.patch.object(owner, name, failing(getattr(owner, name)))
                 )

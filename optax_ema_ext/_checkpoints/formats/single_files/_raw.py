@@ -97,8 +97,7 @@ class Draft:
             entry.copy_to(self._path)
             self._scratch.remove()
             return
-        with open(self.local, "r+b") as file:
-            os.fsync(file.fileno())  # Before it takes the place of an older output.
+        _storage.flush(self.local)  # The process that publishes it may be elsewhere.
 
 
 def _close_quietly(file: IO[bytes]) -> None:
