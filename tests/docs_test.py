@@ -63,7 +63,7 @@ class DocsTest(common.TestCase):
 
     def test_every_flag_is_in_the_commands_reference(self):
         reference = (ROOT / "docs/command.md").read_text()
-        for name in _flags._HELP:
+        for name in _flags._FLAGS:
             self.assertRegex(reference, rf"--(no)?{name}\b")
 
     @parameterized.parameters(PAGES)

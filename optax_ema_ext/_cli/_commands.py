@@ -12,7 +12,7 @@ from optax_ema_ext import posthoc
 from optax_ema_ext._cli import _flags, _joining
 from optax_ema_ext._util import _messages
 
-_ATTEMPTS = 10  # How often a command starts again, when a follower was quicker.
+_ATTEMPTS = 10  # How often a command starts again after a follower changed a mean.
 # The flags of a search that `average` also needs, to write the same result.
 _REPEATED = "history", "root", "include", "exclude", "strict", "memory", *_flags.OUTPUTS
 
@@ -140,6 +140,7 @@ def _schedule(run: posthoc.Run, options: FlagValues) -> Callable[[Any], Any] | N
 
 
 def _weights(words: list[str] | None) -> list[float] | None:
+    """The numbers of --weights, or None without that flag."""
     if words is None:
         return None
     try:
@@ -153,10 +154,10 @@ def info(paths: Sequence[str], options: FlagValues) -> None:
         run = _open(paths, options)
         print(run.describe(options.step))
 
-    _persist(describe, options)
+    _retrying(describe, options)
 
 
-def _persist(command: Callable[[], None], options: FlagValues) -> None:
+def _retrying(command: Callable[[], None], options: FlagValues) -> None:
     """Runs a command, and again if a follower has merged the steps that it chose."""
     can_repeat = options.history is not None and not options.distributed
     if can_repeat:
@@ -168,14 +169,19 @@ def _persist(command: Callable[[], None], options: FlagValues) -> None:
 
 
 def average(paths: Sequence[str], options: FlagValues) -> None:
-    _persist(lambda: _average(paths, options), options)
+    _retrying(lambda: _average(paths, options), options)
 
 
 def _average(paths: Sequence[str], options: FlagValues) -> None:
+    """Writes one average. With --distributed, every process runs this.
+
+    A fit is the coefficient of each checkpoint. If it only approximates the target, its
+    error is the distance to the target, over the target's distance to the live weights.
+    """
     team = _joining.join(options)
-    run, fit = team.each(lambda: _fitted(paths, options))
+    run, fit = team.everywhere(lambda: _fitted(paths, options))
     with _bar(is_shown=team.index == 0) as bar:
-        done = run.export(
+        report = run.export(
             fit,
             options.output,
             dtype=options.dtype,
@@ -186,7 +192,7 @@ def _average(paths: Sequence[str], options: FlagValues) -> None:
             distributed=options.distributed,
         )
     if team.index == 0:
-        print(done)
+        print(report)
         if fit.error:
             print(f"Its expected error is {fit.error:.2g}.")
 
@@ -305,7 +311,7 @@ def extract(paths: Sequence[str], options: FlagValues) -> None:
         raise ValueError("extract needs one checkpoint, and --output.")
     run = _open(paths, options)
     with _bar() as bar:
-        done = run.extract(
+        report = run.extract(
             options.output,
             name=options.name,
             step=options.step,
@@ -314,4 +320,4 @@ def extract(paths: Sequence[str], options: FlagValues) -> None:
             drop_in=options.drop_in,
             progress=bar,
         )
-    print(done)
+    print(report)

@@ -268,7 +268,6 @@ _FLAGS = {
     ),
     "name": _Flag("The average to extract, if there are several."),
 }
-_HELP = {name: flag.help for name, flag in _FLAGS.items()}
 
 
 def _define() -> flags.FlagValues:
@@ -346,7 +345,7 @@ def _help_of(command: _Command) -> str:
     rows = []
     for name in command.flags:
         head = f"--no{name}" if _FLAGS[name].default is True else f"--{name}"
-        rows.append(_entry(head, _HELP[name], _FLAG_INDENT))
+        rows.append(_entry(head, _FLAGS[name].help, _FLAG_INDENT))
     paragraphs = [
         f"optax-ema {command.usage}",
         textwrap.fill(command.summary, _HELP_WIDTH),

@@ -99,10 +99,10 @@ def _meet_at(address: str, given: _Peers, job: int) -> _Peers:
         )
     host = match[1]
     port = int(match[2])
-    count = _or_the_launchers(
+    count = _flag_or_launcher(
         given.num_processes, "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE"
     )
-    index = _or_the_launchers(given.process_id, "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
+    index = _flag_or_launcher(given.process_id, "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
     greeting = f"optax-ema {job} "
     if index == 0:
         free_port = _start_greeting(port, greeting)
@@ -111,7 +111,7 @@ def _meet_at(address: str, given: _Peers, job: int) -> _Peers:
     return _Peers(f"{host}:{free_port}", count, index)
 
 
-def _or_the_launchers(flag: int | None, of_slurm: str, of_mpi: str) -> int:
+def _flag_or_launcher(flag: int | None, of_slurm: str, of_mpi: str) -> int:
     """A flag's value, or else that of the launcher's environment variable.
 
     mpirun may run inside an allocation of Slurm's, so mpirun's variable comes first.

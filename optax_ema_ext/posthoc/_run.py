@@ -184,7 +184,7 @@ class Run:
             is_whole_run = not self._picked
             return _report.describe(self._points, step, is_whole_run, notes)
 
-        return self._persist(describe)
+        return self._retrying(describe)
 
     @contextlib.contextmanager
     def _pinned(self) -> Iterator[None]:
@@ -196,7 +196,7 @@ class Run:
             self._points = points
             yield
 
-    def _persist(self, read: Callable[[], _T]) -> _T:
+    def _retrying(self, read: Callable[[], _T]) -> _T:
         """Calls `read`, and again if a follower or its trainer deleted an input."""
         if self._history is None:
             return read()
@@ -205,7 +205,7 @@ class Run:
             self._points = points
             return read()
 
-        return self._history.persist(self._points, read_from)
+        return self._history.retrying(self._points, read_from)
 
     def select(self, steps: Iterable[int]) -> Run:
         """Returns a run of these checkpoints alone, with their real steps.
@@ -350,7 +350,7 @@ class Run:
             averages = self.reconstruct_all([fit], like=like, rename=rename, at_once=1)
             return next(averages)
 
-        return self._persist(build)
+        return self._retrying(build)
 
     def reconstruct_all(
         self,
@@ -488,9 +488,9 @@ class Run:
         team = _team.Team(is_shared=distributed)
         if distributed:  # One process cannot start again without the others.
             with contextlib.ExitStack() as pin:
-                team.each(lambda: pin.enter_context(self._pinned()))
-                return team.each(plan).write(progress, team)
-        return self._persist(lambda: plan().write(progress, team))
+                team.everywhere(lambda: pin.enter_context(self._pinned()))
+                return team.everywhere(plan).write(progress, team)
+        return self._retrying(lambda: plan().write(progress, team))
 
     def search(
         self,
@@ -602,7 +602,7 @@ class Run:
     def _afterwards(self, trials: Trials, result: Search) -> None:
         """Warns if the search's record has a better score at another step."""
         history = self._history.folder if self._history else None
-        _elsewhere.warn(history, trials, result)
+        _elsewhere.warn_of_a_better_step(history, trials, result)
 
     def sweep(
         self,

@@ -75,7 +75,7 @@ def execute(
         checkpoints = dict.fromkeys(view.checkpoint for view in plan.inputs)
         _concurrency.each(lambda checkpoint: checkpoint.verify(), checkpoints)
 
-    team.each(work)
+    team.everywhere(work)
     failed = {}
     for failures in team.gather(list(run.failed.items())):
         for result, message in failures:

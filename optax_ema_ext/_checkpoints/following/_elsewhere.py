@@ -8,7 +8,9 @@ from optax_ema_ext._checkpoints.search._trials import Search, Trials
 from optax_ema_ext._util import _messages
 
 
-def warn(history: epath.Path | None, trials: Trials, result: Search) -> None:
+def warn_of_a_better_step(
+    history: epath.Path | None, trials: Trials, result: Search
+) -> None:
     """Warns if the record beats `result` at another step, and says where that model is.
 
     Without `history`, the follower's history is taken to be the record's folder.
@@ -28,7 +30,7 @@ def warn(history: epath.Path | None, trials: Trials, result: Search) -> None:
     sign = 1 if trials.mode == "min" else -1
     if rival is None or sign * rival.score.value >= sign * result.score:
         return
-    if kept and kept.inputs == rival.inputs and kept.is_at(kept.path):
+    if kept and kept.inputs == rival.inputs and kept.is_intact():
         where = f"That model is at {kept.path}."
     else:
         where = (

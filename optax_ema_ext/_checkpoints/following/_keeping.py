@@ -1,8 +1,8 @@
 """Keeps the best candidate of a whole run, through kills and restarts.
 
-A better candidate is first named in best.json, where it lies. Then its score goes into
-the record, which makes it the best, and only then is it moved to the output. A follower
-that starts after a kill finishes those steps.
+A better candidate is first named in best.json, at the path where it was scored. Then
+its score goes into the record, which makes it the best, and only then is it moved to
+the output. A follower that starts after a kill finishes those steps.
 """
 
 import contextlib
@@ -33,6 +33,7 @@ def _destination(path: epath.Path, inputs: Sequence[epath.Path] = ()) -> Destina
 
 
 def check_place(output: epath.Path, run: epath.Path) -> None:
+    """Raises if the best model of this run could never be written at `output`."""
     _destination(output, [run]).check_place()
 
 
@@ -76,13 +77,12 @@ class Keeper:
         return self._kept.best
 
     def _recovered(self, kept: Kept, rows: Sequence[Row]) -> Kept:
-        """Takes into account what happened after the file was last written."""
+        """`kept`, brought up to date with the record and with the files on disk.
+
+        A challenger whose score is in the record has won, even if a kill came between.
+        """
         challenger = kept.challenger
-        if (
-            challenger
-            and _is_in(rows, challenger)
-            and challenger.is_at(challenger.path)
-        ):
+        if challenger and _is_in(rows, challenger) and challenger.is_intact():
             kept = _promoted(kept)
         return self._located(kept._replace(challenger=None))
 
@@ -108,7 +108,10 @@ class Keeper:
         return kept._replace(best=best._replace(path=path), stale=stale)
 
     def _without_the_best_of_another_search(self, kept: Kept, best: Model) -> Kept:
-        """Its score cannot be compared with the new ones, so it stays where it is."""
+        """Forgets a best model whose score cannot be compared, and leaves its files.
+
+        It raises if the new best model would replace that one.
+        """
         if self._output in (kept.output, best.path):
             raise ValueError(
                 f"The best model at {best.path} was chosen with another record or "
@@ -119,6 +122,7 @@ class Keeper:
         return kept._replace(best=None, scratch=scratch)
 
     def _require_free_output(self, kept: Kept) -> None:
+        """Raises if the output holds anything but this history's best model."""
         is_ours = kept.best and kept.best.path == self._output
         if not is_ours and _best.files_at(self._output):
             raise FileExistsError(
@@ -127,7 +131,10 @@ class Keeper:
             )
 
     def _without_other_places(self, kept: Kept) -> Kept:
-        """If this history is a copy, another follower still uses the earlier output."""
+        """Forgets what was to be deleted outside the history, once the output changes.
+
+        If this history is a copy, another follower still uses the earlier output.
+        """
         stale = {k: x for k, x in kept.stale.items() if self._is_in_the_history(k)}
         scratch = tuple(filter(self._is_in_the_history, kept.scratch))
         return kept._replace(stale=stale, scratch=scratch)
@@ -136,7 +143,10 @@ class Keeper:
         return self._folder.path in path.parents
 
     def _change_output(self) -> None:
-        """Copies the best model. It also stays at an earlier output of the user's."""
+        """Copies the best model, on its way to a new output.
+
+        The original is deleted later only if it is inside the history.
+        """
         best = self.best
         stale = dict(self._kept.stale)
         if best and best.path != self._output:
@@ -148,6 +158,7 @@ class Keeper:
         self._commit(self._kept._replace(output=self._output, best=best, stale=stale))
 
     def _commit(self, kept: Kept) -> None:
+        """Stores `kept` in best.json, if the file is as this follower left it."""
         path = self._folder.path / _best.NAME
         data = _best.encode(kept, self._folder.path)
         if data == self._stored:
@@ -167,6 +178,7 @@ class Keeper:
         self.tidy()
 
     def is_better(self, score: float) -> bool:
+        """Whether a score beats the best model's. NaN never does."""
         if self.best is None:
             return not math.isnan(score)
         if self._kept.mode == "min":
@@ -220,6 +232,7 @@ class Keeper:
         return False
 
     def _publish(self) -> None:
+        """Moves the best model to the output, or else beside it under a unique name."""
         self._commit(self._kept)
         best = self.best
         if best is None or best.path == self._output:
@@ -237,9 +250,11 @@ class Keeper:
             )
 
     def _holds_only_ours(self, path: epath.Path) -> bool:
+        """Whether `path` is free, or holds only unchanged files of an earlier best."""
         return _best.files_at(path).items() <= self._kept.stale.get(path, {}).items()
 
     def _rename_to(self, best: Model, target: epath.Path) -> None:
+        """Moves the best model on a disk, and deletes the earlier one at `target`."""
         self._folder.require_lease()
         self._scratch.mkdir(parents=True, exist_ok=True)
         _publish.move_in(best.path, target, self._scratch / f"replaced-{_token()}")
@@ -247,6 +262,7 @@ class Keeper:
         self._commit(self._kept._replace(best=best._replace(path=target), stale=stale))
 
     def _copy_to(self, best: Model, target: epath.Path) -> None:
+        """Copies the best model within a bucket, and marks the original as stale."""
         if best.path == target:
             return
         others = tuple(x for x in self._kept.scratch if x != target)
@@ -259,7 +275,10 @@ class Keeper:
         self._commit(self._kept._replace(best=best, stale=stale, scratch=others))
 
     def _delete_stale(self) -> None:
-        """What stands at the output is replaced in `_publish`, and never deleted."""
+        """Deletes the earlier best models, unless they hold other people's files.
+
+        The model at the output is not deleted here, since `_publish` replaces it.
+        """
         if self.best is None:
             return
         left = {}
@@ -277,10 +296,12 @@ class Keeper:
 
 
 def _is_in(rows: Sequence[Row], model: Model) -> bool:
+    """Whether the record has this model's score."""
     return any(x.inputs == model.inputs and x.score.value == model.score for x in rows)
 
 
 def _promoted(kept: Kept) -> Kept:
+    """`kept` with the challenger as its best, and the old best marked as stale."""
     stale = dict(kept.stale)
     if kept.best:
         stale[kept.best.path] = kept.best.files
@@ -288,6 +309,7 @@ def _promoted(kept: Kept) -> Kept:
 
 
 def _unique_path(output: epath.Path, model: Model) -> epath.Path:
+    """A path beside the output that only this model has, as "best-400-1a2b3c4d"."""
     suffix = output.suffix if formats.by_suffix(output) else ""
     stem = output.name.removesuffix(suffix)
     return output.with_name(f"{stem}-{model.step}-{model.token}{suffix}")

@@ -113,6 +113,7 @@ def follow(
 
 
 def _check_times(poll: float, once: bool, idle: float | None) -> None:
+    """Raises unless `poll` and `idle` are positive, and `idle` goes without `once`."""
     for name, seconds in (("poll", poll), ("idle", idle)):
         if seconds is not None and not seconds > 0:
             raise ValueError(
@@ -160,7 +161,7 @@ class _Loop:
         self._arrived_at = time.monotonic()  # When the latest step was seen to arrive.
         self._taken = 0  # How many steps the latest look took in.
         self._has_begun = False  # Whether any look has succeeded.
-        self._trouble: str | None = None  # The error that was reported last.
+        self._last_warning: str | None = None  # So that it is not repeated.
 
     def run(self) -> None:
         while True:
@@ -169,7 +170,7 @@ class _Loop:
                 if self._look():
                     break
             except (OSError, ValueError) as error:
-                self._outlive(error)
+                self._warn_or_raise(error)
             if was_busy and self._taken > 1:
                 _messages.warn(
                     f"The trainer saved {self._taken} steps while the last ones were "
@@ -184,7 +185,7 @@ class _Loop:
     def _look(self) -> bool:
         """Takes in the new steps, and returns whether to end."""
         writer = self._writer
-        was_idle = self._is_idle()  # So that this look comes after the wait.
+        was_idle = self._is_idle()  # To end, one look must start after the wait.
         self._take_in()
         if self._once or self._is_past_the_end():
             return True
@@ -197,10 +198,11 @@ class _Loop:
         self._has_begun = True
         if writer.newest_saved < 0:
             raise FileNotFoundError(f"{writer.run} holds no finished checkpoint.")
-        self._trouble = None
+        self._last_warning = None
         return False
 
     def _take_in(self) -> None:
+        """Takes the run's new steps into the history, and reports each."""
         writer = self._writer
         known = writer.saved
         self._taken = 0
@@ -214,10 +216,12 @@ class _Loop:
                 self._arrived_at = time.monotonic()
 
     def _is_idle(self) -> bool:
+        """Whether no step has arrived for the seconds that `idle` allows."""
         waited = time.monotonic() - self._arrived_at
         return self._idle is not None and waited >= self._idle
 
     def _is_past_the_end(self) -> bool:
+        """Whether the step `until` has entered, or no longer can."""
         writer = self._writer
         return self._until is not None and (
             writer.manifest.last >= self._until
@@ -225,21 +229,22 @@ class _Loop:
             or self._until in writer.manifest.left_out
         )
 
-    def _outlive(self, error: OSError | ValueError) -> None:
+    def _warn_or_raise(self, error: OSError | ValueError) -> None:
         """Warns of an error that may pass, and raises any other.
 
-        A refusal is final at the first look, where it is the command's fault, and once
-        the trainer has stopped saving.
+        A storage error may always pass. A ValueError is final at the first look, where
+        the arguments are at fault, and once the trainer has stopped saving.
         """
         is_refusal = isinstance(error, ValueError)
         is_final = is_refusal and (not self._has_begun or self._is_idle())
         if self._once or is_final or isinstance(error, OtherRun):
             raise error
-        if str(error) != self._trouble:
+        if str(error) != self._last_warning:
             _messages.warn(f"{error} Trying again every {self._poll:g} seconds.")
-        self._trouble = str(error)
+        self._last_warning = str(error)
 
     def _why_empty(self) -> str:
+        """The message for a follower that ends with no step in its history."""
         if self._is_past_the_end():
             return (
                 f"No step up to {self._until} could enter the history. Name a later "

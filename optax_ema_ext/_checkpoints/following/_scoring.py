@@ -80,7 +80,7 @@ class Scoring:
         self._thread = threading.Thread()
         self._searched: str | None = None  # The newest mean at the latest search.
         self._is_stopped = False
-        self._is_quiet = False
+        self._is_quiet = False  # Whether a failed search gives no warning.
         self.error: BaseException | None = None
 
     def __enter__(self) -> "Scoring":
@@ -157,6 +157,7 @@ class Scoring:
             self._results.report(_best.describe(self._keeper.best, manifest))
 
     def _run(self, points: Sequence[Point], pin: contextlib.ExitStack) -> None:
+        """The body of a search's thread. `pin` keeps its means until it ends."""
         self.error = None
         try:
             with pin:
@@ -170,7 +171,8 @@ class Scoring:
                 )
 
     def _search_at(self, points: Sequence[Point]) -> None:
-        self._search = search = OverFiles(
+        """Searches at the last of `points`, and keeps and shows the results."""
+        search = OverFiles(
             points,
             [self._writer.run],
             self._evaluation,
@@ -179,7 +181,9 @@ class Scoring:
             self._check_stopped,
             beside=self._keeper.beside,
         )
-        record = search.trials.record = self._open_record()
+        self._search = search
+        record = self._open_record()
+        search.trials.record = record
         search.written.recording = functools.partial(self._recording, search)
         self._keeper.refresh(record.rows)
         try:
@@ -201,7 +205,7 @@ class Scoring:
 
     @contextlib.contextmanager
     def _recording(self, search: OverFiles, recipe: Recipe, row: Row) -> Iterator[None]:
-        """Surrounds the recording of each new score."""
+        """Surrounds the recording of a score: keeps a best, and calls `on_score`."""
         with self._keeping_if_better(search, recipe, row):
             yield
         if self._results.on_score:
@@ -215,6 +219,7 @@ class Scoring:
     def _keeping_if_better(
         self, search: OverFiles, recipe: Recipe, row: Row
     ) -> Iterator[None]:
+        """Surrounds the recording of a score, and keeps its model if it is the best."""
         if not self._keeper.is_better(row.score.value):
             yield
             return
@@ -234,6 +239,7 @@ class Scoring:
             pass
 
     def _show(self, record: Record) -> None:
+        """Brings the plot and TensorBoard up to date with the record."""
         curve = record.curve(self._request.mode, self._writer.manifest)
         if self._plot and record.rows:
             self._plot.curve(curve, record.rows[-1].score.label)
@@ -241,16 +247,18 @@ class Scoring:
             self._board.show(curve)
 
     def _check_stopped(self, *_: int) -> None:
+        """Serves as an export's `progress`, so that a stop cuts the export short."""
         if self._is_stopped:
             raise InterruptedError
 
 
 def explain(error: BaseException) -> str:
-    """Our own errors are whole sentences. Any other also needs its type."""
+    """An error as text. Ours are whole sentences, and any other gets its type."""
     return str(error) if isinstance(error, OSError | ValueError) else repr(error)
 
 
 def _checked_output(writer: Writer, results: Results) -> epath.Path:
+    """Where the best model goes. It raises if that overlaps another argument."""
     if results.output is None:
         return writer.path / "best"
     output = _storage.real(_opening.locate_output(results.output))

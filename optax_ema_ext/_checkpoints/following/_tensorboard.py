@@ -48,6 +48,7 @@ class Board:
         self._average = _Events(folder / "average", mark)
 
     def show(self, curve: Mapping[int, StepScores]) -> None:
+        """Shows the scores of each step, and the best average's window."""
         live = []
         average = []
         for step, scores in curve.items():
@@ -89,6 +90,7 @@ class _Events:
         self._shown = scalars
 
     def _rewrite(self, scalars: Sequence[_Scalar]) -> None:
+        """Writes all the points to a new file, and clears our earlier files."""
         files = _storage.listing(self._folder)
         earlier = [x for name, x in files.items() if name.endswith(self._mark)]
         self._start_a_file()
@@ -110,7 +112,10 @@ class _Events:
 
 
 def _encoded(scalars: Sequence[_Scalar], is_restart: bool) -> bytes:
-    """A restart makes a TensorBoard that is running forget what it has read."""
+    """The points as the bytes of an event file.
+
+    With `is_restart`, they first make a running TensorBoard forget what it has read.
+    """
     from tensorboardX.proto import event_pb2
     from tensorboardX.record_writer import RecordWriter
 

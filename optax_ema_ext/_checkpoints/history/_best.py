@@ -60,8 +60,12 @@ class Model(NamedTuple):
     files: Files
 
     def is_at(self, path: epath.Path) -> bool:
-        """Whether all its files are there unchanged. Others may have been added."""
+        """Whether all its files are at `path` unchanged. Others may have been added."""
         return self.files.items() <= files_at(path).items()
+
+    def is_intact(self) -> bool:
+        """Whether its files are still unchanged at the path that is recorded."""
+        return self.is_at(self.path)
 
 
 class Kept(NamedTuple):
@@ -85,19 +89,22 @@ class Kept(NamedTuple):
 
 
 def files_at(path: epath.Path) -> dict[str, str]:
-    """What is at a path now. An output that is one file has the name ""."""
+    """The fingerprint of each file at `path` now. An output of one file is named ""."""
     entry = _storage.look_up(path)
     if entry is None:
         return {}
     files = entry.files() if entry.is_dir else {"": entry}
-    files = {k: x for k, x in files.items() if not k.endswith(".DS_Store")}
-    return dict(
-        zip(files, _concurrency.each(_fingerprint, files.values()), strict=True)
-    )
+    names = [name for name in files if not name.endswith(".DS_Store")]
+    fingerprints = _concurrency.each(lambda name: _fingerprint(files[name]), names)
+    return dict(zip(names, fingerprints, strict=True))
 
 
 def _fingerprint(file: Entry) -> str:
-    """Both ends tell two outputs apart by their provenance, which msgpack lacks."""
+    """A file's size, and a checksum of its two ends.
+
+    The ends hold the provenance, which tells two outputs apart. A msgpack file has no
+    provenance, so all of it is read.
+    """
     if file.version is None:
         return "a broken link"
     if file.size <= 2 * _SAMPLE or file.path.suffix.lower() == ".msgpack":
@@ -116,7 +123,7 @@ def _fingerprint(file: Entry) -> str:
 
 
 def encode(kept: Kept, history: epath.Path) -> bytes:
-    """Paths inside the history are relative, so that it can be moved."""
+    """The bytes of best.json. Paths in the history are relative, so it can move."""
 
     def spelled(path: epath.Path) -> str:
         return str(path).removeprefix(f"{history}/")
@@ -142,6 +149,7 @@ def encode(kept: Kept, history: epath.Path) -> bytes:
 
 
 def decode(data: bytes, history: epath.Path) -> Kept:
+    """What the bytes of best.json hold. It raises if they are damaged, or too new."""
     try:
         fields = json.loads(data)
         if fields["format"] <= FORMAT:
@@ -155,9 +163,11 @@ def decode(data: bytes, history: epath.Path) -> Kept:
 
 
 def _from_fields(fields: dict[str, Any], history: epath.Path) -> Kept:
+    """Reads decoded JSON. A bare ValueError means that it has the wrong form."""
+
     def located(text: str) -> epath.Path:
-        is_whole = text.startswith("/") or _storage.is_remote(text)
-        return epath.Path(text) if is_whole else history / text
+        is_absolute = text.startswith("/") or _storage.is_remote(text)
+        return epath.Path(text) if is_absolute else history / text
 
     def model_of(stored: Any) -> Model | None:
         if stored is None:
@@ -186,6 +196,7 @@ def model_in(history: epath.Path) -> Model | None:
 
 
 def describe(model: Model, manifest: Manifest) -> str:
+    """Says where the best model is, what it is, and whether its step is abandoned."""
     text = (
         f"The best model is at {model.path}. It is {model.name} at step {model.step}, "
         f"with the {model.label} {model.score:.7g}."

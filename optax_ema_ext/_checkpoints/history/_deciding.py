@@ -8,13 +8,14 @@ import itertools
 import math
 import statistics
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from optax_ema_ext._checkpoints.history import _hashing
 from optax_ema_ext._checkpoints.history._manifest import LeftOut, Manifest, Sighting
 
+_T = TypeVar("_T")
 _USUAL = 1.5  # A gap is usual if it is within this factor of the recent ones' median.
-_RECENT_GAPS = 9
+_RECENT_GAPS = 9  # How many gaps between steps count as recent.
 _DISORDER = 60  # The seconds by which uploads may finish out of order.
 
 
@@ -69,7 +70,10 @@ class Decision(NamedTuple):
 
 
 def decide(manifest: Manifest, look: Look, rewind: int | None = None) -> Decision:
-    """With `rewind`, the user has said that the trainer went back to that step."""
+    """What a look at the run means for the history.
+
+    With `rewind`, the user has said that the trainer went back to that step.
+    """
     manifest = _noted(manifest, look)
     if rewind is not None:
         later = [step for step in look.steps if step > rewind]
@@ -100,6 +104,7 @@ class _Run:
     Attributes:
       unchanged: Those with the weights that entered.
       changed: Those that entered, and now have other weights.
+      abandoned: Those that the trainer is known to have gone back from.
       new: Those that can be read, have no known hash, and were not refused as they are.
       top: The newest that is not known to be abandoned, or None.
       is_behind: Whether that lies before the history's newest.
@@ -119,7 +124,8 @@ class _Run:
             if weights and weights == known:
                 self.unchanged.add(step)
             elif known:
-                # With other leaves it may be half saved. So may a first step have been.
+                # A step with other leaves than before may be half saved, so it is not
+                # yet changed. But the history's only step may have entered half saved.
                 is_first = len(manifest.steps) == 1
                 if weights and (is_first or _hashing.are_of_one_model(weights, known)):
                     self.changed.add(step)
@@ -131,15 +137,20 @@ class _Run:
         self.is_behind = self.top is not None and self.top < manifest.last
 
     def time(self, step: int) -> float:
+        """When a step's weights were written."""
         return self.steps[step].stamp.time
 
     def was_saved_after(self, step: int, time: float) -> bool:
-        """Whether it was written after that time, and not just copied."""
+        """Whether a step was written after `time`, and not just copied."""
         return self.time(step) > max(time, self._watch.copied_at)
 
 
 def _noted(manifest: Manifest, look: Look) -> Manifest:
-    """The manifest with this look's stamps, and with any fall of the newest step."""
+    """The manifest with what this look has seen.
+
+    That is the stamps of the steps, whether the run has been copied, and whether its
+    newest step has fallen.
+    """
     run = _Run(manifest, look)
     watch = manifest.watch
     was_copied = not manifest.means
@@ -150,10 +161,12 @@ def _noted(manifest: Manifest, look: Look) -> Manifest:
     if was_copied:
         watch = watch._replace(copied_at=max(map(run.time, look.steps), default=0))
     if look.is_steady:
-        falls = run.is_behind and watch.top is not None and (run.top or 0) < watch.top
-        has_fallen = watch.has_fallen or (falls and not was_copied)
+        falls_now = (
+            run.is_behind and watch.top is not None and (run.top or 0) < watch.top
+        )
+        has_fallen = watch.has_fallen or (falls_now and not was_copied)
         watch = watch._replace(top=run.top, has_fallen=has_fallen)
-        if falls:
+        if falls_now:
             recent = manifest.seen.keys() & manifest.steps[-2:]
             watch = watch._replace(fell_by_one=recent == {manifest.last})
     if manifest.last in run.unchanged:
@@ -166,28 +179,23 @@ def _noted(manifest: Manifest, look: Look) -> Manifest:
 def _saved_below_the_newest(manifest: Manifest, run: _Run) -> set[int]:
     """The new steps that lie before the history's newest, and were written after it."""
     saved_at = manifest.watch.saved_at
-    known = {*manifest.left_out, *manifest.steps}  # These may have been copied.
-    return {
-        step
-        for step in run.new
-        if step < manifest.last and run.time(step) > saved_at
-        if step not in known or run.was_saved_after(step, saved_at)
+    known = {*manifest.left_out, *manifest.steps}
+    saves = set()
+    for step in run.new:
+        if step >= manifest.last or run.time(step) <= saved_at:
+            continue
+        may_be_a_copy = step in known and not run.was_saved_after(step, saved_at)
         # A left-out step has no hash, so only an unchanged step can rule out a copy.
-        if step not in manifest.left_out or run.unchanged
-    }
+        is_unprovable = step in manifest.left_out and not run.unchanged
+        if not (may_be_a_copy or is_unprovable):
+            saves.add(step)
+    return saves
 
 
 def _after_any_rollback(manifest: Manifest, look: Look) -> tuple[Manifest, Cut | None]:
+    """The manifest, cut back if the look shows a rollback, and that cut or None."""
     run = _Run(manifest, look)
-    watch = manifest.watch
-    saved_below = _saved_below_the_newest(manifest, run)
-    arrivals = set()
-    if watch.has_fallen:
-        arrivals = saved_below | {step for step in run.new if step > manifest.last}
-        if watch.fell_by_one and _is_the_usual_next(manifest, arrivals):
-            arrivals = set()  # This trainer deletes its one step before it saves.
-    elif run.is_behind and look.is_steady:
-        arrivals = saved_below
+    arrivals = _arrivals_after_a_fall(manifest, run, look.is_steady)
     if run.changed:
         cause = f"The trainer went back: step {min(run.changed)} now has other weights."
     elif arrivals:
@@ -198,9 +206,9 @@ def _after_any_rollback(manifest: Manifest, look: Look) -> tuple[Manifest, Cut |
     else:
         return manifest, None
 
-    late = {step for step, x in manifest.left_out.items() if x.kind == "late"}
-    late = {step for step in late if watch.late is not None and step >= watch.late}
-    new_branch = run.changed | arrivals | saved_below | late
+    # `new_branch` holds the steps that the trainer has saved since it went back.
+    saved_below = _saved_below_the_newest(manifest, run)
+    new_branch = run.changed | arrivals | saved_below | _late_saves(manifest)
     first = min(new_branch)
     base = max((step for step in run.unchanged if step < first), default=None)
     end = first - 1 if base is None else base
@@ -222,6 +230,29 @@ def _after_any_rollback(manifest: Manifest, look: Look) -> tuple[Manifest, Cut |
     return manifest, cut
 
 
+def _arrivals_after_a_fall(manifest: Manifest, run: _Run, is_steady: bool) -> set[int]:
+    """The new steps that show a rollback, because the run's newest step has fallen."""
+    saved_below = _saved_below_the_newest(manifest, run)
+    if not manifest.watch.has_fallen:
+        return saved_below if run.is_behind and is_steady else set()
+    arrivals = saved_below | {step for step in run.new if step > manifest.last}
+    if manifest.watch.fell_by_one and _is_the_usual_next(manifest, arrivals):
+        return set()  # This trainer deletes its one step before it saves the next.
+    return arrivals
+
+
+def _late_saves(manifest: Manifest) -> set[int]:
+    """The steps that earlier looks left out, since they were saved below the newest."""
+    lowest = manifest.watch.late
+    if lowest is None:
+        return set()
+    return {step for step in _left_out_as("late", manifest) if step >= lowest}
+
+
+def _left_out_as(kind: str, manifest: Manifest) -> set[int]:
+    return {step for step, refusal in manifest.left_out.items() if refusal.kind == kind}
+
+
 def _predates_a_lower_step(run: _Run, step: int, others: Collection[int]) -> bool:
     """Whether one of `others` lies below `step`, and was saved after it."""
     return any(run.was_saved_after(x, run.time(step)) for x in others if x < step)
@@ -235,21 +266,34 @@ def cut_back(manifest: Manifest, look: Look, cut: Cut) -> Manifest:
         trash = (*manifest.trash, *manifest.set_aside)
         manifest = manifest.replace(means=means, set_aside=set_aside, trash=trash)
 
-    abandoned = {step: list(hashes) for step, hashes in manifest.abandoned.items()}
-    marks = [(step, x) for step, x in manifest.weights.items() if step > cut.end]
-    for step in cut.abandoned:
-        marks.append((step, look.steps[step].weights or look.steps[step].stamp.digest))
-    for step, mark in marks:
-        if mark not in abandoned.setdefault(step, []):
-            abandoned[step].append(mark)
-
     return manifest.replace(
-        abandoned=abandoned,
-        weights={k: x for k, x in manifest.weights.items() if k <= cut.end},
-        breaks={k: x for k, x in manifest.breaks.items() if k <= cut.end},
-        left_out={k: x for k, x in manifest.left_out.items() if k <= cut.end},
+        abandoned=_abandoned_after(cut, manifest, look),
+        weights=_up_to(cut.end, manifest.weights),
+        breaks=_up_to(cut.end, manifest.breaks),
+        left_out=_up_to(cut.end, manifest.left_out),
         watch=manifest.watch._replace(has_fallen=False, late=None, saved_at=0),
     )
+
+
+def _abandoned_after(cut: Cut, manifest: Manifest, look: Look) -> dict[int, list[str]]:
+    """`manifest.abandoned`, with the saves that this cut abandons.
+
+    A save is known by the hash of its weights, or else by the digest of its stamp.
+    """
+    saves = [(step, x) for step, x in manifest.weights.items() if step > cut.end]
+    for step in cut.abandoned:
+        sighting = look.steps[step]
+        saves.append((step, sighting.weights or sighting.stamp.digest))
+    abandoned = {step: list(hashes) for step, hashes in manifest.abandoned.items()}
+    for step, save_hash in saves:
+        hashes = abandoned.setdefault(step, [])
+        if save_hash not in hashes:
+            hashes.append(save_hash)
+    return abandoned
+
+
+def _up_to(end: int, by_step: Mapping[int, _T]) -> dict[int, _T]:
+    return {step: value for step, value in by_step.items() if step <= end}
 
 
 def with_break(manifest: Manifest, step: int, cause: str) -> Manifest:
@@ -260,14 +304,19 @@ def with_break(manifest: Manifest, step: int, cause: str) -> Manifest:
 
 
 def with_left_out(manifest: Manifest, step: int, refusal: LeftOut) -> Manifest:
+    """Notes that a step did not enter, and why."""
     return manifest.replace(left_out={**manifest.left_out, step: refusal})
 
 
 def _without_late_steps(manifest: Manifest, run: _Run) -> Manifest:
-    """Leaves out the steps that appear below the newest. A new save makes a break."""
+    """Leaves out the steps that appear below the history's newest.
+
+    If one was also saved after the newest, the trainer may have gone back, so a break
+    follows the newest.
+    """
     below = {step for step in run.new - set(manifest.steps) if step < manifest.last}
     # A step that was skipped as half written may finish once without a break.
-    skipped = {step for step, x in manifest.left_out.items() if x.kind == "skipped"}
+    skipped = _left_out_as("skipped", manifest)
     finished = {step for step in below & skipped if run.was_saved_after(step, 0)}
     saves = (below - skipped) & _saved_below_the_newest(manifest, run)
     for step in sorted((below - skipped) | finished):
@@ -287,7 +336,7 @@ def _without_late_steps(manifest: Manifest, run: _Run) -> Manifest:
 
 
 def _queue(manifest: Manifest, run: _Run) -> tuple[list[int], dict[int, str]]:
-    """The steps that enter, and those that wait."""
+    """The steps that can enter now, and the cause for each step that must wait."""
     waits = {
         step: sighting.problem
         for step, sighting in run.steps.items()
@@ -297,14 +346,16 @@ def _queue(manifest: Manifest, run: _Run) -> tuple[list[int], dict[int, str]]:
     # An old step waits until it is saved again, or until the trainer saves past it.
     old = _old_steps(manifest, run, queue)
     while queue and queue[-1] in old:
-        waits[queue.pop()] = (
-            "It is older than an earlier step, as if left from a rollback."
-        )
+        step = queue.pop()
+        waits[step] = "It is older than an earlier step, as if left from a rollback."
     return queue, dict(sorted(waits.items()))
 
 
 def _old_steps(manifest: Manifest, run: _Run, queue: list[int]) -> set[int]:
-    """Those that were written before an earlier step, as if left from a rollback."""
+    """The steps in `queue` that were written before an earlier step was.
+
+    Such a step may be left from before a rollback.
+    """
     old: set[int] = set()
     latest = manifest.watch.saved_at
     for step in queue:

@@ -21,6 +21,7 @@ _WORK = r"mean_\d+-(?P<token>[0-9a-f]{8})(\.unfinished-[0-9a-f]{8})?"
 
 
 def require_usable(path: epath.Path) -> None:
+    """Raises unless the folder is missing, is empty, or holds a history."""
     names = _storage.listing(path)
     others = [name for name in names if not _STARTING.fullmatch(name)]
     if others and _manifest.NAME not in names:
@@ -51,31 +52,34 @@ class Folder:
             self.manifest = empty
             if self._stored is not None:
                 self.manifest = _manifest.decode(self._stored, path)
-            self._is_unsure = False  # Whether the last commit may have succeeded.
-            self._may_land = False  # Whether it may still do so.
+            self._is_unsure = False  # Whether a commit raised, and may have succeeded.
+            self._may_land = False  # Whether that commit may still reach a bucket.
             self._deleted: set[str] = set()
             self._serial = self.manifest.serial
-            if not self.manifest.dtypes:  # The options may still be corrected.
+            if not self.manifest.dtypes:  # No step has entered, so options can change.
                 self.commit(self.manifest.replace(run=empty.run, options=empty.options))
         except BaseException:
             self._lease.release()
             raise
 
     def _other_follower(self) -> OtherRun:
+        """The error for a history whose lease another follower has taken."""
         terms = _leases.terms_of(self._lease.path)
-        who = (
-            f": process {terms['pid']} on {terms['host']}" if terms else ", or had one"
-        )
+        who = ", or had one"
+        if terms:
+            who = f": process {terms['pid']} on {terms['host']}"
         return OtherRun(
             f"The history {self.path} has another follower{who}. If that was killed on "
             "another machine or in a container, try again in ten minutes."
         )
 
     def require_lease(self) -> None:
+        """Raises unless this follower still holds the history's lease."""
         if not self._lease.is_held():
             raise self._other_follower()
 
     def commit(self, manifest: Manifest) -> None:
+        """Stores a manifest. It raises if another follower has changed the file."""
         self.require_lease()
         manifest = manifest.replace(
             trash=tuple(name for name in manifest.trash if name not in self._deleted),
@@ -83,7 +87,8 @@ class Folder:
             revision=self.manifest.revision + 1,
         )
         data = _manifest.encode(manifest)
-        self._is_unsure = self._may_land = True
+        self._is_unsure = True
+        self._may_land = True
         try:
             is_written = _storage.swap(self.path / _manifest.NAME, self._stored, data)
         except OSError:
@@ -97,21 +102,21 @@ class Folder:
         self._deleted.clear()
 
     def recover(self) -> None:
-        """After a commit that seemed to fail, finds out whether it did."""
+        """After a commit that raised, reads the manifest that is really stored."""
         if not self._is_unsure:
             return
         stored = _manifest.read_bytes(self.path)
-        self.require_lease()  # So no other follower wrote that.
+        self.require_lease()  # With the lease held, that manifest is this follower's.
         if stored is not None:
             self._stored = stored
             self.manifest = _manifest.decode(stored, self.path)
-        if self._may_land:  # After another commit, it no longer can.
+        if self._may_land:  # A new commit makes the late one fail its condition.
             self.commit(self.manifest)
         self._is_unsure = False
         self.discard_drafts()
 
     def claim(self) -> None:
-        """Enters this follower's token, and clears up after any that were killed."""
+        """Lists this follower as a writer, and deletes what killed followers left."""
         token = self._lease.token
         if token not in self.manifest.writers:
             self.commit(self.manifest.replace(writers=(*self.manifest.writers, token)))
@@ -121,18 +126,20 @@ class Folder:
             self.commit(self.manifest.replace(writers=(token,)))
 
     def new_mean(self) -> str:
-        """A name that nothing has had. Call `claim` first."""
+        """A name for a mean that none has had before. Call `claim` first."""
         self._serial += 1
         return f"mean_{self._serial - 1:06}-{self._lease.token}"
 
     def _work_of(self, tokens: Iterable[str]) -> list[str]:
-        """What these followers wrote, and the manifest does not list."""
+        """The means that these followers wrote, and that the manifest does not list."""
         manifest = self.manifest
         listed = {*manifest.means, *manifest.set_aside, *manifest.trash}
-        matches = (re.fullmatch(_WORK, name) for name in _storage.listing(self.path))
-        return [
-            x[0] for x in matches if x and x["token"] in tokens and x[0] not in listed
-        ]
+        names = []
+        for name in _storage.listing(self.path):
+            match = re.fullmatch(_WORK, name)
+            if match and match["token"] in tokens and name not in listed:
+                names.append(name)
+        return names
 
     def discard_drafts(self) -> None:
         """Deletes the means that this follower wrote for a step that did not enter."""
@@ -159,7 +166,7 @@ class Folder:
             _storage.remove(self.path / name)
 
     def close(self) -> None:
-        """What it cannot clear up now, the next follower does."""
+        """Clears up, and releases the lease. The next holder does what this cannot."""
         token = self._lease.token
         with contextlib.suppress(OSError, OtherRun):
             self.recover()

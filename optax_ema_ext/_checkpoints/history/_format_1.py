@@ -40,10 +40,10 @@ def upgraded(
     hashes = {step: x.weights for step, x in sightings.items() if x.weights}
     weights = {step: hashes[step] for step in hashes.keys() - refused}
 
-    of_means: dict[int, str] = {}
+    of_means: dict[int, str] = {}  # The hashes of the means that hold one step.
     for name, (step, *others) in manifest.means.items():
-        is_needed = to_store or step in survey.sightings
-        if not others and is_needed and (to_store or step not in weights):
+        lacks_a_hash = step in survey.sightings and step not in weights
+        if not others and (to_store or lacks_a_hash):
             mean = Mean(folder, name, manifest, manifest.options)
             if not mean.is_missing:
                 of_means[step] = _hashing.of(mean)

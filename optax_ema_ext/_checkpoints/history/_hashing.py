@@ -42,6 +42,7 @@ class Hasher(Sink):
                 self._sums[key] = (self._sums[key] + piece) % _MODULUS
 
     def result(self) -> str:
+        """The hash: a few digits for the paths and shapes, and then the values'."""
         keys = sorted(self._sums, key=_names.parts)
         form = [(_names.parts(key), list(map(int, self._shapes[key]))) for key in keys]
         sums = [self._sums[key] for key in keys]

@@ -35,9 +35,8 @@ def _process_table() -> str:
     """Says where process numbers are valid. Containers may share a host name."""
     names = [socket.gethostname()]
     with contextlib.suppress(OSError):  # Only Linux has these.
-        names.append(
-            pathlib.Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        )
+        boot = pathlib.Path("/proc/sys/kernel/random/boot_id").read_text()
+        names.append(boot.strip())
         names.append(os.readlink("/proc/self/ns/pid"))
     return " ".join(names)
 
@@ -56,6 +55,7 @@ def _read(path: epath.Path) -> tuple[bytes | None, dict[str, Any] | None]:
 
 
 def terms_of(path: epath.Path) -> dict[str, Any] | None:
+    """What the lease at `path` says of its holder, or None if there is no lease."""
     return _read(path)[1]
 
 
@@ -72,6 +72,7 @@ def is_alive(terms: dict[str, Any]) -> bool:
 
 
 def describe_follower(folder: epath.Path) -> str:
+    """Says whether a follower is running on this history, and where."""
     terms = terms_of(folder / FOLLOWER)
     if not (terms and is_alive(terms)):
         return "No follower is running."
@@ -97,7 +98,7 @@ class Lease:
         self._lock = threading.Lock()  # A renewal must not follow the release.
 
     def take(self) -> bool:
-        """Takes it in one atomic step, unless it has a holder that is alive."""
+        """Takes the lease atomically. It returns False if a live process holds it."""
         data, terms = _read(self.path)
         if terms and is_alive(terms):
             return False
@@ -130,6 +131,7 @@ class Lease:
             self._replace(self._encoded())
 
     def _replace(self, new: bytes | None) -> None:
+        """Rewrites the lease, or with None deletes it, if this object holds it."""
         with self._lock, contextlib.suppress(OSError):
             data, terms = _read(self.path)
             if terms and terms["token"] == self.token:
@@ -137,4 +139,5 @@ class Lease:
 
 
 def for_reader(folder: epath.Path, means: Sequence[str]) -> Lease:
+    """A new lease that keeps the follower from deleting these means."""
     return Lease(folder / f"reader-{uuid.uuid4().hex[:8]}.lease", means)

@@ -18,7 +18,7 @@ from optax_ema_ext._checkpoints.storage import _concurrency, _storage
 from optax_ema_ext._checkpoints.storage._storage import Entry
 from optax_ema_ext._checkpoints.stored._checkpoint import Checkpoint
 
-_NEWEST = 4  # How many of the newest steps a glance looks into.
+_NEWEST = 4  # How many of the newest steps `is_current` looks into.
 _BY_TURNS = 2  # How many of the other steps it looks into.
 
 
@@ -57,6 +57,7 @@ class Survey:
         return Look(self.sightings, self._is_steady)
 
     def refuse(self, step: int, problem: str) -> None:
+        """Notes that a step cannot be read, and why."""
         self.sightings[step] = Sighting(self.sightings[step].stamp, problem=problem)
 
     def identify(self, manifest: Manifest) -> None:
@@ -71,7 +72,10 @@ class Survey:
             self._is_steady = _storage.listing(self.run).keys() == self._names()
 
     def hash(self, step: int, before: Sighting | None = None) -> None:
-        """Reads a step's weights. `before` is how it looked at the last reading."""
+        """Hashes a step's weights into its sighting, or refuses the step.
+
+        `before` is the step's sighting when it was last hashed.
+        """
         stamp = self.sightings[step].stamp
         try:
             weights = _hashing.of(Selection(self.checkpoints[step], self._options))
@@ -100,7 +104,7 @@ class Survey:
         return self._folder.children.keys()
 
     def is_current(self) -> bool:
-        """A glance at the run, with a number of requests that does not grow with it.
+        """Whether the run still looks as it did, in a fixed number of requests.
 
         It looks into the newest steps, and by turns into a few of the others.
         """
@@ -116,6 +120,7 @@ class Survey:
 
 
 def _needs_hash(manifest: Manifest, step: int, sighting: Sighting) -> bool:
+    """Whether the decision depends on this step's weights, and not just its stamp."""
     if step in manifest.weights or step in manifest.abandoned:
         return True
     refusal = manifest.left_out.get(step)
@@ -126,6 +131,7 @@ def _needs_hash(manifest: Manifest, step: int, sighting: Sighting) -> bool:
 
 
 def _checkpoints_in(run: Entry) -> Mapping[int, Checkpoint]:
+    """A run's checkpoints by step. It raises if the folder is of another kind."""
     checkpoints = _discovery.all_numbered(run)
     is_one = not checkpoints and not isinstance(formats.identify(run), Unsupported)
     if is_one or _snapshots.holds_snapshots(run):

@@ -94,7 +94,8 @@ class Watch(NamedTuple):
       saved_at: When the latest of the steps that entered was written.
       copied_at: Files up to this time may be copies, whose times show no order.
       rewound_to: The step of the last `--rewind`.
-      is_vouched: Whether no step is new since then, so that the next one continues.
+      is_vouched: Whether no step is new since that rewind. The next new step then
+        needs no break.
     """
 
     top: int | None = None
@@ -132,7 +133,7 @@ class Manifest:
         puts its token in the name of all that it writes.
       serial: The number of the next mean.
       revision: How many times the file has been written.
-      format: That of the file that this was read from.
+      format: The format of the file that this was read from.
     """
 
     run: str
@@ -241,14 +242,16 @@ def encode(manifest: Manifest) -> bytes:
 
 
 def _ranges(steps: Sequence[int]) -> list[list[int]]:
-    """The steps as arguments of `range`, so that the file stays small."""
+    """The steps as lists of arguments for `range`, so that the file stays small."""
     ranges: list[list[int]] = []
     for step in steps:
-        start, stop, gap = ranges[-1] if ranges else (0, 0, 0)
-        if ranges and (stop == start + 1 or step == stop - 1 + gap):
-            ranges[-1] = [start, step + 1, step - stop + 1]
-        else:
-            ranges.append([step, step + 1, 1])
+        if ranges:
+            first, stop, gap = ranges[-1]
+            last = stop - 1
+            if last == first or step == last + gap:  # Any two steps make a range.
+                ranges[-1] = [first, step + 1, step - last]
+                continue
+        ranges.append([step, step + 1, 1])
     return ranges
 
 
@@ -262,7 +265,10 @@ def read(folder: epath.Path) -> Manifest | None:
 
 
 def decode(data: bytes, folder: epath.Path) -> Manifest:
-    """Of format 1, it gives what that stored. `_format_1` adds the rest."""
+    """The manifest in these bytes. It raises if they are damaged, or too new.
+
+    A manifest of format 1 has no hashes, until `_format_1` adds them.
+    """
     try:
         fields = json.loads(data)
         if fields["format"] <= FORMAT:
@@ -276,6 +282,7 @@ def decode(data: bytes, folder: epath.Path) -> Manifest:
 
 
 def _from_fields(fields: dict[str, Any]) -> Manifest:
+    """Reads decoded JSON. A bare ValueError means that it has the wrong form."""
     is_first_format = fields["format"] == 1
     if not _checkpoint.has_form(fields, _FORM_1 if is_first_format else _FORM_2):
         raise ValueError

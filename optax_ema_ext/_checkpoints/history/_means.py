@@ -51,6 +51,7 @@ def write_step(point: Point, path: epath.Path) -> str:
 
 
 def write_merged(older: Mean, newer: Mean, path: epath.Path) -> None:
+    """Stores the mean of all the steps that two neighbouring means hold."""
     count = len(older.steps) + len(newer.steps)
     shares: dict[Point, float] = {x: len(x.steps) / count for x in (older, newer)}
     name = f"the mean of {count} steps from {older.steps[0]} to {newer.steps[-1]}"
@@ -63,7 +64,10 @@ def _write(
     path: epath.Path,
     hasher: _hashing.Hasher | None = None,
 ) -> None:
-    """A plain output, in float32 or wider, and by the run's own paths."""
+    """Stores a weighted sum as a plain output, in float32 or wider.
+
+    Its leaves keep the paths that they have in the run. `hasher` sees what is stored.
+    """
     recipe = _mixing.of_shares(name, shares)
     last = recipe.last
     kept = last.kept(optimizer=False)
@@ -84,6 +88,7 @@ def _write(
 
 
 def has_more_weights(point: Point, manifest: Manifest) -> bool:
+    """Whether a step has all the weights that the history holds, and others too."""
     return {*map(_names.parts, point.weights)} > {*map(_names.parts, manifest.dtypes)}
 
 

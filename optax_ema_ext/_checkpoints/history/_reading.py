@@ -28,7 +28,7 @@ from optax_ema_ext._checkpoints.stored._checkpoint import Unreadable
 from optax_ema_ext._util import _messages
 
 _T = TypeVar("_T")
-_ATTEMPTS = 20  # How often a reader starts again, when the follower was quicker.
+_ATTEMPTS = 20  # How often a reader starts again after the follower changed a mean.
 
 
 class Merged(FileNotFoundError):
@@ -55,18 +55,24 @@ class Reader:
         self.points, self._notes, self._doubt = self._open()
 
     def describe(self, points: Sequence[Point]) -> list[str]:
-        """Sentences about its windows, breaks and damage, best model and follower."""
-        sizes = ", ".join(map(str, points[-1].windows(points))) or "nothing"
+        """The sentences that `info` prints of the history, for a run of `points`.
+
+        They give the values that `--last` can have, any breaks and damage, the best
+        model, and whether a follower is running.
+        """
+        newest = points[-1]
+        sizes = ", ".join(map(str, newest.windows(run=points))) or "nothing"
         lines = [f"With its history, `last` can be {sizes}.", *self._notes]
         model = _best.model_in(self.folder)
         manifest = _manifest.read(self.folder)
         if model and manifest:
             lines.append(_best.describe(model, manifest))
-            if not model.is_at(model.path):
+            if not model.is_intact():
                 lines.append("That model has since been changed or removed.")
         return [*lines, _leases.describe_follower(self.folder)]
 
     def require_clear_end(self) -> None:
+        """Raises if the user must name the step at which an average ends."""
         if self._doubt:
             raise ValueError(self._doubt)
 
@@ -81,7 +87,7 @@ class Reader:
                 points = self._reopened(points)
             yield points
 
-    def persist(self, points: list[Point], read: Callable[[list[Point]], _T]) -> _T:
+    def retrying(self, points: list[Point], read: Callable[[list[Point]], _T]) -> _T:
         """Calls `read` on these steps, and again if their files have been replaced."""
         attempt = points
         for _ in range(_ATTEMPTS):
@@ -111,6 +117,7 @@ class Reader:
         return [fresh[point.step] for point in points]
 
     def _changed(self) -> Merged:
+        """The error for a history that no longer holds the steps that were opened."""
         return Merged(
             f"The history {self.folder} has changed since it was opened. Load the run "
             "again."
@@ -124,6 +131,7 @@ def _sources(points: Sequence[Point]) -> set[epath.Path]:
 
 
 def _open_patiently(run: epath.Path, folder: epath.Path, options: Options) -> _Opened:
+    """Calls `_open`, and again if the run or the history changed meanwhile."""
     for _ in range(_ATTEMPTS):
         with contextlib.suppress(Merged, _storage.Rewritten):
             return _open(run, folder, options)
@@ -153,7 +161,7 @@ def _open(run: epath.Path, folder: epath.Path, options: Options) -> _Opened:
         manifest = _deciding.with_break(manifest, first, decision.break_cause)
 
     means = _concurrency.each(
-        lambda x: Mean(folder, x, manifest, options), manifest.means
+        lambda name: Mean(folder, name, manifest, options), manifest.means
     )
     missing = [mean for mean in means if mean.is_missing]
     # If the follower went on during this look, the run may seem to have skipped a step.
@@ -205,7 +213,7 @@ def _points_of(
 
 
 def _decide(manifest: Manifest, survey: Survey) -> Decision:
-    """As the follower would, it leaves out a newest step that is half written."""
+    """What the follower would decide now. A half-written newest step waits."""
     decision = _deciding.decide(manifest, survey.look)
     if decision.enters:
         checkpoint = survey.checkpoints[decision.enters[-1]]
@@ -220,12 +228,18 @@ def _decide(manifest: Manifest, survey: Survey) -> Decision:
 
 
 def require_same_run(manifest: Manifest, folder: epath.Path, survey: Survey) -> None:
-    """A run in another place is the same if a step has the weights that entered."""
+    """Raises if the surveyed run is not the one that the history follows.
+
+    A run in another folder is the same run if one of its steps has the hash that the
+    history stored for that step.
+    """
     if manifest.run == str(survey.run) or not manifest.means:
         return
     for step, sighting in survey.sightings.items():
-        if sighting.weights and sighting.weights == manifest.weights.get(step):
+        hash_now = sighting.weights
+        if hash_now and hash_now == manifest.weights.get(step):
             return
+    # A rewind to the newest step sets nothing aside, and vouches for the new folder.
     raise OtherRun(
         f"The history {folder} is of another run: {manifest.run}. No step in "
         f"{survey.run} has the weights that entered it. Give each run a history of its "
@@ -254,6 +268,14 @@ def _notes(
     missing: Sequence[Mean],
     entering: Sequence[int],
 ) -> list[str]:
+    """Sentences on the history's breaks, and on what it lacks.
+
+    Args:
+      manifest: What the history holds.
+      folder: The history's folder.
+      missing: The means whose files are gone.
+      entering: The run's steps that are about to join the history.
+    """
     notes = [describe_break(manifest, x, entering) for x in sorted(manifest.breaks)]
     notes += [f"{mean.checkpoint.path} {MISSING}" for mean in missing]
     for name, steps in manifest.set_aside.items():
@@ -264,12 +286,17 @@ def _notes(
 
 
 def _span(steps: Sequence[int]) -> str:
+    """Consecutive steps in words."""
     if len(steps) == 1:
         return f"step {steps[0]}"
     return f"the {len(steps)} steps from {steps[0]} to {steps[-1]}"
 
 
 def describe_break(manifest: Manifest, step: int, entering: Sequence[int]) -> str:
+    """Says which step the break before `step` follows, and gives its cause.
+
+    `entering` are the run's steps that are about to join the history.
+    """
     steps = [*manifest.steps, *entering]
     count = bisect.bisect_left(steps, step)
     before = steps[count - 1] if count else step - 1
@@ -277,6 +304,7 @@ def describe_break(manifest: Manifest, step: int, entering: Sequence[int]) -> st
 
 
 def describe_cut(cut: Cut, before: Manifest, after: Manifest) -> str:
+    """Says why the history went back, and which steps no longer count."""
     lost = before.steps[len(after.steps) :]
     text = cut.cause
     if lost:

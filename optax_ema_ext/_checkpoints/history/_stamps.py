@@ -41,6 +41,7 @@ class Stamp(NamedTuple):
 
 
 def digest(data: object, length: int = 16) -> str:
+    """A short hash of any data that has a stable `repr`."""
     return hashlib.sha256(repr(data).encode()).hexdigest()[:length]
 
 

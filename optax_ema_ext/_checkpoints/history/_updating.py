@@ -167,7 +167,10 @@ class Writer:
         return _deciding.decide(self.manifest, survey.look)
 
     def _check_rewind(self, decision: Decision) -> None:
-        """A flag that was left in a job's script would set good steps aside."""
+        """Raises if this rewind repeats the last, and would set new steps aside.
+
+        That happens if the flag was left in a job's script.
+        """
         step = self._rewind
         is_repeated = step == self.manifest.watch.rewound_to
         if is_repeated and decision.manifest.abandoned != self.manifest.abandoned:
@@ -196,6 +199,11 @@ class Writer:
     def _conclude(
         self, decision: Decision, survey: Survey, errors: dict[int, ValueError]
     ) -> None:
+        """Ends an update: reports the steps that wait, and notes if nothing is left.
+
+        `errors` has the error of each step that could not be taken in. If such a step
+        is waiting, its error is raised, unless the step may just be half written.
+        """
         sightings = survey.sightings
         finished = [step for step, x in sightings.items() if not x.problem]
         self.saved = {*finished, *errors}
@@ -238,7 +246,10 @@ class Writer:
     def _replaces_a_half_read_step(
         self, point: Point, decision: Decision, survey: Survey
     ) -> bool:
-        """Sets a first step aside if it is gone, and the second has more weights."""
+        """Sets the history's only step aside if it entered half saved, and says if so.
+
+        The sign is that the step has left the run, and that `point` has more weights.
+        """
         manifest = self.manifest
         if len(manifest.steps) != 1 or manifest.last in decision.unchanged:
             return False
@@ -250,6 +261,7 @@ class Writer:
         return True
 
     def _check_follows(self, point: Point, survey: Survey) -> None:
+        """Raises unless a step is complete, and fits the newest mean that opens."""
         names = reversed(list(self.manifest.means))
         sound = filter(None, (self._sound_mean(x, self.manifest) for x in names))
         latest = list(itertools.islice(sound, 2))
@@ -290,7 +302,7 @@ class Writer:
         return manifest
 
     def _sound_mean(self, name: str, manifest: Manifest) -> Mean | None:
-        """A mean that opens. New steps go on entering beside one that does not."""
+        """The mean of this name, or None, with a warning, if it does not open."""
         if name in self._damaged:
             return None
         mean = Mean(self.path, name, manifest, self.options)
@@ -303,6 +315,7 @@ class Writer:
         return mean
 
     def _note_damage(self, name: str, message: str) -> None:
+        """Remembers that a mean is damaged, and warns the first time."""
         if name not in self._damaged:
             self._damaged.add(name)
             _messages.warn(message)

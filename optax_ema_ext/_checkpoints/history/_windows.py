@@ -85,7 +85,11 @@ def _steps_among(points: Iterable[Point]) -> list[Step]:
 
 
 def _sizes(points: Sequence[Step]) -> list[int]:
-    """The values that `last` can have."""
+    """The values that `last` can have in a run that ends with these points.
+
+    A window may start at any step that is still in the run. Among the deleted steps, it
+    can start only where a mean does.
+    """
     newest = points[-1]
     if newest.options.strict:
         points = [x for x in points if x.break_before == newest.break_before]
@@ -137,10 +141,12 @@ def _by_means(
 
 
 def _choices(points: Sequence[Step]) -> str:
+    """The sentence that lists the values that `last` can have."""
     return f"Up to step {points[-1].step}, `last` can be one of {_sizes(points)}."
 
 
 def _check_breaks(points: Sequence[Step], steps: Sequence[Step], name: str) -> None:
+    """Raises, or warns unless strict, if a break lies among an average's `steps`."""
     breaks = {step.break_before for step in steps}
     if len(breaks) == 1:
         return

@@ -140,14 +140,14 @@ def _fill(
         _reopen(place, contents, output.path)
         team.check()
 
-    sink = team.each(open_sink)
-    shards = team.each(lambda: _tasks.share(plan, sink.chunks, team))
+    sink = team.everywhere(open_sink)
+    shards = team.everywhere(lambda: _tasks.share(plan, sink.chunks, team))
     failed = _executor.execute(
         plan, [sink], shards=shards, team=team, progress=progress
     )
     if failed:
         raise failed[0]
-    team.each(finish)
+    team.everywhere(finish)
     team.first(commit)
 
 

@@ -215,11 +215,10 @@ def _check_no_rival(by_rank: Mapping[_Rank, list[_Family]], best_rank: _Rank) ->
     chosen = family[0]
     if equals:
         raise _unclear(chosen, equals[0][0], "they are named differently")
+    is_well_named = _is_named_as_weights(chosen)
     for unsupported in by_rank.get(_Rank.UNSUPPORTED, []):
         rival = unsupported[0]
-        is_better_named = _is_named_as_weights(rival) and not _is_named_as_weights(
-            chosen
-        )
+        is_better_named = _is_named_as_weights(rival) and not is_well_named
         if best_rank is _Rank.WEAK_MATCHES or is_better_named:
             raise _unclear(rival, chosen, "either could be the run's checkpoints")
 

@@ -107,6 +107,7 @@ def _read_all(points: Sequence[Point]) -> dict[Point, _Tracker]:
 
 
 def _follows_weights_under_root(point: Point, tracker: Tree) -> bool:
+    """Whether a tracker averages any weight under the root that the user chose."""
     leaves = jax.tree.leaves(tracker)
     for name in _averages.names(leaves):
         _, by_weight = _averages.follow(point, leaves, name)

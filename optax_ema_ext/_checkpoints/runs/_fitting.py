@@ -54,6 +54,7 @@ def _warn_of_named_steps(points: Sequence[Point], target: str) -> None:
 
 
 def _solve(points: Sequence[Point], target: str, value: Any) -> Fit:
+    """The coefficients of `points` for one target of `Run.fit`, and its value."""
     times = [point.step for point in points]
     if target == "last":
         return _of_live_weights(points, _last(value, times))

@@ -254,6 +254,7 @@ def _check_sameness(points: Sequence[Point]) -> None:
 
 
 def _check_order(recipe: Recipe) -> None:
+    """Checks that no input is left from before a rollback, unless that is known."""
     if not any(point.has_known_order for point in recipe.shares):
         checkpoints = [point.checkpoint for point in recipe.shares]
         _order.check(checkpoints, recipe.last.options.strict)

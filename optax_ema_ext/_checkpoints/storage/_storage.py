@@ -319,11 +319,8 @@ def files_below(folder: epath.Path) -> dict[str, Entry]:
     _, _, prefix = f"{folder}/".partition("://")
     files = {}
     for name, info in infos.items():
-        if (
-            name.startswith(prefix)
-            and info["type"] == "file"
-            and not name.endswith("/")
-        ):
+        is_file = info["type"] == "file" and not name.endswith("/")
+        if is_file and name.startswith(prefix):
             relative = name.removeprefix(prefix)
             files[relative] = _remote_entry(folder / relative, info)
     return files

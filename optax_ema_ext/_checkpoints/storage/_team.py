@@ -88,11 +88,13 @@ class Team:
 
     def first(self, work: Callable[[], Any]) -> Any:
         """Calls `work` in process 0 alone. All get its result, or all fail."""
-        result = self.each(lambda: work() if self.index == 0 else None)
+        result = self.everywhere(lambda: work() if self.index == 0 else None)
         return self._exchange(result)[0]
 
-    def each(self, work: Callable[[], _T]) -> _T:
-        """Calls `work` in every process, and waits for all. If one fails, all do.
+    def everywhere(self, work: Callable[[], _T]) -> _T:
+        """Calls `work` in every process, and returns this process's own result.
+
+        It waits for all the processes. If one fails, all do.
 
         The work runs in a thread while the processes compare notes. So a failure stops
         the others soon, and no exchange times out because one process is slow.

@@ -55,7 +55,9 @@ class TeamTest(common.TestCase):
         self.assertEqual(results, [["", "é" * 400, "é" * 800]] * COUNT)
 
     def test_each_gets_its_own_result(self):
-        self.assertEqual(self.in_all(lambda x: x.each(lambda: x.index)), [0, 1, 2])
+        self.assertEqual(
+            self.in_all(lambda x: x.everywhere(lambda: x.index)), [0, 1, 2]
+        )
 
     def test_only_the_first_works_and_all_get_its_result(self):
         workers = []
@@ -72,7 +74,7 @@ class TeamTest(common.TestCase):
             were_stopped.append(team.stop.wait(20))
             team.check()
 
-        errors = self.in_all(lambda team: team.each(lambda: work(team)))
+        errors = self.in_all(lambda team: team.everywhere(lambda: work(team)))
         self.assertEqual(were_stopped, [True, True])
         self.assertEqual(set(map(type, errors)), {kind})
         told = "Process 1 failed: No room."
@@ -84,7 +86,9 @@ class TeamTest(common.TestCase):
                 team.alone().stop.set()
             return team.stop.wait(20)
 
-        self.assertEqual(self.in_all(lambda x: x.each(lambda: work(x))), [True] * COUNT)
+        self.assertEqual(
+            self.in_all(lambda x: x.everywhere(lambda: work(x))), [True] * COUNT
+        )
 
     @parameterized.parameters(range(5))
     def test_shares_are_whole_apart_and_even(self, seed):

@@ -301,9 +301,8 @@ class _Stream(NamedTuple):
         def wait() -> np.ndarray:
             if self.value.exists:
                 return self._decode(box)
-            return self.array.read(
-                box
-            )()  # TensorStore fills a missing chunk, or fails.
+            # TensorStore fills a missing chunk, or fails.
+            return self.array.read(box)()
 
         return wait
 
