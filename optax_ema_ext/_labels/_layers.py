@@ -25,6 +25,14 @@ class Matrix(NamedTuple):
     outputs: Axes
     stack: Axes
 
+    def unstacked_inputs(self) -> set[int]:
+        """The positions that the input axes have in one layer of the stack."""
+        positions = set()
+        for axis in self.inputs:
+            stack_axes_before = sum(1 for other in self.stack if other < axis)
+            positions.add(axis - stack_axes_before)
+        return positions
+
 
 class _Layer(NamedTuple):
     """A Module, and the path and the shape of each weight that it holds itself."""

@@ -1,7 +1,7 @@
 """Which weights Muon trains, and along which axes."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import optax
 
 from optax_ema_ext._labels import _labels
 from optax_ema_ext._labels._labels import Params, Rules
-from optax_ema_ext._labels._layers import Layers
+from optax_ema_ext._labels._layers import Layers, Matrix
 from optax_ema_ext._tree import _graphs, _releases
 from optax_ema_ext._tree._graphs import PARAM, Filter
 from optax_ema_ext._tree._selectors import Selector
@@ -35,7 +35,8 @@ def muon_dimensions(
       model: An NNX or an Equinox Module, which may be abstract.
       exclude: More leaves for Adam, such as the output layer; see `label_tree`.
       rules: Maps a selector to `MuonDimensionNumbers`, or to None for Adam. The first
-        match wins, over `exclude` and the layer's type too.
+        match wins, over `exclude` and the layer's type too. Its axes are those of the
+        stored array, so a stack's axis counts.
       axis: The axis along which layers are stacked, if their shapes fit several.
       wrt: The Variables to cover, as given to `nnx.Optimizer`.
 
@@ -64,7 +65,7 @@ def muon_dimensions(
     trained = Params(model, wrt)
     excluded = [] if exclude is None else whole.select_each(exclude)
     numbers: dict[Key, Any] = dict.fromkeys([*layers.for_adam, *excluded])
-    numbers |= _by_rules(whole, rules or {})
+    numbers |= _by_rules(whole, layers, rules or {})
     unknown = []
     for key, shape in trained.shapes.items():
         if key in numbers:
@@ -88,7 +89,7 @@ def _is_matrix(shape: tuple[int, ...]) -> bool:
     return len(long_axes) >= 2
 
 
-def _by_rules(params: Params, rules: Rules) -> dict[Key, Any]:
+def _by_rules(params: Params, layers: Layers, rules: Rules) -> dict[Key, Any]:
     """The checked dimension numbers, or None, of each weight that a rule matches."""
     numbers = _labels.matched(params, rules)
     for key, given in numbers.items():
@@ -104,6 +105,12 @@ def _by_rules(params: Params, rules: Rules) -> dict[Key, Any]:
                 f"{given} does not fit {_keys.spell(key)!r}, which has the shape "
                 f"{params.shapes[key]}. Narrow the rule, or name other axes."
             )
+        if _overlooks_a_stack(given, layers.readings.get(key, [])):
+            raise ValueError(
+                f"{given} suits one layer, but {_keys.spell(key)!r} is a stack with "
+                f"the shape {params.shapes[key]}. Count the stack's axis too, or count "
+                "from the end with negative axes."
+            )
     return {key: given for key, given in numbers.items() if key in params.shapes}
 
 
@@ -116,6 +123,16 @@ def _fits(numbers: "optax.contrib.MuonDimensionNumbers", rank: int) -> bool:
     if not all(-rank <= axis < rank for axis in axes):
         return False
     return len({axis % rank for axis in axes}) == len(axes)
+
+
+def _overlooks_a_stack(
+    numbers: "optax.contrib.MuonDimensionNumbers", readings: Sequence[Matrix]
+) -> bool:
+    """Whether `numbers` names a known matrix's inputs as if it were not stacked."""
+    named = set(np.atleast_1d(numbers.reduction_axis).tolist())
+    if any(named == set(matrix.inputs) for matrix in readings):
+        return False
+    return any(named == matrix.unstacked_inputs() for matrix in readings)
 
 
 def _check_coverage(

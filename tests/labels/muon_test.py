@@ -172,7 +172,31 @@ class MuonTest(MuonCase):
             oe.muon_dimensions(weights(Transformer()))
 
 
+def fused_keys_and_values(rngs):
+    return nnx.Einsum("btd,chdk->cbthk", (2, 4, 12, 5), rngs=rngs)
+
+
 class StackTest(MuonCase):
+    @parameterized.parameters(0, 1, 2)
+    def test_a_rule_for_one_layer_is_refused_for_a_stack(self, axis):
+        model = stacked(fused_keys_and_values, 3, axis)
+        with self.assertRaisesRegex(ValueError, "suits one layer.*negative axes"):
+            oe.muon_dimensions(model, rules={"kernel": numbers(2, (1, 3))})
+
+    def test_negative_axes_update_each_layer_of_a_stack_as_if_it_were_alone(self):
+        def update(model, gradient):
+            axes = oe.muon_dimensions(model, rules={"kernel": numbers(-2, (-3, -1))})
+            tx = optax.contrib.muon(1.0, muon_weight_dimension_numbers=axes)
+            params = nnx.state(model, nnx.Param)
+            grads = jax.tree.map(lambda _: gradient, params)
+            updates, _ = tx.update(grads, tx.init(params), params)
+            return jax.tree.leaves(updates)[0]
+
+        gradients = jax.random.normal(jax.random.key(0), (3, 2, 4, 12, 5))
+        together = update(stacked(fused_keys_and_values, 3, 0), gradients)
+        alone = update(fused_keys_and_values(nnx.Rngs(0)), gradients[1])
+        np.testing.assert_allclose(together[1], alone, atol=1e-5)
+
     @parameterized.parameters((0, (1,), (2,)), (1, (0,), (2,)))
     def test_as_many_layers_as_features_need_an_axis(self, axis, inputs, outputs):
         def make(rngs):
