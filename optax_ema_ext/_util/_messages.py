@@ -54,9 +54,12 @@ def listing(paths: Iterable[Iterable[Hashable]], most: int = 6) -> str:
     return ", ".join(names[:most]) + more
 
 
-def nearest(text: str, candidates: Iterable[str]) -> str | None:
-    """The candidate that is most like `text`, or None if there is no candidate."""
-    matches = difflib.get_close_matches(text, set(candidates), n=1, cutoff=0.0)
+def nearest(text: str, candidates: Iterable[str], cutoff: float = 0.0) -> str | None:
+    """The candidate that is most like `text`, or None if none reaches `cutoff`.
+
+    Likeness goes from 0 to 1.
+    """
+    matches = difflib.get_close_matches(text, set(candidates), n=1, cutoff=cutoff)
     return matches[0] if matches else None
 
 

@@ -95,7 +95,8 @@ class LoadWeightsTest(commands.FolderTestCase):
         np.testing.assert_array_equal(found.bias[...], 1.25)
 
     @parameterized.parameters(
-        ({"root": "ema_parms"}, "root 'ema_parms'. Did you mean 'ema_params'"),
+        ({"root": "ema_parms"}, "root 'ema_parms'.* Did you mean 'ema_params'"),
+        ({"root": "model"}, "top level has 'ema_params'.*'params'.* another, or none"),
         ({"step": 15}, r"Step 15 has no checkpoint. Pick one of \[10, 20\]"),
         ({"like": stored.level(0)}, "Pass root='params'.*also.*'ema_params'"),
         (

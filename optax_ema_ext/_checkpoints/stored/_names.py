@@ -14,6 +14,7 @@ from optax_ema_ext._util import _keys, _messages
 from optax_ema_ext._util._keys import Key, Path, Tree
 
 _SEPARATOR = re.compile(r"[./]")
+_TYPO = 0.6  # The likeness from which a root may be a misspelling of another.
 
 
 def parts(key: Iterable[str]) -> Key:
@@ -67,11 +68,10 @@ def no_such_root(keys: Collection[Key], root: str | None) -> str:
     roots = sorted(map(_keys.spell, prefixes))
     suffix = f"/{_keys.spell(parts([root]))}"
     ending = [candidate for candidate in roots if candidate.endswith(suffix)]
-    closest = min(ending, key=len) if ending else _messages.nearest(root, roots)
-    return (
-        f"has no arrays under the root {root!r}. Did you mean {closest!r}? It holds "
-        f"{_messages.listing(keys)}."
-    )
+    closest = min(ending, key=len) if ending else _messages.nearest(root, roots, _TYPO)
+    tops = _messages.listing(sorted({path[:1] for path in paths}))
+    advice = f"Did you mean {closest!r}?" if closest else "Name another, or none."
+    return f"has no arrays under the root {root!r}. Its top level has {tops}. {advice}"
 
 
 def best_root(keys: Iterable[Key], wanted: Collection[Key]) -> tuple[str, int]:
