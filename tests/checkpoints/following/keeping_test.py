@@ -10,6 +10,7 @@ from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
+import optax
 import orbax.checkpoint as ocp
 from absl.testing import absltest, parameterized
 
@@ -221,6 +222,34 @@ class KeepingTest(commands.FolderTestCase):
         self.assertEqual(oe.load_weights("best", root="params")["w"][0], 2)
         with self.assertRaisesRegex(ValueError, "trainer has deleted step 3"):
             oe.posthoc.load("run", history="history").fit(ema="mean", step=3)
+
+    def follow_an_orbax_run(self, **options):
+        """Follows steps 1 and 3, whose mean is best, and returns the last state."""
+        for step in (1, 3):
+            params = {"w": jnp.full(2, step, jnp.float32)}
+            opt_state = optax.adam(1.0).init(params)
+            state = {"params": params, "opt_state": opt_state, "step": step}
+            with ocp.CheckpointManager(P("run").resolve()) as manager:
+                manager.save(step, args=ocp.args.StandardSave(state))
+        root = None if "root" in options else "params"
+
+        def evaluate(path):
+            return abs(oe.load_weights(path, root=root)["w"][0] - 2)
+
+        follow(output="best", evaluate=evaluate, **options)
+        return state
+
+    def test_orbax_restores_the_best_of_a_subtree_into_that_subtree(self):
+        params = self.follow_an_orbax_run(root="params")["params"]
+        restored = ocp.StandardCheckpointer().restore(P("best").resolve(), params)
+        np.testing.assert_array_equal(restored["w"], [2, 2])
+
+    def test_a_manager_restores_the_best_drop_in(self):
+        state = self.follow_an_orbax_run(drop_in=True)
+        with ocp.CheckpointManager(P("best").resolve()) as manager:
+            restored = manager.restore(None, args=ocp.args.StandardRestore(state))
+        np.testing.assert_array_equal(restored["params"]["w"], [2, 2])
+        self.assertEqual(restored["step"], 3)
 
     def test_the_stored_sample_of_format_1(self):
         """It followed steps 4, 5 and 12. Its run's path is written as RUN."""
