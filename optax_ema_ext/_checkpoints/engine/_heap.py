@@ -24,9 +24,9 @@ class Heap:
         self._glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
         self._process = psutil.Process()
         self._trimmed_to = self._process.memory_info().rss
-        # glibc gives memory back at once unless it has seen a larger block freed (see
-        # "dynamic mmap threshold" in mallopt(3)). Each piece would then land on fresh
-        # pages, which takes longer than reading the piece.
+        # This line allocates a large block and frees it, so that glibc starts to reuse
+        # smaller blocks (see "dynamic mmap threshold" in mallopt(3)). Without it, each
+        # array that is read lands on fresh pages, which takes longer than the read.
         np.empty(_LARGE_BLOCK, np.uint8)
 
     def trim(self) -> None:

@@ -87,24 +87,31 @@ class Keeper:
         return self._located(kept._replace(challenger=None))
 
     def _located(self, kept: Kept) -> Kept:
-        """Finds the best model, which a follower or the user may have moved."""
+        """`kept` with the path at which its best model is now, or else with no best.
+
+        A follower or the user may have moved the model. `kept.output` is the output of
+        the last follower, and `self._output` is this follower's.
+        """
         best = kept.best
         if best is None:
             return kept
         places = [self._output, best.path, kept.output]
-        if not _storage.is_remote(kept.output):  # In a bucket it may be a partial copy.
+        # `_publish` may have moved it beside the output just before a kill. In a
+        # bucket that move is a copy, which may be incomplete.
+        if not _storage.is_remote(kept.output):
             places.append(_unique_path(kept.output, best))
         path = next(filter(best.is_at, places), None)
         if path is None:
             _messages.warn(
                 f"The best model so far, {best.name} at step {best.step}, was changed "
-                f"or removed at {best.path}. The follower keeps the best from now on."
+                f"or removed at {best.path}. The follower keeps the best of the models "
+                "that it scores from now on."
             )
             return kept._replace(best=None)
         stale = dict(kept.stale)
-        if self._is_in_the_history(best.path):
-            stale[best.path] = best.files
-        stale.pop(path, None)
+        if path != best.path and self._is_in_the_history(best.path):
+            stale[best.path] = best.files  # What is left at the old place is ours.
+        stale.pop(path, None)  # The best model itself must never be deleted.
         return kept._replace(best=best._replace(path=path), stale=stale)
 
     def _without_the_best_of_another_search(self, kept: Kept, best: Model) -> Kept:
@@ -177,8 +184,8 @@ class Keeper:
         self._commit(self._recovered(self._kept, rows))
         self.tidy()
 
-    def is_better(self, score: float) -> bool:
-        """Whether a score beats the best model's. NaN never does."""
+    def is_beaten_by(self, score: float) -> bool:
+        """Whether this score is better than the best model's. NaN never is."""
         if self.best is None:
             return not math.isnan(score)
         if self._kept.mode == "min":

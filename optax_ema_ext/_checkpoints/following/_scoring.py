@@ -88,7 +88,7 @@ class Scoring:
         mode = self._request.mode
         self._keeper = Keeper(self._writer.folder, self._output, mode, record.rows)
         best = _record.best_of(record.rows, mode)
-        if best and self._keeper.is_better(best.score.value):
+        if best and self._keeper.is_beaten_by(best.score.value):
             _messages.warn(
                 f"The record's best score, {best.score.value:.7g} for {best.name} at "
                 f"step {best.step}, is of a model that the follower does not hold. It "
@@ -220,7 +220,7 @@ class Scoring:
         self, search: OverFiles, recipe: Recipe, row: Row
     ) -> Iterator[None]:
         """Surrounds the recording of a score, and keeps its model if it is the best."""
-        if not self._keeper.is_better(row.score.value):
+        if not self._keeper.is_beaten_by(row.score.value):
             yield
             return
         with self._keeper.taking(search.written.release(recipe), row):

@@ -152,12 +152,14 @@ def _fill(
 
 
 def _sizes_to_copy(output: Destination) -> dict[str, int]:
-    """The bytes of each file that the sink does not write itself."""
+    """The size of each file that `_copy` makes. The format's sink writes the rest."""
     sizes = {}
     for name, source in output.files.items():
         if source:
             sizes[name] = source.size
-        elif name.startswith("../"):  # This is an empty file beside the checkpoint.
+        elif name.startswith("../"):
+            # A sink writes only inside the checkpoint. A file beside it with no source
+            # is an empty marker, such as Orbax's commit file.
             sizes[name] = 0
     return sizes
 

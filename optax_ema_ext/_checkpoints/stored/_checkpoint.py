@@ -26,9 +26,10 @@ from optax_ema_ext._checkpoints.stored._contents import (
 from optax_ema_ext._checkpoints.stored._leaves import Array, Spec, Stored
 from optax_ema_ext._util._keys import Key, Tree
 
-# What decoders raise for bytes that they cannot read, or a file that is not there. Any
-# other error is the storage's or our own, and is never called damage.
-_DECODING_ERRORS = (
+# What decoders raise for bytes that they cannot read, or a file that is not there.
+# TensorStore raises a ValueError for a failed request too. Any other error is the
+# storage's or our own, and is never called damage.
+_READ_ERRORS = (
     ValueError,
     EOFError,
     RecursionError,
@@ -226,9 +227,9 @@ class Checkpoint(abc.ABC):
 
     def verify(self) -> None:
         """Raises if a file that was read has changed since the folder was listed."""
-        self._compare(x for x in self.entry.listed() if x.was_read)
+        self._require_unchanged(x for x in self.entry.listed() if x.was_read)
 
-    def _compare(self, entries: Iterable[Entry]) -> None:
+    def _require_unchanged(self, entries: Iterable[Entry]) -> None:
         """Raises if an entry is gone, or if a file that was read has changed."""
         entries = [x for x in entries if x.is_dir or x.version is not None]
         most = _LOOK_UPS if _storage.is_remote(self.entry.path) else 1
@@ -251,19 +252,23 @@ class Checkpoint(abc.ABC):
 
     @contextlib.contextmanager
     def reading(self, what: str) -> Iterator[None]:
-        """Turns a failure to read into an error that names its true cause."""
+        """Turns a failure to read `what` into an error that names its true cause.
+
+        That is an exceeded limit, a failed request, a file that has changed or gone
+        since it was listed, or else damage.
+        """
         try:
             yield
         except _limits.Exceeded as error:
             raise Unreadable(self.path, str(error)) from None
-        except _DECODING_ERRORS as error:
-            is_refused = isinstance(_failures.typed(error), _failures.RequestFailed)
-            if is_refused or self._is_out_of_reach():
+        except _READ_ERRORS as error:
+            request_failed = isinstance(_failures.typed(error), _failures.RequestFailed)
+            if request_failed or self._is_out_of_reach():
                 raise OSError(
                     f"Could not read {what} in {self.path}; check the storage and try "
                     f"again. {_storage.explain(error, self.entry.path)}"
                 ) from error
-            self._compare(self.entry.listed())
+            self._require_unchanged(self.entry.listed())
             if isinstance(error, Unreadable):
                 raise
             raise self.damaged(f"{what} cannot be read") from error

@@ -304,8 +304,8 @@ def _is_note(name: str, entry: Entry) -> bool:
     return is_small_file and bool(_vocabulary.RUN_NOTE.fullmatch(name))
 
 
-def _text(texts: Any, name: str) -> str:
-    """Looks a string up in the content of `_strings.json`.
+def _text(texts: Any, name: str) -> Any:
+    """Looks a string up in the content of `_strings.json`. A missing one is None.
 
     Orbax uses a string's name as a JSON pointer, so "/" in the name makes a level.
     """
