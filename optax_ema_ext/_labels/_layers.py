@@ -25,13 +25,19 @@ class Matrix(NamedTuple):
     outputs: Axes
     stack: Axes
 
-    def unstacked_inputs(self) -> set[int]:
-        """The positions that the input axes have in one layer of the stack."""
-        positions = set()
-        for axis in self.inputs:
-            stack_axes_before = sum(1 for other in self.stack if other < axis)
-            positions.add(axis - stack_axes_before)
-        return positions
+    def unstacked(self) -> "Matrix":
+        """The axes that the weight has in one layer of the stack."""
+
+        def moved(axis: int) -> int:
+            return axis - sum(1 for other in self.stack if other < axis)
+
+        inputs = tuple(map(moved, self.inputs))
+        outputs = tuple(map(moved, self.outputs))
+        return Matrix(inputs, outputs, stack=())
+
+    def has_axes(self, inputs: set[int], outputs: set[int]) -> bool:
+        """Whether these are all its inputs, and some or all of its outputs."""
+        return inputs == set(self.inputs) and outputs <= set(self.outputs)
 
 
 class _Layer(NamedTuple):
@@ -100,15 +106,20 @@ class Layers:
         readings = self.readings[key]
         return [matrix for matrix in readings if positions.intersection(matrix.stack)]
 
+    def readings_along(self, key: Key, axis: int | None) -> list[Matrix]:
+        """A weight's readings. If it has several, those that suit the user's `axis`."""
+        readings = self.readings.get(key, [])
+        if len(readings) > 1 and axis is not None:
+            return self._along(key, [axis])
+        return readings
+
     def matrix(self, key: Key, axis: int | None) -> Matrix:
         """The axes of the matrix at `key`.
 
         Of several readings, the result is the one that is stacked along the user's
         `axis`, if that is given, and that fits the weights around the matrix too.
         """
-        readings = self.readings[key]
-        if len(readings) > 1 and axis is not None:
-            readings = self._along(key, [axis])
+        readings = self.readings_along(key, axis)
         for depth in reversed(range(len(key))):
             if len(readings) < 2:
                 break

@@ -45,8 +45,8 @@ def muon_dimensions(
       Equinox it is a function that gives such a tree, which optax takes too.
 
     Raises:
-      ValueError: If a selector matches no leaf, if no matrix is left, or if over half
-        of the hidden weights are in unknown layers.
+      ValueError: If a selector matches no leaf, if a rule does not fit its weight, if
+        no matrix is left, or if over half of the hidden weights are in unknown layers.
 
     Examples:
       >>> model = nnx.MultiHeadAttention(2, 8, decode=False, rngs=nnx.Rngs(0))
@@ -65,7 +65,12 @@ def muon_dimensions(
     trained = Params(model, wrt)
     excluded = [] if exclude is None else whole.select_each(exclude)
     numbers: dict[Key, Any] = dict.fromkeys([*layers.for_adam, *excluded])
-    numbers |= _by_rules(whole, layers, rules or {})
+    ruled = _by_rules(whole, rules or {})
+    for key, given in ruled.items():
+        if given is not None:
+            readings = layers.readings_along(key, axis)
+            _require_stack_counted(key, whole.shapes[key], given, readings)
+    numbers |= ruled
     unknown = []
     for key, shape in trained.shapes.items():
         if key in numbers:
@@ -89,7 +94,7 @@ def _is_matrix(shape: tuple[int, ...]) -> bool:
     return len(long_axes) >= 2
 
 
-def _by_rules(params: Params, layers: Layers, rules: Rules) -> dict[Key, Any]:
+def _by_rules(params: Params, rules: Rules) -> dict[Key, Any]:
     """The checked dimension numbers, or None, of each weight that a rule matches."""
     numbers = _labels.matched(params, rules)
     for key, given in numbers.items():
@@ -105,12 +110,6 @@ def _by_rules(params: Params, layers: Layers, rules: Rules) -> dict[Key, Any]:
                 f"{given} does not fit {_keys.spell(key)!r}, which has the shape "
                 f"{params.shapes[key]}. Narrow the rule, or name other axes."
             )
-        if _overlooks_a_stack(given, layers.readings.get(key, [])):
-            raise ValueError(
-                f"{given} suits one layer, but {_keys.spell(key)!r} is a stack with "
-                f"the shape {params.shapes[key]}. Count the stack's axis too, or count "
-                "from the end with negative axes."
-            )
     return {key: given for key, given in numbers.items() if key in params.shapes}
 
 
@@ -125,14 +124,33 @@ def _fits(numbers: "optax.contrib.MuonDimensionNumbers", rank: int) -> bool:
     return len({axis % rank for axis in axes}) == len(axes)
 
 
-def _overlooks_a_stack(
-    numbers: "optax.contrib.MuonDimensionNumbers", readings: Sequence[Matrix]
-) -> bool:
-    """Whether `numbers` names a known matrix's inputs as if it were not stacked."""
-    named = set(np.atleast_1d(numbers.reduction_axis).tolist())
-    if any(named == set(matrix.inputs) for matrix in readings):
-        return False
-    return any(named == matrix.unstacked_inputs() for matrix in readings)
+def _require_stack_counted(
+    key: Key,
+    shape: tuple[int, ...],
+    numbers: "optax.contrib.MuonDimensionNumbers",
+    readings: Sequence[Matrix],
+) -> None:
+    """Raises if a rule overlooks a stack, however the known matrix is stacked."""
+    inputs = set(np.atleast_1d(numbers.reduction_axis).tolist())
+    outputs = set(np.atleast_1d(numbers.output_axis).tolist())
+    stored_inputs = {axis % len(shape) for axis in inputs}
+    stored_outputs = {axis % len(shape) for axis in outputs}
+
+    def overlooks_the_stack(matrix: Matrix) -> bool:
+        stack = set(matrix.stack)
+        if not stack:
+            return False
+        if stored_inputs <= stack or stored_outputs <= stack:
+            return True  # One side of Muon's matrix would be the layers themselves.
+        suits_one_layer = matrix.unstacked().has_axes(inputs, outputs)
+        return suits_one_layer and not matrix.has_axes(stored_inputs, stored_outputs)
+
+    if readings and all(map(overlooks_the_stack, readings)):
+        raise ValueError(
+            f"{_keys.spell(key)!r} has the shape {shape}, with layers stacked along "
+            f"axis {readings[0].stack[0]}, and {numbers} overlooks that. Count that "
+            "axis too, and name only the axes of each layer's matrix."
+        )
 
 
 def _check_coverage(

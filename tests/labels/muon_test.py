@@ -180,8 +180,23 @@ class StackTest(MuonCase):
     @parameterized.parameters(0, 1, 2)
     def test_a_rule_for_one_layer_is_refused_for_a_stack(self, axis):
         model = stacked(fused_keys_and_values, 3, axis)
-        with self.assertRaisesRegex(ValueError, "suits one layer.*negative axes"):
+        with self.assertRaisesRegex(ValueError, f"along axis {axis}, .* overlooks"):
             oe.muon_dimensions(model, rules={"kernel": numbers(2, (1, 3))})
+
+    @parameterized.parameters(
+        (3, 0, 0, 1), (3, 0, 1, 0), (3, 1, 0, 1), (3, 1, -2, -1), (8, 0, 0, 1)
+    )
+    def test_layers_are_never_a_side_of_the_matrix(self, depth, axis, inputs, outputs):
+        model = stacked(lambda rngs: nnx.Linear(8, 6, rngs=rngs), depth, axis)
+        with self.assertRaisesRegex(ValueError, "overlooks"):
+            oe.muon_dimensions(model, rules={"kernel": numbers(inputs, outputs)})
+
+    @parameterized.parameters((1, 2), (2, 1), (-2, -1), (2, (0, 1)))
+    def test_a_rule_may_transpose_a_stack_or_join_its_parts(self, inputs, outputs):
+        keys = jax.random.split(jax.random.key(0), 3)
+        model = eqx.filter_vmap(lambda key: eqx.nn.Linear(8, 6, key=key))(keys)
+        axes = oe.muon_dimensions(model, rules={"weight": numbers(inputs, outputs)})
+        self.assertEqual(axes(model).weight, numbers(inputs, outputs))
 
     def test_negative_axes_update_each_layer_of_a_stack_as_if_it_were_alone(self):
         def update(model, gradient):
