@@ -97,6 +97,7 @@ class LoadWeightsTest(commands.FolderTestCase):
     @parameterized.parameters(
         ({"root": "ema_parms"}, "root 'ema_parms'.* Did you mean 'ema_params'"),
         ({"root": "model"}, "top level has 'ema_params'.*'params'.* another, or none"),
+        ({"root": "params/x"}, r"Did you mean 'params'\?"),
         ({"step": 15}, r"Step 15 has no checkpoint. Pick one of \[10, 20\]"),
         ({"like": stored.level(0)}, "Pass root='params'.*also.*'ema_params'"),
         (

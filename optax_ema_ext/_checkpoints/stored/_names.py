@@ -68,7 +68,10 @@ def no_such_root(keys: Collection[Key], root: str | None) -> str:
     roots = sorted(map(_keys.spell, prefixes))
     suffix = f"/{_keys.spell(parts([root]))}"
     ending = [candidate for candidate in roots if candidate.endswith(suffix)]
-    closest = min(ending, key=len) if ending else _messages.nearest(root, roots, _TYPO)
+    if ending:
+        closest = min(ending, key=len)
+    else:  # One array is seldom the root that was meant.
+        closest = _messages.nearest(root, map(_keys.spell, ancestors(paths)), _TYPO)
     tops = _messages.listing(sorted({path[:1] for path in paths}))
     advice = f"Did you mean {closest!r}?" if closest else "Name another, or none."
     return f"has no arrays under the root {root!r}. Its top level has {tops}. {advice}"
