@@ -81,10 +81,14 @@ class PowerCutTest(commands.FolderTestCase):
         self.assertEqual(at_risk, [[]])
 
     def test_the_best_model_moves_out_of_the_history(self):
+        def look():
+            has_its_folder = version(os.stat("new")) in self.flushed
+            return self.unflushed("new/folder/best"), has_its_folder
+
         following.train(4)
-        at_risk = self.at_each_deletion("history/best", lambda: self.unflushed("best"))
-        following.follow(output="best")
-        self.assertEqual(at_risk, [[]])
+        at_risk = self.at_each_deletion("history/best", look)
+        following.follow(output="new/folder/best")
+        self.assertEqual(at_risk, [([], True)])
 
     def test_snapshots_are_thinned(self):
         def look():

@@ -232,8 +232,8 @@ class _Loop:
     def _warn_or_raise(self, error: OSError | ValueError) -> None:
         """Warns of an error that may pass, and raises any other.
 
-        A storage error may always pass. A ValueError is final at the first look, where
-        the arguments are at fault, and once the trainer has stopped saving.
+        With `once`, every error is final. Otherwise a ValueError is final at the first
+        look, where the arguments are at fault, and after the trainer has stopped.
         """
         is_refusal = isinstance(error, ValueError)
         is_final = is_refusal and (not self._has_begun or self._is_idle())

@@ -276,7 +276,8 @@ def move_in(new: epath.Path, target: epath.Path, old: epath.Path) -> None:
                 f"was deleted: its files are in {old} and {target}."
             ) from error
         raise
-    _storage.flush_names(target.parent)
+    for folder in target.parents:  # Any of them may be new.
+        _storage.flush_names(folder)
     _storage.remove(old)
 
 

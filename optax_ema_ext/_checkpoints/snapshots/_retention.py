@@ -146,7 +146,7 @@ class Keeper:
         snapshots = {name for name in listing.snapshots if name <= newest}
         snapshots -= earlier_runs(snapshots, listing.markers)
         counting = _folder.counting(self._known | snapshots)
-        _storage.flush(self._folder / str(newest))  # Orbax does not.
+        _storage.flush(self._folder / str(newest))  # Orbax syncs only its arrays.
         _storage.flush_names(self._folder)
         for name in thinned(snapshots, counting, most):
             self._delete(name)

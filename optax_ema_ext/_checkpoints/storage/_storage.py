@@ -440,7 +440,7 @@ def flush(path: epath.Path) -> None:
 def flush_names(folder: epath.Path) -> None:
     """Makes the names in a folder outlast a power cut, as after a rename."""
     if not is_remote(folder):
-        with contextlib.suppress(OSError):  # Some file systems cannot sync a folder.
+        with contextlib.suppress(OSError):  # Not every folder can be opened or synced.
             _sync(folder)
 
 
