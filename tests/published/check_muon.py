@@ -25,7 +25,7 @@ import optax_ema_ext as oe
 
 RNG = np.random.default_rng(0)
 KEY = jax.random.key(0)
-EXPERTS = {"**/mlp/*_proj": optax.contrib.MuonDimensionNumbers(1, 2)}
+EXPERTS = {"**/mlp/*_proj": optax.contrib.MuonDimensionNumbers(-2, -1)}
 
 
 def tunix(model_type, config):
@@ -106,7 +106,7 @@ def random(shape):
 
 def as_matrices(weight, numbers):
     """The weight with the shape [batch, inputs, outputs]."""
-    inputs, outputs = (np.atleast_1d(axes).tolist() for axes in numbers)
+    inputs, outputs = ((np.atleast_1d(x) % weight.ndim).tolist() for x in numbers)
     batch = [n for n in range(weight.ndim) if n not in inputs + outputs]
     sizes = [math.prod(weight.shape[n] for n in x) for x in (batch, inputs, outputs)]
     return weight.transpose(batch + inputs + outputs).reshape(sizes)
