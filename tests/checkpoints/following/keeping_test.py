@@ -171,7 +171,9 @@ class KeepingTest(commands.FolderTestCase):
         self.assertTrue(P("best/data").is_symlink())
 
     def test_a_score_that_could_not_be_recorded_does_not_hide_another(self):
-        real, has_failed = _lines.Lines.add, threading.Event()
+        real = _lines.Lines.add
+        other_has_started = threading.Event()
+        has_failed = threading.Event()
 
         def add(lines, line):
             if json.loads(line)["name"] == "last=1":
@@ -180,7 +182,10 @@ class KeepingTest(commands.FolderTestCase):
             real(lines, line)
 
         def evaluate(path):
-            if weight(path) != 5:
+            if weight(path) == 5:
+                other_has_started.wait(60)  # After the failure, none would start.
+            else:
+                other_has_started.set()
                 has_failed.wait(60)
             return runs.evaluate(path)
 
